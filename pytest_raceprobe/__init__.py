@@ -1,0 +1,1 @@
+"""Find, measure and replay races in concurrent tests."""

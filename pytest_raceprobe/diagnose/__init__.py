@@ -1,0 +1,1 @@
+"""Turns what a trial left behind into a failure with one cause."""

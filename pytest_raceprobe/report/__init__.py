@@ -1,0 +1,1 @@
+"""Counts, statistics and verdicts, and the renderers that show them."""

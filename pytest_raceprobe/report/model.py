@@ -1,0 +1,195 @@
+"""The report as plain data. Field names are the keys of the JSON report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+STRIP_LIMIT = 2000
+
+Kind = Literal["error", "hang", "crash", "timing"]
+Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "interrupted"]
+StoppedBy = Literal["trials", "time", "failures", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Counts:
+    trials: int = 0
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One stack, outermost frame first, and every actor that had it."""
+
+    actors: tuple[str, ...]
+    frames: tuple[Frame, ...]
+    native: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective as one rank issued it. `position` counts from 1 within rank and group."""
+
+    rank: int
+    group: str
+    position: int
+    op: str
+    shapes: str = ""
+    thread: str = ""
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of an actor's life in one failing trial, in ms from the trial's start."""
+
+    actor: str
+    kind: Literal["run", "pause"]
+    start_ms: float
+    end_ms: float
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class BlamedPause:
+    """A pause that causes a finding. `at` is a label, `module::function::source text` for the
+    moment before a line, or `module::function::<return>`."""
+
+    actor: str
+    at: str
+    ms: float
+    file: str = ""
+    line: int = 0
+    text: str = ""
+    visit: int | None = None
+    until: str | None = None
+    on: str = "host"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How often a plan failed on fresh runs, and how often the test failed without it."""
+
+    token: str
+    trials: int = 0
+    failures: int = 0
+    control: Counts = Counts()
+    command: str = ""  # quoted for a POSIX shell
+    pinned: str = ""  # `pauses=[Pause(...)]`, to paste into the marker
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str  # equal for one cause, in every trial, worker and shard
+    kind: Kind
+    count: int
+    summary: str
+    natural: int = 0  # how many of `count` were natural trials
+    expected: bool = False  # the test's xfail covers it
+    message: str = ""  # the exception's own words, or a hang's time limit
+    traceback: str = ""  # this and what follows come from one sample trial
+    output: str = ""
+    notes: tuple[str, ...] = ()  # the diagnosis, such as which collectives crossed
+    stacks: tuple[Stack, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    timeline: tuple[Span, ...] = ()
+    pauses: tuple[BlamedPause, ...] = ()
+    shortest_ms: float | None = None
+    explanation: str = ""  # what the search for a cause concluded, where pauses don't say it all
+    replay: Replay | None = None
+
+
+@dataclass(frozen=True)
+class Xfail:
+    reason: str = ""
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Sites:
+    seen: int = 0
+    tried: int = 0
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """A baseline finding's replay, run again. `reached` is false when its pause is gone."""
+
+    summary: str
+    token: str
+    trials: int
+    failures: int
+    reached: bool = True
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One test's tally, or one worker's or shard's part of it.
+
+    `settings` holds jitter ("auto", "random", "off" or "pinned"), focus, max_pause, timeout,
+    max_rate, timing, isolate and pauses, and for a test with ranks also world_size, start_method,
+    backend and reuse. Times are seconds.
+
+    A `timing` finding under timing="warn" is in `findings`, and its trials are in
+    `provoked.trials`, but not in `provoked.failures`.
+    """
+
+    nodeid: str
+    outcome: Outcome = "passed"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    requested: int | None = None  # of this part; None when only time limits the trials
+    planned: int | None = None  # of all shards together
+    missing: int = 0
+    lost: bool = False  # a worker or shard never reported, even if `missing` can't be counted
+    stopped_by: StoppedBy = "trials"
+    first_failure: int | None = None
+    seconds: float = 0.0
+    natural: Counts = Counts()
+    provoked: Counts = Counts()
+    findings: tuple[Finding, ...] = ()
+    xfail: Xfail | None = None
+    skipped: str | None = None  # why a trial called pytest.skip
+    gave_up: str | None = None  # why a trial called pytest.xfail, or why xfail(run=False) ran none
+    error: str | None = None  # why the test couldn't be probed, or not to the end
+    unreached: tuple[str, ...] = ()  # pinned pauses that no trial reached
+    tolerated: tuple[str, ...] = ()  # ids of thread exceptions that passing natural trials had too
+    sites: Sites = Sites()
+    notes: tuple[str, ...] = ()  # what wasn't reached, what was left running
+    rechecks: tuple[Recheck, ...] = ()
+    # A character per trial, up to STRIP_LIMIT: passed "." natural, "," provoked;
+    # failed "F" natural, "f" provoked; "t" for a timing finding.
+    strip: str = ""
+    # Trials by duration: key k counts those of 2 ** (k / 4) to 2 ** ((k + 1) / 4) ms.
+    times: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def trials(self) -> int:
+        return self.natural.trials + self.provoked.trials
+
+    @property
+    def failures(self) -> int:
+        return self.natural.failures + self.provoked.failures
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int  # from 1
+    count: int
+
+
+@dataclass(frozen=True)
+class Report:
+    seed: int
+    started: str  # UTC, as 2026-01-31T02:00:00Z
+    shard: Shard | None = None
+    environment: Mapping[str, Any] = field(default_factory=dict)
+    tests: tuple[Entry, ...] = ()

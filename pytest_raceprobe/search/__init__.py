@@ -1,0 +1,1 @@
+"""Chooses plans and explains findings. Pure logic: it runs nothing itself."""

@@ -1,0 +1,1 @@
+"""Runs trials: their clock, their processes, and the loop over them."""
