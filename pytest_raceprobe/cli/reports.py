@@ -1,0 +1,105 @@
+"""The commands that work on report files: merge, report and compare."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.report import files, terminal, verdict, words
+from pytest_raceprobe.report.compare import compare
+from pytest_raceprobe.report.merge import merge_reports
+from pytest_raceprobe.report.model import Report
+from pytest_raceprobe.report.trend import whole_runs
+
+
+def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, description=summary)
+
+    inputs_help = "a JSON report, or a folder to search for *.json"
+
+    merge = command("merge", "join the shards of one run, and work out the verdicts anew")
+    merge.add_argument("reports", nargs="+", metavar="REPORT", help=inputs_help)
+    merge.add_argument(
+        "-o", "--output", required=True, metavar="OUT.json", help="the joined report"
+    )
+    merge.add_argument("--check", action="store_true", help="exit 1 if any test failed")
+    merge.set_defaults(handler=_merge)
+
+    report = command("report", "render reports; several runs give a trend")
+    report.add_argument("reports", nargs="+", metavar="REPORT", help=inputs_help)
+    report.add_argument("--html", metavar="PATH", help="write one self-contained page")
+    report.add_argument("--markdown", metavar="PATH", help="append a GitHub step summary")
+    report.add_argument("--baseline", metavar="REPORT", help="compare the latest run with this one")
+    report.set_defaults(handler=_report)
+
+    comparison = command("compare", "say for each test: worse, better or undecided")
+    comparison.epilog = "Exits 1 if any test is worse."
+    comparison.add_argument("before", metavar="BEFORE.json")
+    comparison.add_argument("after", metavar="AFTER.json")
+    comparison.set_defaults(handler=_compare)
+
+
+def _merge(args: argparse.Namespace) -> int:
+    files.check_writable(args.output, "--output")
+    names, shards = zip(*_read_all(args.reports, skip=args.output), strict=True)
+    merged = merge_reports(shards, names)
+    files.write_json(merged, args.output)
+    failed = [entry for entry in merged.tests if entry.outcome == "failed"]
+    lines = [f"FAILED {words.one_line(entry.nodeid)} - {verdict.reason(entry)}" for entry in failed]
+    expected = shards[0].shard.count if shards[0].shard else 1
+    lines.append(
+        f"Merged {len(shards)} of {words.count(expected, 'shard')} into {args.output}: "
+        f"{len(failed)} of {words.count(len(merged.tests), 'test')} failed"
+    )
+    # With -o /dev/stdout, the JSON has that stream to itself.
+    to_stdout = files.standard_stream(Path(args.output)) == 1
+    print("\n".join(lines), file=sys.stderr if to_stdout else sys.stdout)
+    return 1 if args.check and failed else 0
+
+
+def _report(args: argparse.Namespace) -> int:
+    for option, path in (("--html", args.html), ("--markdown", args.markdown)):
+        if path is not None:
+            files.check_writable(path, option)
+    runs = whole_runs(_read_all(args.reports))
+    baseline = None if args.baseline is None else files.read_report(args.baseline)
+    if args.html:
+        files.write_html(runs, args.html, baseline)
+    if args.markdown:
+        files.write_markdown(runs, args.markdown, baseline)
+    if not args.html and not args.markdown:
+        lines = terminal.summary_lines(runs)
+        if baseline:
+            lines += ["", "Against the baseline:", *terminal.comparison_lines(baseline, runs[-1])]
+        print("\n".join(lines))
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    before, after = files.read_report(args.before), files.read_report(args.after)
+    print("\n".join(terminal.comparison_lines(before, after)))
+    return 1 if any(test.verdict == "worse" for test in compare(before, after)) else 0
+
+
+def _read_all(paths: Sequence[str], skip: str = "") -> list[tuple[str, Report]]:
+    """Reads files, and the *.json below folders except `skip`, an earlier merge's output."""
+    names = []
+    for path in paths:
+        folder = Path(os.path.expanduser(path))
+        if not path or not folder.is_dir():
+            names.append(path)
+            continue
+        found = [
+            str(file)
+            for file in sorted(folder.rglob("*.[jJ][sS][oO][nN]"))
+            if file.is_file()
+            and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+            and os.path.realpath(file) != os.path.realpath(skip)
+        ]
+        if not found:
+            raise UsageError(f"{path} holds no *.json report. Write one with --race-json=PATH.")
+        names += found
+    return [(name, files.read_report(name)) for name in names]

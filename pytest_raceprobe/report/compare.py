@@ -1,0 +1,126 @@
+"""Says for each test whether its failure rate got worse or better between two runs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_raceprobe.report import stats, words
+from pytest_raceprobe.report.model import Counts, Entry, Report
+from pytest_raceprobe.report.rates import Basis, changed_setting, steady_rates
+
+Verdict = Literal["worse", "better", "undecided"]
+VERDICTS: tuple[Verdict, ...] = ("worse", "better", "undecided")
+
+_Pair = tuple[Basis, Counts, Counts]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One like-for-like pair of rates."""
+
+    basis: Basis
+    before: Counts
+    after: Counts
+    p_value: float  # after Holm's correction
+    verdict: Verdict
+    advice: str  # when undecided, what would decide
+
+    def __str__(self) -> str:
+        rates = f"{self.basis} {words.rate_text(self.before)} -> {words.rate_text(self.after)}"
+        p_value = "p < 0.0001" if self.p_value < 0.0001 else f"p = {self.p_value:.2g}"
+        return f"{rates}, {self.advice or p_value}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    nodeid: str
+    changes: tuple[Change, ...]
+    left_out: tuple[str, ...]  # why other rates weren't compared
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = (change.verdict for change in self.changes)
+        return min(verdicts, key=VERDICTS.index, default="undecided")
+
+    @property
+    def details(self) -> list[str]:
+        return [*map(str, self.changes), *self.left_out]
+
+
+def compare(before: Report, after: Report) -> list[Comparison]:
+    """Every test of either run, the worse ones first."""
+    old = {entry.nodeid: entry for entry in before.tests}
+    new = {entry.nodeid: entry for entry in after.tests}
+    paired = {nodeid: _pair(old.get(nodeid), new.get(nodeid)) for nodeid in new | old}
+    p_values = [stats.fisher_p(a, b) for pairs, _ in paired.values() for _, a, b in pairs]
+    corrected = iter(stats.holm(p_values))
+    comparisons = [
+        Comparison(
+            nodeid,
+            tuple(_change(pair, next(corrected), len(p_values)) for pair in pairs),
+            tuple(left_out),
+        )
+        for nodeid, (pairs, left_out) in paired.items()
+    ]
+    return sorted(comparisons, key=_urgency)
+
+
+def headline(comparisons: Sequence[Comparison]) -> str:
+    tally = Counter(comparison.verdict for comparison in comparisons)
+    return ", ".join(f"{tally[v]} {v}" for v in VERDICTS if tally[v]) or "no tests to compare"
+
+
+def _urgency(comparison: Comparison) -> tuple[int, bool]:
+    failed = any(c.before.failures or c.after.failures for c in comparison.changes)
+    return VERDICTS.index(comparison.verdict), not failed
+
+
+def _pair(before: Entry | None, after: Entry | None) -> tuple[list[_Pair], list[str]]:
+    if before is None or after is None:
+        return [], [f"not compared: only in the {'earlier' if before else 'later'} run"]
+    for entry, run in ((before, "earlier"), (after, "later")):
+        if not entry.trials:
+            return [], [f"not compared: no trials in the {run} run"]
+        if entry.stopped_by == "failures":
+            return [], [f"not compared: the {run} run stopped at failures, which inflates a rate"]
+    old, new = steady_rates(before), steady_rates(after)
+    pairs: list[_Pair] = []
+    left_out = []
+    for basis in (basis for basis in new if basis in old):
+        if changed := changed_setting(before, after, basis):
+            left_out.append(f"{basis} rates not compared: {changed}")
+        else:
+            pairs.append((basis, old[basis], new[basis]))
+    shared = old.keys() & new.keys()
+    if not shared or (
+        shared == {"natural"} and (before.provoked.failures or after.provoked.failures)
+    ):
+        left_out.append(
+            f"provoked {words.ratio(before.provoked)} -> {words.ratio(after.provoked)} not "
+            'compared: that takes jitter="random", or the same pinned pauses, in both runs'
+        )
+    return pairs, left_out
+
+
+def _change(pair: _Pair, p_value: float, family_size: int) -> Change:
+    basis, before, after = pair
+    if p_value > stats.ALPHA:
+        advice = _advice(before, after, stats.ALPHA / family_size)
+        return Change(basis, before, after, p_value, "undecided", advice)
+    verdict: Verdict = "worse" if stats.rate(after) > stats.rate(before) else "better"
+    return Change(basis, before, after, p_value, verdict, "")
+
+
+def _advice(before: Counts, after: Counts, alpha: float) -> str:
+    if not before.failures and not after.failures:
+        return "no failures in either run"
+    same_rate = before.failures * after.trials == after.failures * before.trials
+    # No number of trials separates equal rates, so size the run for a change worth seeing.
+    target = Counts(after.trials * 2, after.failures) if same_rate else after
+    more = stats.trials_to_decide(before, target, alpha)
+    if more is None:
+        return f"too close to decide in {stats.MOST_TRIALS_ADVISED:,} more trials"
+    unit = 10 ** max(0, len(str(more)) - 2)
+    amount = f"about {-(-more // unit) * unit} more trials of this kind in each run"
+    return f"no change; {amount} would show a halving" if same_rate else f"{amount} would decide"

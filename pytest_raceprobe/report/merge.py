@@ -1,0 +1,245 @@
+"""Joins the parts of one run: the shares of xdist workers, and the shards of CI jobs."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.report.model import (
+    STRIP_LIMIT,
+    Counts,
+    Entry,
+    Finding,
+    Recheck,
+    Report,
+    Sites,
+    StoppedBy,
+)
+from pytest_raceprobe.report.verdict import judge, only_warns
+
+T = TypeVar("T")
+
+# The earliest of these among the parts describes the whole.
+_STOPS: tuple[StoppedBy, ...] = ("interrupt", "failures", "time", "trials")
+_SAME_IN_EVERY_SHARD = ("jitter", "max_rate", "timing")
+
+
+def merge_entries(parts: Sequence[Entry]) -> Entry:
+    """One judged entry from one test's parts, given in trial order."""
+    tolerated = _distinct(id_ for part in parts for id_ in part.tolerated)
+    parts = [_without_tolerated(part, tolerated) for part in parts]
+    ran = [part for part in parts if part.trials]
+    requested = [part.requested for part in parts if part.requested is not None]
+    seen = max(part.sites.seen for part in parts)
+    times: Counter[int] = Counter()
+    for part in parts:
+        times.update(part.times)
+    merged = Entry(
+        nodeid=parts[0].nodeid,
+        settings=next((part.settings for part in (*ran, *parts) if part.settings), {}),
+        requested=sum(requested) if len(requested) == len(parts) else None,
+        planned=_first(part.planned for part in parts),
+        missing=sum(part.missing for part in parts),
+        lost=any(part.lost for part in parts),
+        stopped_by=min((part.stopped_by for part in parts), key=_STOPS.index),
+        first_failure=_first_failure(parts),
+        seconds=sum(part.seconds for part in parts),
+        natural=_add([part.natural for part in parts]),
+        provoked=_add([part.provoked for part in parts]),
+        findings=_join_findings(finding for part in parts for finding in part.findings),
+        xfail=_first(part.xfail for part in parts),
+        skipped=_first(part.skipped for part in parts),
+        gave_up=_first(part.gave_up for part in parts),
+        error=_first(part.error for part in parts),
+        unreached=_distinct(
+            pause
+            for part in ran
+            for pause in part.unreached
+            if all(pause in other.unreached for other in ran)
+        ),
+        tolerated=tolerated,
+        sites=Sites(seen, min(seen, sum(part.sites.tried for part in parts))),
+        notes=_distinct(note for part in parts for note in part.notes),
+        rechecks=_join_rechecks(recheck for part in parts for recheck in part.rechecks),
+        strip="".join(part.strip for part in parts)[:STRIP_LIMIT],
+        times=dict(sorted(times.items())),
+    )
+    return judge(merged)
+
+
+def merge_reports(reports: Sequence[Report], names: Sequence[str] = ()) -> Report:
+    """One judged report from the shards of a run. `names` are their files, for messages."""
+    if not reports:
+        raise UsageError("there are no reports to merge")
+    if len(reports) == 1 and reports[0].shard is None:
+        return replace(reports[0], tests=tuple(map(judge, reports[0].tests)))
+    names = names or [f"report {number}" for number in range(1, len(reports) + 1)]
+    shards, count = _shards_by_index(reports, names)
+    by_test: dict[str, dict[int, list[Entry]]] = {}
+    for index, report in shards.items():
+        for entry in report.tests:
+            by_test.setdefault(entry.nodeid, {}).setdefault(index, []).append(entry)
+    return Report(
+        seed=reports[0].seed,
+        started=min(report.started for report in reports),
+        environment=_join_environments(list(shards.values())),
+        tests=tuple(_merge_shards(parts, count) for parts in by_test.values()),
+    )
+
+
+def _shards_by_index(
+    reports: Sequence[Report], names: Sequence[str]
+) -> tuple[dict[int, Report], int]:
+    """The reports in shard order and the run's number of shards, if they are of one run."""
+    shards: dict[int, Report] = {}
+    name_of: dict[int, str] = {}
+    count = 0
+    for report, name in zip(reports, names, strict=True):
+        shard = report.shard
+        if shard is None:
+            raise UsageError(
+                f"{name} is a whole run, not a shard. Shards come from --race-shard=I/N; "
+                "to see whole runs together, use `raceprobe report`."
+            )
+        count = count or shard.count
+        if report.seed != reports[0].seed:
+            raise UsageError(
+                f"{names[0]} has seed {reports[0].seed} and {name} has seed {report.seed}, so they "
+                "aren't shards of one run. Give every shard the same --race-seed."
+            )
+        if shard.count != count:
+            raise UsageError(
+                f"{names[0]} is one of {count} shards and {name} is one of {shard.count}, so they "
+                "aren't shards of one run. Give every shard the same N in --race-shard=I/N."
+            )
+        if shard.index in shards:
+            raise UsageError(
+                f"shard {shard.index}/{count} is given twice, as {name_of[shard.index]} and as "
+                f"{name}, which would count its trials twice. Give each shard once."
+            )
+        shards[shard.index], name_of[shard.index] = report, name
+    return dict(sorted(shards.items())), count
+
+
+def _merge_shards(by_shard: dict[int, list[Entry]], count: int) -> Entry:
+    parts = [part for entries in by_shard.values() for part in entries]
+    for key in _SAME_IN_EVERY_SHARD:
+        values = _distinct(str(part.settings.get(key)) for part in parts if part.trials)
+        if len(values) > 1:
+            raise UsageError(
+                f"the shards ran {parts[0].nodeid} with different settings: {key} is "
+                f"{' and '.join(values)}. Run every shard with the same options."
+            )
+    merged = merge_entries(parts)
+    if len(by_shard) == count:
+        return merged
+    if merged.planned is not None and merged.requested is not None:
+        unreported = merged.planned - merged.requested
+        if unreported <= 0:  # there were more shards than trials
+            return merged
+        merged = replace(merged, requested=merged.planned, missing=merged.missing + unreported)
+    present = ", ".join(map(str, by_shard))
+    note = f"of {count} shards, only these reported this test: {present}"
+    return judge(replace(merged, lost=True, notes=(*merged.notes, note)))
+
+
+def _join_environments(shards: Sequence[Report]) -> dict[str, Any]:
+    """The first shard's environment, and under `shards` where the others' differ from it."""
+    first = dict(shards[0].environment)
+    differences = {
+        str(report.shard.index): changed
+        for report in shards
+        if report.shard
+        and (changed := {k: v for k, v in report.environment.items() if first.get(k) != v})
+    }
+    return {**first, "shards": differences} if differences else first
+
+
+def _without_tolerated(part: Entry, tolerated: Sequence[str]) -> Entry:
+    """Takes back provoked failures for a thread exception that natural trials had elsewhere."""
+    kept, excused = [], 0
+    for finding in part.findings:
+        if finding.id not in tolerated:
+            kept.append(finding)
+            continue
+        if not only_warns(part, finding):
+            excused += finding.count - finding.natural
+        if finding.natural:  # a natural trial that failed stays failed
+            kept.append(replace(finding, count=finding.natural))
+    provoked = replace(part.provoked, failures=max(0, part.provoked.failures - excused))
+    part = replace(part, findings=tuple(kept), provoked=provoked)
+    if excused and not provoked.failures:
+        strip = part.strip.replace("f", ",")
+        first_failure = (strip.find("F") + 1 or part.first_failure) if part.failures else None
+        part = replace(part, strip=strip, first_failure=first_failure)
+    return part
+
+
+def _first_failure(parts: Sequence[Entry]) -> int | None:
+    earlier = 0
+    for part in parts:
+        if part.first_failure is not None:
+            return earlier + part.first_failure
+        earlier += part.trials
+    return None
+
+
+def _join_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    groups: dict[tuple[str, bool], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.id, finding.kind == "timing"), []).append(finding)
+    joined = [
+        replace(
+            max(group, key=_how_well_explained),
+            count=sum(finding.count for finding in group),
+            natural=sum(finding.natural for finding in group),
+            expected=all(finding.expected for finding in group),
+        )
+        for group in groups.values()
+    ]
+    return tuple(sorted(joined, key=lambda f: (f.kind == "timing", -f.count, f.id)))
+
+
+def _how_well_explained(finding: Finding) -> tuple[float, ...]:
+    replay = finding.replay
+    lift = 0.0
+    if replay and replay.trials:
+        # The extra trial ranks 20/20 above 2/2.
+        lift = replay.failures / (replay.trials + 1)
+        lift -= replay.control.failures / (replay.control.trials + 1)
+    diagnosis = len(finding.notes) + bool(finding.stacks) + bool(finding.collectives)
+    return (
+        bool(finding.pauses),
+        lift,
+        replay is not None,
+        -len(finding.pauses),
+        bool(finding.explanation),
+        diagnosis,
+    )
+
+
+def _join_rechecks(rechecks: Iterable[Recheck]) -> tuple[Recheck, ...]:
+    by_token: dict[str, Recheck] = {}
+    for recheck in rechecks:
+        if earlier := by_token.get(recheck.token):
+            recheck = replace(
+                earlier,
+                trials=earlier.trials + recheck.trials,
+                failures=earlier.failures + recheck.failures,
+                reached=earlier.reached or recheck.reached,
+            )
+        by_token[recheck.token] = recheck
+    return tuple(by_token.values())
+
+
+def _add(counts: Sequence[Counts]) -> Counts:
+    return Counts(sum(c.trials for c in counts), sum(c.failures for c in counts))
+
+
+def _first(values: Iterable[T | None]) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _distinct(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(values))

@@ -1,0 +1,132 @@
+"""Numbers and model values in words, the same in every renderer."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from pytest_raceprobe.report.model import (
+    BlamedPause,
+    Counts,
+    Entry,
+    Finding,
+    Outcome,
+    Recheck,
+    Replay,
+)
+from pytest_raceprobe.report.stats import interval, rate
+
+OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# Controls other than tab and newline, lone surrogates, and the marks that reorder or break lines.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """A test's text without colour codes, and with its control characters spelled out."""
+    text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).strip("\n").replace("\n", " ")
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def percent(fraction: float) -> str:
+    """About two significant digits; only 0 shows as 0%, and only 1 as 100%."""
+    value = fraction * 100
+    if value <= 0 or value >= 100:
+        return f"{value:.0f}%"
+    if value > 99.9:
+        return ">99.9%"
+    if value >= 1:
+        return f"{value:.1f}".removesuffix(".0") + "%"
+    return f"{float(f'{value:.2g}'):.10f}".rstrip("0").rstrip(".") + "%"
+
+
+def milliseconds(ms: float) -> str:
+    if ms >= 60_000:
+        return f"{ms / 60_000:.1f}".removesuffix(".0") + " min"
+    if ms >= 999.5:
+        return f"{ms / 1000:.3g} s"
+    return f"{ms:.3g} ms"
+
+
+def ratio(counts: Counts | Replay | Recheck) -> str:
+    return f"{counts.failures}/{counts.trials}"
+
+
+def interval_text(counts: Counts) -> str:
+    bounds = interval(counts.failures, counts.trials)
+    return f"{percent(bounds[0])} to {percent(bounds[1])}" if bounds else ""
+
+
+def rate_text(counts: Counts) -> str:
+    return f"{ratio(counts)} ({percent(rate(counts))})"
+
+
+def tally(entry: Entry) -> str:
+    if not entry.trials:
+        return "no trials ran"
+    if not entry.failures:
+        return f"no failures in {count(entry.trials, 'trial')}"
+    return f"{entry.failures} of {count(entry.trials, 'trial')} failed"
+
+
+def outcomes(entries: Iterable[Entry]) -> str:
+    """Such as `3 tests: 1 failed, 2 passed`."""
+    tests = Counter(entry.outcome for entry in entries)
+    parts = ", ".join(f"{tests[outcome]} {outcome}" for outcome in OUTCOMES if tests[outcome])
+    return f"{count(tests.total(), 'test')}: {parts}" if tests else "no tests were probed"
+
+
+def cause(pause: BlamedPause) -> str:
+    """Such as `rank0 paused 40 ms before test_ckpt.py:5  torch.save(...)`."""
+    who = f"{pause.actor}'s CUDA stream stalled" if pause.on == "cuda" else f"{pause.actor} paused"
+    length = ("up to " if pause.until else "") + milliseconds(pause.ms)
+    parts = pause.at.split("::", 2)
+    place = f"{pause.file}:{pause.line}" if pause.file and pause.line else pause.file
+    source = pause.text
+    if len(parts) < 3:
+        where = f"at {pause.at!r}" + (f" in {place}" if place else "")
+    elif parts[2] == "<return>":
+        where = f"on return from {parts[1]} in {place or parts[0]}"
+    else:
+        where, source = f"before {place or f'{parts[0]}.{parts[1]}'}", source or parts[2]
+    if pause.visit is not None:
+        where += f" (visit {pause.visit})"
+    until = f"  until {pause.until} is passed" if pause.until else ""
+    return f"{who} {length} {where}" + (f"  {source}" if source else "") + until
+
+
+def replay_counts(finding: Finding) -> str:
+    replay = finding.replay
+    if replay is None or not replay.trials:
+        return "not confirmed on fresh runs"
+    pauses = {0: "this plan", 1: "that pause"}.get(len(finding.pauses), "those pauses")
+    without = f", {ratio(replay.control)} without" if replay.control.trials else ""
+    return f"fails {ratio(replay)} with {pauses}{without}"
+
+
+def finding_count(finding: Finding) -> str:
+    natural = f" ({finding.natural} natural)" if finding.natural else ""
+    return count(finding.count, "trial") + natural
+
+
+def recheck_text(recheck: Recheck) -> str:
+    if not recheck.reached:
+        return f"can't be replayed, since no trial reached its pause: {recheck.summary}"
+    if not recheck.trials:
+        return f"wasn't replayed: {recheck.summary}"
+    state = "still fails" if recheck.failures else "no longer fails"
+    return f"{state} ({ratio(recheck)}): {recheck.summary}"
