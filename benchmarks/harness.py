@@ -1,0 +1,93 @@
+"""What the benchmarks share: running pytest in a new process, and printing a table."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).resolve().parent
+ROOT = BENCHMARKS.parent
+WORKLOADS = BENCHMARKS / "workloads"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pytest process. `passed` and `failed` count pytest's items, not trials."""
+
+    wall_seconds: float
+    test_seconds: float  # from the end of collection
+    lap_seconds: float | None  # per trial, for a test that calls stopwatch.lap()
+    peak_megabytes: float
+    passed: int
+    failed: int
+    tests: list[dict]  # of raceprobe's JSON report
+    output: str
+
+    def abort(self, reason):
+        sys.exit(f"{self.output[-6000:]}\n{reason}")
+
+
+def only_plugins(wanted):
+    """Options that turn off every other installed plugin, so that none is in the figures."""
+    installed = {point.name for point in entry_points(group="pytest11")}
+    if missing := sorted(set(wanted) - installed):
+        sys.exit(f"Missing pytest plugins: {', '.join(missing)}. `tox -e bench` installs them.")
+    return [f"-pno:{name}" for name in sorted(installed - set(wanted))]
+
+
+def run_pytest(*args, plugins=(), env=None, cwd=ROOT, report=False):
+    """Run pytest with only these plugins. Failed tests are a result; any other trouble exits."""
+    with tempfile.TemporaryDirectory(prefix="raceprobe-bench-") as folder:
+        scratch = Path(folder)
+        readings, report_file = scratch / "stopwatch.json", scratch / "report.json"
+        command = [sys.executable, "-m", "pytest", "-q", "-pstopwatch", *only_plugins(plugins)]
+        command += ["-o", f"cache_dir={scratch / 'cache'}", *map(str, args)]
+        if report:
+            command.append(f"--race-json={report_file}")
+        import_path = filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")])
+        environment = {
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": os.pathsep.join(import_path),
+            "STOPWATCH_FILE": str(readings),
+            "TMPDIR": folder,
+            **(env or {}),
+        }
+        # A file, because a leaked child would hold a pipe open.
+        with open(scratch / "output", "w+", errors="replace") as log:
+            started = time.perf_counter()
+            code = subprocess.call(command, cwd=cwd, env=environment, stdout=log, stderr=log)
+            seconds = time.perf_counter() - started
+            log.seek(0)
+            output = log.read()
+        if code not in (0, 1) or not readings.exists() or (report and not report_file.exists()):
+            sys.exit(f"{output[-6000:]}\npytest didn't finish (exit {code}): {args}")
+        tests = json.loads(report_file.read_text())["tests"] if report else []
+        return Run(seconds, **json.loads(readings.read_text()), tests=tests, output=output)
+
+
+def probe(*args, plugins=(), **options):
+    """Run pytest under raceprobe, and read its report."""
+    run = run_pytest(*args, plugins=["raceprobe", *plugins], report=True, **options)
+    if not run.tests or not all(test["trials"] for test in run.tests):
+        run.abort(f"A test ran no trials: {args}")
+    return run
+
+
+def print_header(*titles):
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_row(*cells):
+    """Print at once, so that a long run shows its progress."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def verdict(met):
+    return "met" if met else "**missed**"
