@@ -2,7 +2,8 @@
 
 checkcache() sees that a file is cached and then looks its entry up. Another
 thread, formatting a traceback through the same edited file, can drop the stale
-entry in between, and the lookup raises KeyError.
+entry in between, and the lookup raises KeyError. It takes two delays at once,
+because the other thread goes on to cache the file anew.
 
 Source: python/cpython#126775 (same shape: python/cpython#133253)
 Threads only.
