@@ -156,7 +156,7 @@ def long_rows(scale):
     short = run_trials(target, few)
     with tempfile.TemporaryDirectory() as folder:
         long = run_trials(target, 10 * few, f"--basetemp={folder}")
-        left = sum(path.is_dir() for path in Path(folder).iterdir())
+        left = sum(path.is_dir() and not path.is_symlink() for path in Path(folder).iterdir())
     work, peer = f"`tmp_path`, {10 * few:,} trials", f"{few:,} trials"
     yield slower(work, long.lap_seconds, peer, short.lap_seconds, at_most=1.2)
     growth = long.peak_megabytes - short.peak_megabytes

@@ -8,7 +8,7 @@ import os
 import resource
 import time
 
-_collected = 0.0
+_collected = time.perf_counter()  # xdist's controller collects nothing
 _laps = 0
 _second_lap = _last_lap = 0.0
 
