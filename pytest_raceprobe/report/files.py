@@ -67,12 +67,10 @@ def write_markdown(
 def check_writable(path: PathLike, option_name: str) -> None:
     """Makes the parent folders, and refuses now a path that would fail after the trials."""
     with _writing(path, option_name) as target:
-        if standard_stream(target) is not None:
-            return
-        if target.exists() and not os.access(target, os.W_OK):
-            raise PermissionError("the file is read-only")
-        if not _is_stream(target):
+        if not target.exists():
             tempfile.TemporaryFile(dir=Path(os.path.realpath(target)).parent).close()
+        elif standard_stream(target) is None and not os.access(target, os.W_OK):
+            raise PermissionError("the file is read-only")
 
 
 def _read_bytes(name: str) -> bytes:
@@ -132,11 +130,13 @@ def _writing(path: PathLike, option_name: str = "") -> Iterator[Path]:
     try:
         if name.endswith(os.sep) or target.is_dir():
             raise UsageError(f"{prefix}{name} is a directory. Give the name of a file in it.")
-        if not target.exists():
+        try:
+            target.stat()
+        except (FileNotFoundError, NotADirectoryError):
             folder = Path(os.path.realpath(target)).parent
             nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
             if not nearest.is_dir():
-                raise NotADirectoryError(f"{nearest} is a file, not a directory")
+                raise NotADirectoryError(f"{nearest} is a file, not a directory") from None
             folder.mkdir(parents=True, exist_ok=True)
         yield target
     except OSError as error:
@@ -153,6 +153,9 @@ def _replace(path: PathLike, text: str) -> None:
             _append(target, data)
             return
         real = Path(os.path.realpath(target))
+        if not os.access(real.parent, os.W_OK):  # only the file itself is ours to write
+            real.write_bytes(data)
+            return
         partial = real.with_name(f".raceprobe-{os.urandom(6).hex()}.tmp")
         try:
             with partial.open("xb") as file:
@@ -180,6 +183,7 @@ def _is_stream(target: Path) -> bool:
 
 
 def standard_stream(target: Path) -> int | None:
+    """1 or 2, if the path leads to this process's standard output or error."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(target.stat(), os.fstat(descriptor)):

@@ -1,7 +1,7 @@
 """The report as GitHub-flavoured Markdown. A test's own text only ever appears as code."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.compare import Comparison, compare, headline
@@ -10,6 +10,7 @@ from pytest_raceprobe.report.remarks import entry_remarks, run_description, tren
 from pytest_raceprobe.report.terminal import entry_lines, finding_details
 from pytest_raceprobe.report.trend import History, histories, latest_run
 
+_TREND = "Trend, oldest first"
 _EVIDENCE_LIMIT = 8000  # characters per finding, so that one chatty test doesn't crowd out the rest
 _LEFT_OUT = "\n_Left out to fit the size limit: {}. The JSON and HTML reports have it all._\n"
 _ROOM_FOR_LEFT_OUT = len(_LEFT_OUT) + 80
@@ -17,50 +18,48 @@ _ROOM_FOR_LEFT_OUT = len(_LEFT_OUT) + 80
 
 def render_markdown(reports: Sequence[Report], baseline: Report | None, limit: int) -> str:
     """At most `limit` bytes of UTF-8; empty if not even the heading fits."""
-    latest = latest_run(reports)
-    comparisons = {c.nodeid: c for c in compare(baseline, latest)} if baseline else {}
-    tests = [history for history in histories(reports) if history.current]
-    heading = f"## raceprobe: {words.outcomes(latest.tests)}\n\n{_code(run_description(reports))}\n"
-    if new_flakes := sum(history.new_flake for history in tests):
-        heading += f"\n**{words.count(new_flakes, 'new flake')}**\n"
-    if baseline:
-        heading += f"\nAgainst the baseline: {headline(list(comparisons.values()))}.\n"
+    comparisons = {c.nodeid: c for c in compare(baseline, latest_run(reports))} if baseline else {}
+    tests = histories(reports)
     columns = ["Test", "Outcome", "Natural", "95% interval", "Provoked"]
-    columns += ["Trend, oldest first"] * (len(reports) > 1) + ["Baseline"] * bool(baseline)
+    columns += [_TREND] * (len(reports) > 1) + ["Baseline"] * bool(baseline)
+    text = _heading(reports, tests, list(comparisons.values()))
     if tests:
-        heading += "\n" + _row(columns) + _row(["---"] * len(columns))
-
-    room = limit - len(heading.encode()) - _ROOM_FOR_LEFT_OUT
+        text += "\n" + _row(columns) + _row(["---"] * len(columns))
+    room = limit - len(text.encode()) - _ROOM_FOR_LEFT_OUT
     if room < 0:
         return ""
-    rows = {
-        history.entry.nodeid: _row(
-            list(_cells(history, len(reports) > 1, comparisons.get(history.entry.nodeid)))
-        )
-        for history in tests
-    }
-    details = {
-        history.entry.nodeid: _details(history.entry, comparisons.get(history.entry.nodeid))
-        for history in tests
-        if _needs_details(history.entry, comparisons.get(history.entry.nodeid))
-    }
+
+    rows, details = {}, {}
+    for history in tests:
+        entry = history.entry
+        comparison = comparisons.get(entry.nodeid)
+        cells = _cells(history, comparison)
+        rows[entry.nodeid] = _row([cells[column] for column in columns])
+        if _needs_details(entry, comparison):
+            details[entry.nodeid] = _details(entry, comparison)
+
     # When room is short: first the rows that need attention, then their details, then the rest.
     kept_rows, room = _fitting({nodeid: rows[nodeid] for nodeid in details}, room)
     kept_details, room = _fitting(details, room)
-    other_rows, room = _fitting({n: row for n, row in rows.items() if n not in details}, room)
-    kept_rows |= other_rows
-
-    text = heading + "".join(row for nodeid, row in rows.items() if nodeid in kept_rows)
-    text += "".join(block for nodeid, block in details.items() if nodeid in kept_details)
-    left_out = [
-        f"the {what} of {words.count(number, 'test')}"
-        for what, number in (
-            ("rows", len(rows) - len(kept_rows)),
-            ("details", len(details) - len(kept_details)),
-        )
-        if number
-    ]
+    kept_rows |= _fitting({n: row for n, row in rows.items() if n not in details}, room)[0]
+    left_out = []
+    for what, blocks, kept in (("rows", rows, kept_rows), ("details", details, kept_details)):
+        text += "".join(block for nodeid, block in blocks.items() if nodeid in kept)
+        if len(kept) < len(blocks):
+            left_out.append(f"the {what} of {words.count(len(blocks) - len(kept), 'test')}")
     return text + _LEFT_OUT.format(" and ".join(left_out)) if left_out else text
+
+
+def _heading(
+    reports: Sequence[Report], tests: Sequence[History], comparisons: Sequence[Comparison]
+) -> str:
+    text = f"## raceprobe: {words.outcomes(latest_run(reports).tests)}\n"
+    text += f"\n{_code(run_description(reports))}\n"
+    if new_flakes := sum(history.new_flake for history in tests):
+        text += f"\n**{words.count(new_flakes, 'new flake')}**\n"
+    if comparisons:
+        text += f"\nAgainst the baseline: {headline(comparisons)}.\n"
+    return text
 
 
 def _fitting(blocks: dict[str, str], room: int) -> tuple[set[str], int]:
@@ -77,18 +76,21 @@ def _needs_details(entry: Entry, comparison: Comparison | None) -> bool:
     return bool(entry.findings or entry.outcome == "failed" or entry_remarks(entry) or changed)
 
 
-def _cells(history: History, with_trend: bool, comparison: Comparison | None) -> Iterator[str]:
+def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
     entry = history.entry
-    yield _code(words.shorten(entry.nodeid, 300))
     outcome = "**failed**" if entry.outcome == "failed" else entry.outcome
-    yield outcome + (", **new flake**" if history.new_flake else "")
-    yield words.rate_text(entry.natural) if entry.natural.trials else ""
-    yield words.interval_text(entry.natural)
-    yield words.ratio(entry.provoked) if entry.provoked.trials else ""
-    if with_trend:
-        yield "<br>".join(f"{basis}: {trend_text(p)}" for basis, p in history.rates.items())
-    if comparison:
-        yield "**worse**" if comparison.verdict == "worse" else comparison.verdict
+    outcome += ", **new flake**" if history.new_flake else ""
+    outcome += "" if history.current else ", not in the latest run"
+    verdict = comparison.verdict if comparison else ""
+    return {
+        "Test": _code(words.shorten(entry.nodeid, 300)),
+        "Outcome": outcome,
+        "Natural": words.rate_text(entry.natural) if entry.natural.trials else "",
+        "95% interval": words.interval_text(entry.natural),
+        "Provoked": words.ratio(entry.provoked) if entry.provoked.trials else "",
+        _TREND: "<br>".join(f"{basis}: {trend_text(p)}" for basis, p in history.rates.items()),
+        "Baseline": "**worse**" if verdict == "worse" else verdict,
+    }
 
 
 def _details(entry: Entry, comparison: Comparison | None) -> str:

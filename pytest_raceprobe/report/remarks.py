@@ -26,7 +26,7 @@ def entry_remarks(entry: Entry) -> list[Remark]:
         strict = " (strict)" if entry.xfail.strict else ""
         remarks.append(("xfail", (entry.xfail.reason or "expected to fail") + strict))
     remarks += [("baseline", words.recheck_text(recheck)) for recheck in entry.rechecks]
-    return remarks + [("note", note) for note in entry.notes]
+    return remarks + note_remarks(entry.notes)
 
 
 def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
@@ -49,11 +49,17 @@ def finding_remarks(entry: Entry, finding: Finding) -> list[Remark]:
         remarks.append(("replay", replay_command(entry, finding)))
         if finding.replay.pinned:
             remarks.append(("pin", finding.replay.pinned))
-    return remarks + [("note", note) for note in finding.notes]
+    return remarks + note_remarks(finding.notes)
+
+
+def note_remarks(notes: Sequence[str]) -> list[Remark]:
+    return [("note", note) for note in notes]
 
 
 def trend_remarks(history: History) -> list[Remark]:
     remarks = [("trend", "new flake: it failed in no earlier run")] if history.new_flake else []
+    if not history.current:
+        remarks.append(("trend", "not in the latest run; this is its last result"))
     for basis, points in history.rates.items():
         remarks.append(("trend", f"{basis}, oldest first: {trend_text(points)}"))
     return remarks

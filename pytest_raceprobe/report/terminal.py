@@ -63,11 +63,10 @@ def comparison_lines(before: Report, after: Report) -> list[str]:
 
 
 def summary_lines(runs: Sequence[Report]) -> list[str]:
-    """The latest run's tests, ranked, each with its rates over all the runs."""
+    """Every test's latest result, ranked, with its rates over all the runs."""
     lines = []
     for history in histories(runs):
-        if history.current:
-            lines += [*entry_lines(history.entry, trend_remarks(history)), ""]
+        lines += [*entry_lines(history.entry, trend_remarks(history)), ""]
     return [*lines, f"{words.outcomes(latest_run(runs).tests)} ({run_description(runs)})"]
 
 

@@ -1,0 +1,151 @@
+"""The geometry of the HTML page's charts. Positions and sizes are percentages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from pytest_raceprobe.report import words
+from pytest_raceprobe.report.model import Counts, Entry, Span
+from pytest_raceprobe.report.stats import interval, rate
+from pytest_raceprobe.report.trend import Point
+
+RATE_TICKS = (0.0, 0.01, 0.1, 0.25, 0.5, 1.0)
+_FEWEST_TIME_BARS = 9
+_MOST_LANES = 24
+_MOST_SPANS_PER_LANE = 200
+
+
+def rate_position(fraction: float, top: float = 1.0) -> float:
+    """A square-root scale: it spreads out the rare rates and, unlike a log scale, has a zero."""
+    return round(100 * math.sqrt(fraction / top), 1)
+
+
+@dataclass(frozen=True)
+class RateBar:
+    low: float
+    estimate: float
+    high: float
+
+
+def rate_bar(counts: Counts, top: float = 1.0) -> RateBar | None:
+    bounds = interval(counts.failures, counts.trials)
+    if bounds is None:
+        return None
+    return RateBar(*(rate_position(value, top) for value in (bounds[0], rate(counts), bounds[1])))
+
+
+@dataclass(frozen=True)
+class TrendChart:
+    top: float  # the rate at the chart's upper edge
+    columns: list[tuple[Point, RateBar | None]]
+
+
+def trend_chart(points: Sequence[Point]) -> TrendChart:
+    intervals = [interval(p.counts.failures, p.counts.trials) for p in points if p.counts]
+    highest = max((bounds[1] for bounds in intervals if bounds), default=1.0)
+    top = next(tick for tick in RATE_TICKS if tick >= highest)
+    return TrendChart(top, [(p, rate_bar(p.counts, top) if p.counts else None) for p in points])
+
+
+@dataclass(frozen=True)
+class Histogram:
+    bars: list[tuple[int, str]]  # height and description
+    shortest: str
+    median: str
+    longest: str
+
+
+def histogram(times: Mapping[int, int]) -> Histogram | None:
+    filled = [bucket for bucket, trials in times.items() if trials]
+    if not filled:
+        return None
+    margin = max(0, _FEWEST_TIME_BARS - (max(filled) - min(filled))) // 2
+    buckets = range(min(filled) - margin, max(filled) + margin + 1)
+    trials = [times.get(bucket, 0) for bucket in buckets]
+    middle = next(i for i, so_far in enumerate(accumulate(trials)) if 2 * so_far >= sum(trials))
+
+    def edge(bucket: float) -> str:
+        return words.milliseconds(float(f"{2 ** (bucket / 4):.2g}"))
+
+    bars = [
+        (
+            math.ceil(100 * number / max(trials)),
+            f"{edge(bucket)} to {edge(bucket + 1)}: {words.count(number, 'trial')}",
+        )
+        for bucket, number in zip(buckets, trials, strict=True)
+    ]
+    return Histogram(bars, edge(buckets.start), edge(buckets[middle] + 0.5), edge(buckets.stop))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    end_ms: float
+    lanes: dict[str, list[tuple[Span, float, float]]]  # by actor: span, left edge, width
+    actors_left_out: int
+
+
+def timeline(spans: Sequence[Span]) -> Timeline | None:
+    end_ms = max((span.end_ms for span in spans), default=0)
+    if end_ms <= 0:
+        return None
+    by_actor: dict[str, list[Span]] = {}
+    for span in sorted(spans, key=lambda span: span.start_ms - span.end_ms):  # longest first
+        by_actor.setdefault(span.actor, []).append(span)
+    paused = {span.actor for span in spans if span.kind == "pause"}
+    shown = sorted(by_actor, key=lambda actor: (actor not in paused, len(actor)))[:_MOST_LANES]
+
+    def placed(span: Span) -> tuple[Span, float, float]:
+        left = min(100.0, max(0.0, 100 * span.start_ms / end_ms))
+        return span, round(left, 2), round(max(0.0, 100 * span.end_ms / end_ms - left), 2)
+
+    lanes = {
+        actor: [placed(span) for span in by_actor[actor][:_MOST_SPANS_PER_LANE]]
+        for actor in sorted(shown, key=_actor_order)
+    }
+    return Timeline(end_ms, lanes, len(by_actor) - len(lanes))
+
+
+def _actor_order(actor: str) -> tuple[int, str]:
+    """rank2 and its threads come before rank10."""
+    return len(actor.partition("/")[0]), actor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Tests with ranks, by start method (rows) and by backend and world size (columns)."""
+
+    start_methods: list[str]
+    world_sizes: dict[str, list[str]]  # by backend
+    cells: dict[str, list[Entry]]  # by `grid_key`
+
+
+def grid_key(*coordinates: str) -> str:
+    return "|".join(coordinates)
+
+
+def grid_place(entry: Entry) -> tuple[str, ...]:
+    """The start method, backend and world size; empty for a test without ranks."""
+    settings = entry.settings
+    if not settings.get("start_method") or not settings.get("world_size"):
+        return ()
+    backend = settings.get("backend") or "no backend"
+    return str(settings["start_method"]), str(backend), str(settings["world_size"])
+
+
+def grid(entries: Sequence[Entry]) -> Grid | None:
+    cells: dict[str, list[Entry]] = {}
+    start_methods: set[str] = set()
+    world_sizes: dict[str, set[str]] = {}
+    for entry in entries:
+        if place := grid_place(entry):
+            cells.setdefault(grid_key(*place), []).append(entry)
+            start_methods.add(place[0])
+            world_sizes.setdefault(place[1], set()).add(place[2])
+    if not cells:
+        return None
+    columns = {
+        backend: sorted(sizes, key=lambda size: (len(size), size))
+        for backend, sizes in sorted(world_sizes.items())
+    }
+    return Grid(sorted(start_methods), columns, cells)
