@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.report import files, terminal, verdict, words
@@ -56,7 +57,7 @@ def _merge(args: argparse.Namespace) -> int:
     )
     # With -o /dev/stdout, the JSON has that stream to itself.
     to_stdout = files.standard_stream(Path(args.output)) == 1
-    print("\n".join(lines), file=sys.stderr if to_stdout else sys.stdout)
+    _show(lines, sys.stderr if to_stdout else sys.stdout)
     return 1 if args.check and failed else 0
 
 
@@ -74,14 +75,20 @@ def _report(args: argparse.Namespace) -> int:
         lines = terminal.summary_lines(runs)
         if baseline:
             lines += ["", "Against the baseline:", *terminal.comparison_lines(baseline, runs[-1])]
-        print("\n".join(lines))
+        _show(lines, sys.stdout)
     return 0
 
 
 def _compare(args: argparse.Namespace) -> int:
     before, after = files.read_report(args.before), files.read_report(args.after)
-    print("\n".join(terminal.comparison_lines(before, after)))
+    _show(terminal.comparison_lines(before, after), sys.stdout)
     return 1 if any(test.verdict == "worse" for test in compare(before, after)) else 0
+
+
+def _show(lines: Sequence[str], stream: TextIO) -> None:
+    """A test's text may hold characters that the terminal's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _read_all(paths: Sequence[str], skip: str = "") -> list[tuple[str, Report]]:

@@ -78,7 +78,7 @@ def _needs_details(entry: Entry, comparison: Comparison | None) -> bool:
 
 def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
     entry = history.entry
-    outcome = "**failed**" if entry.outcome == "failed" else entry.outcome
+    outcome: str = "**failed**" if entry.outcome == "failed" else entry.outcome
     outcome += ", **new flake**" if history.new_flake else ""
     outcome += "" if history.current else ", not in the latest run"
     verdict = comparison.verdict if comparison else ""

@@ -1,5 +1,7 @@
 import argparse
+import io
 import json
+from contextlib import redirect_stdout
 
 import pytest
 from report_samples import entry, report
@@ -84,6 +86,13 @@ def test_report_writes_both_files_with_a_baseline(raceprobe, tmp_path):
     assert "1 better" in (tmp_path / "out" / "r.html").read_text()
     assert "1 better" in (tmp_path / "out" / "r.md").read_text()
     assert "1 better" in raceprobe(command)[1]
+
+
+def test_an_ascii_terminal_gets_other_characters_spelled_out(raceprobe):
+    write_json(report(entry("0/9", nodeid="test_é")), "run.json")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
+        raceprobe("report run.json")
+    assert terminal.buffer.getvalue().startswith(rb"test_\xe9: no failures")
 
 
 def test_report_names_a_folder_without_reports(raceprobe):
