@@ -1,1 +1,31 @@
-"""Find, measure and replay races in concurrent tests."""
+"""Find, measure and replay races in multi-process, threaded and torch.distributed tests."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pytest_raceprobe.agent.state import jitter
+    from pytest_raceprobe.pause import Pause
+    from pytest_raceprobe.ranks.api import Ranks
+    from pytest_raceprobe.ranks.group import device
+    from pytest_raceprobe.ranks.results import RankFailure, RankResult
+
+__all__ = ["Pause", "RankFailure", "RankResult", "Ranks", "device", "jitter"]
+
+# Loaded on first use: every process under test imports this package for the agent alone.
+_HOMES = {
+    "Pause": "pause",
+    "RankFailure": "ranks.results",
+    "RankResult": "ranks.results",
+    "Ranks": "ranks.api",
+    "device": "ranks.group",
+    "jitter": "agent.state",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(__import__(f"{__name__}.{_HOMES[name]}", fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

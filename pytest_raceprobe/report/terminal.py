@@ -22,10 +22,10 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = ()) -> list[str]:
     plain = entry.outcome == ("failed" if entry.failures else "passed")
     outcome = "" if plain else f" ({entry.outcome})"
     lines = [f"{words.one_line(entry.nodeid)}: {words.tally(entry)}{outcome}"]
-    lines += _labelled([*_rates(entry), *extra, *entry_remarks(entry)], indent=2, width=10)
+    lines += labelled([*_rates(entry), *extra, *entry_remarks(entry)], indent=2, width=10)
     for finding in entry.findings:
         lines += ["", f"  {words.one_line(finding.summary)}, {words.finding_count(finding)}"]
-        lines += _labelled(finding_remarks(entry, finding), indent=4, width=8)
+        lines += labelled(finding_remarks(entry, finding), indent=4, width=8)
     return lines
 
 
@@ -88,7 +88,7 @@ def _rates(entry: Entry) -> list[Remark]:
     return remarks
 
 
-def _labelled(remarks: Iterable[Remark], indent: int, width: int) -> list[str]:
+def labelled(remarks: Iterable[Remark], indent: int, width: int) -> list[str]:
     """Shows a label once for a run of lines that share it."""
     lines = []
     previous = ""

@@ -1,0 +1,209 @@
+"""Follows the test into the threads and processes that it starts."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+from _thread import get_ident
+from os import fsdecode
+
+from pytest_raceprobe.agent import environ, postmortem, state
+from pytest_raceprobe.agent.actors import function_name, target_name
+from pytest_raceprobe.agent.board import SPAWNED
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from pytest_raceprobe.agent.patches import Patches
+    from pytest_raceprobe.agent.probe import Probe
+
+# On a Process or Popen that we start ourselves: its name and role, as for Probe.address.
+IDENTITY = "_raceprobe_identity"
+_TICKET = "_raceprobe_ticket"
+
+
+def install(patches: Patches) -> None:
+    def threads(threading: Any) -> None:
+        patches.wrap(threading.Thread, "start", _around_thread_start)
+        patches.wrap(threading.Thread, "_bootstrap_inner", _around_thread)
+
+    def processes(process: Any) -> None:
+        patches.wrap(process.BaseProcess, "start", _around_process_start)
+        patches.wrap(process.BaseProcess, "_bootstrap", _around_process)
+
+    patches.when_imported("threading", threads)
+    patches.when_imported("multiprocessing.process", processes)
+    patches.when_imported(
+        "multiprocessing.synchronize",
+        lambda module: patches.wrap(module.SemLock, "__getstate__", _around_semaphore_pickling),
+    )
+    patches.when_imported(
+        "subprocess", lambda module: patches.wrap(module.Popen, "_execute_child", _around_popen)
+    )
+    patches.wrap(_thread, "start_new_thread", _around_raw_thread)
+    for name in ("system", "posix_spawn", "posix_spawnp"):
+        patches.wrap(os, name, _around_other_spawn)
+
+
+def _probe_of_this_thread() -> Probe | None:
+    probe = state.probe
+    if probe is not None and get_ident() in probe.actors and probe.is_current():
+        return probe
+    return None
+
+
+def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
+    __tracebackhide__ = True
+    probe = _probe_of_this_thread()
+    if probe is not None:
+        target, is_pool = target_name(thread)
+        name = f"{probe.process}/{target}"
+        probe.starting[id(thread)] = (probe.namer.shared if is_pool else probe.namer.numbered)(name)
+    start(thread)
+
+
+def _around_thread(bootstrap: Callable[[Any], None], thread: Any) -> None:
+    probe = state.probe
+    if probe is None:
+        bootstrap(thread)
+    else:
+        probe.run_thread(probe.starting.pop(id(thread), None), lambda: bootstrap(thread))
+
+
+def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
+    probe = _probe_of_this_thread()
+    if probe is None or len(args) < 2 or not callable(args[0]):
+        return start(*args)
+    function = args[0]
+    actor = probe.namer.numbered(f"{probe.process}/{function_name(function)}")
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        def traced() -> None:
+            if probe.tracer is not None:
+                probe.tracer.enter_thread()
+            function(*args, **kwargs)
+
+        probe.run_thread(actor, traced)
+
+    return start(run, *args[1:])
+
+
+class _Ticket:
+    """Rides in a pickled Process, and joins the trial as the child unpickles it."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pytest_raceprobe.agent.probe import join
+
+        return join, (self.address,)
+
+
+def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
+    __tracebackhide__ = True
+    probe = _probe_of_this_thread()
+    if probe is None:
+        start(process)
+        return
+    identity = getattr(process, IDENTITY, None)
+    name, role = identity or (probe.name_child(target_name(process)[0]), "child")
+    address = probe.address(name, role)
+    probe.forking[get_ident()] = (name, role == "rank")
+    probe.board.counters[SPAWNED] = 1
+    process.__dict__[_TICKET] = _Ticket(address)
+    try:
+        start(process)
+    finally:
+        process.__dict__.pop(_TICKET, None)
+        probe.forking.pop(get_ident(), None)
+    if identity is None:
+        probe.adopt(process, process.pid, name, is_python=True)
+
+
+def _around_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
+    process.__dict__.pop(_TICKET, None)
+    probe = state.probe
+    if probe is not None and not hasattr(process, IDENTITY):
+        run = process.run
+
+        def run_and_record() -> None:
+            try:
+                probe.work(run, (), {})
+            except BaseException as error:
+                postmortem.record_error(error, "process")
+                raise
+
+        process.run = run_and_record
+    return bootstrap(process, *args, **kwargs)
+
+
+def _around_semaphore_pickling(getstate: Callable[[Any], Any], lock: Any) -> Any:
+    __tracebackhide__ = True
+    probe = state.probe
+    popen = sys.modules["multiprocessing.context"].get_spawning_popen()
+    # The fork context unlinks its semaphores at once, so no other kind of child can open them.
+    if probe is not None and popen is not None and lock._semlock.name is None:
+        with probe.unobserved():
+            probe.log.write(("context", _outermost_owner(lock), popen.method))
+    return getstate(lock)
+
+
+def _outermost_owner(part: object) -> str:
+    """The Barrier, Value or Queue that a semaphore belongs to."""
+    import gc
+
+    holders = gc.get_referrers(part)
+    holders += [
+        owner for holder in holders if type(holder) is dict for owner in gc.get_referrers(holder)
+    ]
+    for holder in holders:
+        module = type(holder).__module__
+        if module.endswith(("multiprocessing.synchronize", ".queues", ".sharedctypes")):
+            return _outermost_owner(holder)
+    name = type(part).__name__
+    return {"Synchronized": "Value"}.get(name, name.removeprefix("Synchronized"))
+
+
+def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
+    __tracebackhide__ = True
+    probe = _probe_of_this_thread()
+    if probe is None:
+        execute(popen, *args)
+        return
+    command, env_at = args[0], 6
+    try:
+        words = fsdecode(command).split()
+    except TypeError:
+        command = list(command)  # it may be an iterator
+        words = [
+            fsdecode(word) if isinstance(word, str | bytes | os.PathLike) else ""
+            for word in command
+        ]
+    is_python = environ.runs_python(words)
+    env = args[env_at]
+    identity = getattr(popen, IDENTITY, None)
+    name, role = identity or (
+        probe.name_child(environ.program_name(words)),
+        "child" if env is None else "hidden",
+    )
+    # A program given an exact environment may depend on that. Only Python can hide our part.
+    if env is None or is_python or identity:
+        env = environ.for_child(env, probe.address(name, role))
+    probe.board.counters[SPAWNED] = 1
+    probe.forking[get_ident()] = (name, False)
+    try:
+        execute(popen, command, *args[1:env_at], env, *args[env_at + 1 :])
+    finally:
+        probe.forking.pop(get_ident(), None)
+    probe.adopt(popen, popen.pid, name, is_python=is_python)
+
+
+def _around_other_spawn(spawn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if state.probe is not None:
+        state.probe.board.counters[SPAWNED] = 1
+    return spawn(*args, **kwargs)

@@ -1,0 +1,217 @@
+"""Records how a process or thread went wrong: exceptions, early exits, crashes and collectives."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+from _signal import SIGURG  # type: ignore[import-not-found]
+from _thread import get_ident, start_new_thread
+from fcntl import F_DUPFD_CLOEXEC, fcntl
+from os import close
+from os import open as open_fd
+from time import sleep
+
+from pytest_raceprobe.agent import state, torch_hooks
+from pytest_raceprobe.agent.board import DUMP_REQUESTS, now
+from pytest_raceprobe.agent.source import PACKAGE_DIR, real_file
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+    from pytest_raceprobe.agent.patches import Patches
+    from pytest_raceprobe.agent.probe import Probe
+
+    Frames = list[tuple[str, int, str]]
+
+# Ignored by default, so it's safe to send to a process that has no agent.
+STACK_SIGNAL: int = SIGURG
+_TEXT_LIMIT = 20_000
+# Far above the descriptors that a program gets back after it has closed all of its own.
+_HIGH_FD = 700
+_POLL_SECONDS = 0.05
+
+_dump_fd: int | None = None
+
+
+def dump_to(path: str, *, crashes: bool) -> None:
+    """faulthandler writes from the signal handler itself, so it needs no GIL."""
+    global _dump_fd
+    fd = open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        high = fcntl(fd, F_DUPFD_CLOEXEC, _HIGH_FD)
+    except OSError:
+        high = fd  # the limit on open files is lower than that
+    else:
+        close(fd)
+    faulthandler.register(STACK_SIGNAL, high, all_threads=True)
+    if crashes:
+        faulthandler.enable(high, all_threads=True)
+    _close_dump()
+    _dump_fd = high
+
+
+def stop_dumping() -> None:
+    faulthandler.unregister(STACK_SIGNAL)
+    _close_dump()
+
+
+def _close_dump() -> None:
+    global _dump_fd
+    fd, _dump_fd = _dump_fd, None
+    try:
+        if fd is not None:
+            close(fd)
+    except OSError:
+        return  # the program has closed it already
+
+
+def stack_frames(frame: FrameType | None) -> Frames:
+    frames = []
+    while frame is not None:
+        frames.append(
+            (real_file(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_code.co_name)
+        )
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def error_frames(error: BaseException) -> Frames:
+    frames = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        frames.append((real_file(code.co_filename), entry.tb_lineno or 0, code.co_name))
+        entry = entry.tb_next
+    return frames
+
+
+def clip(text: str, limit: int = _TEXT_LIMIT) -> str:
+    if len(text) <= limit:
+        return text
+    mark = f"\n[... {len(text) - limit:,} characters cut ...]\n"
+    return text[: limit // 2] + mark + text[-limit // 2 :]
+
+
+def error_message(error: BaseException) -> str:
+    try:
+        return clip(str(error), 2000)
+    except Exception:
+        return "<its __str__ raised an exception>"
+
+
+def format_error(error: BaseException) -> str:
+    import traceback
+
+    entry = error.__traceback__
+    while entry and entry.tb_next and entry.tb_frame.f_code.co_filename.startswith(PACKAGE_DIR):
+        entry = entry.tb_next
+    return clip("".join(traceback.format_exception(type(error), error, entry)))
+
+
+def record_error(error: BaseException, origin: str) -> None:
+    probe = state.probe
+    if probe is None or not probe.is_current() or get_ident() in probe.outsiders:
+        return
+    when = now()
+    with probe.unobserved() as actor:
+        frames = error_frames(error)
+        if isinstance(error, SystemExit):
+            if origin == "process":
+                probe.log.write(("exit", actor, f"sys.exit({error.code!r})", frames, when))
+            return
+        text = format_error(error)
+        kind = type(error).__name__
+        probe.log.write(("error", actor, origin, kind, error_message(error), frames, text, when))
+        if origin == "thread":
+            probe.thread_errors.append(f"Exception in thread {actor}\n\n{text}")
+        if record_collectives(probe):
+            probe.board.counters[DUMP_REQUESTS] += 1  # the peers' side of it, while they live
+
+
+def record_collectives(probe: Probe) -> bool:
+    record = torch_hooks.flight_record()
+    if record is not None:
+        probe.log.write(("collectives", *record, probe.board.counters[DUMP_REQUESTS]))
+    return record is not None
+
+
+def _answer_dump_requests(probe: Probe) -> None:
+    probe.outsiders.add(get_ident())
+    answered = 0
+    while probe.is_current() and state.probe is probe:
+        requested = probe.board.counters[DUMP_REQUESTS]
+        if requested != answered:
+            answered = requested
+            record_collectives(probe)
+        sleep(_POLL_SECONDS)
+
+
+_listener_pid = 0
+
+
+def _listen() -> None:
+    """One thread for the life of the process, since a kept rank sees a thousand trials a second."""
+    global _listener_pid
+    if _listener_pid != os.getpid():
+        _listener_pid = os.getpid()
+        start_new_thread(_listener, ())
+
+
+def _listener() -> None:
+    while True:
+        if (probe := state.probe) is not None:
+            _answer_dump_requests(probe)
+        sleep(_POLL_SECONDS)
+
+
+def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    probe = state.probe
+    if probe is not None and not probe.supervises:
+        probe.log.write(("group",))
+        _listen()
+    return original(*args, **kwargs)
+
+
+def _around_thread_error(original: Callable[[Any], None], args: Any) -> None:
+    if args.exc_value is not None:
+        record_error(args.exc_value, "thread")
+    original(args)
+
+
+def _around_process_error(original: Callable[..., None], *details: Any) -> None:
+    record_error(details[1], "process")
+    original(*details)
+
+
+def _around_exit(original: Callable[[int], None], status: int) -> None:
+    probe = state.probe
+    if probe is not None and probe.pid == os.getpid():
+        if probe.at_work:
+            frames = stack_frames(sys._getframe())
+            probe.log.write(("exit", probe.process, f"os._exit({status})", frames, now()))
+        probe.finish()
+    original(status)
+
+
+def watch_threads(patches: Patches) -> None:
+    patches.when_imported(
+        "threading", lambda threading: patches.wrap(threading, "excepthook", _around_thread_error)
+    )
+
+
+def watch_groups(patches: Patches) -> None:
+    patches.when_imported(
+        torch_hooks.C10D,
+        lambda c10d: patches.wrap(c10d, "_new_process_group_helper", _around_new_group),
+    )
+
+
+def watch_child(probe: Probe, patches: Patches) -> None:
+    patches.wrap(sys, "excepthook", _around_process_error)
+    patches.wrap(os, "_exit", _around_exit)
+    if _listener_pid == probe.pid:
+        probe.log.write(("group",))

@@ -1,0 +1,135 @@
+"""Whose code a file holds, what its module is called, and what its lines say."""
+
+from __future__ import annotations
+
+import os
+import sys
+from os import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from types import CodeType
+    from typing import Any
+
+OWN, FOCUS, LIBRARY, HARNESS, AGENT = range(5)
+# Stand-ins for a line number.
+RETURN, LABEL = 0, -1
+
+_AGENT_DIR = os.path.dirname(__file__) + os.sep
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = os.path.join(sys.prefix, "bin", "")
+_INSTALL_DIRS = ("/site-packages/", "/dist-packages/")
+_HARNESSES = ("_pytest/", "pytest", "pluggy/", "xdist/", "execnet/", "coverage/", "hypothesis/")
+
+_MOST_FILES = 2000
+
+_modules: dict[str, str] = {}
+_lines: dict[str, list[str]] = {}
+
+
+def real_file(filename: str) -> str:
+    if filename.startswith("<frozen "):
+        return _STDLIB + filename[8:-1].replace(".", os.sep) + ".py"
+    return filename if filename.startswith("<") else os.path.abspath(filename)
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith((_STDLIB, _SCRIPTS)) or any(folder in file for folder in _INSTALL_DIRS)
+
+
+def is_harness(file: str) -> bool:
+    """Code that runs the test or imports modules. What it calls is no part of the test."""
+    if file.startswith(PACKAGE_DIR) or "importlib/_bootstrap" in file:
+        return True
+    return any(file.partition(folder)[2].startswith(_HARNESSES) for folder in _INSTALL_DIRS)
+
+
+def classify(file: str, own_files: Sequence[str], focus: Sequence[str]) -> int:
+    if file in own_files:
+        return OWN
+    if file.startswith(_AGENT_DIR):
+        return AGENT
+    if is_harness(file):
+        return HARNESS
+    foreign = file.startswith("<") or is_installed(file)
+    if focus:
+        return FOCUS if file.startswith(tuple(focus)) else LIBRARY
+    return LIBRARY if foreign else OWN
+
+
+def _exists(path: str) -> bool:
+    try:
+        stat(path)
+    except OSError:
+        return False
+    return True
+
+
+def module_name(file: str) -> str:
+    """From the path and not `__name__`, which changes with the import mode and start method."""
+    module = _modules.get(file)
+    if module is None:
+        folder, _, name = file.rpartition(os.sep)
+        parts = [] if name == "__init__.py" else [name.removesuffix(".py")]
+        while folder and _exists(f"{folder}/__init__.py"):
+            folder, _, name = folder.rpartition(os.sep)
+            parts.append(name)
+        module = ".".join(reversed(parts))
+        _remember(_modules, file, module)
+    return module
+
+
+def same_module(one: str, other: str) -> bool:
+    return f".{one}".endswith(f".{other}") or f".{other}".endswith(f".{one}")
+
+
+def source_lines(file: str) -> list[str]:
+    """Not through linecache, whose state belongs to the program under test. Read only once:
+    any I/O lets go of the GIL, which changes the very order that a replay depends on."""
+    lines = _lines.get(file)
+    if lines is None:
+        try:
+            with open_file(file, encoding="utf-8-sig", errors="replace") as stream:
+                lines = stream.read().split("\n")
+        except (OSError, ValueError):
+            lines = []  # deleted with its trial's folder, or never a file
+        _remember(_lines, file, lines)
+    return lines
+
+
+def _remember(cache: dict[str, Any], file: str, value: object) -> None:
+    if len(cache) >= _MOST_FILES:  # a test may write a new module in every trial
+        cache.clear()
+    cache[file] = value
+
+
+def line_text(file: str, line: int) -> str:
+    lines = source_lines(file)
+    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
+def code_lines(code: CodeType) -> list[int]:
+    return sorted({line for _, _, line in code.co_lines() if line})
+
+
+def spell_line(file: str, lines: Iterable[int], line: int) -> str:
+    """Name one of a function's `lines` by its text, so that it's found again after an edit."""
+    if line == RETURN:
+        return "<return>"
+    text = line_text(file, line)
+    if not text:
+        return f"<line {line}>"
+    earlier = sum(other < line and line_text(file, other) == text for other in lines)
+    return f"{text} #{earlier + 1}" if earlier else text
+
+
+def find_line(file: str, lines: Sequence[int], spelling: str) -> int | None:
+    """The inverse of spell_line."""
+    for line in (RETURN, *lines):
+        if spelling == f"<line {line}>":
+            return line
+        if spelling.startswith(line_text(file, line)) and spelling == spell_line(file, lines, line):
+            return line
+    return None

@@ -1,0 +1,145 @@
+"""`raceprobe run`: probes a command, such as a script from a bug report."""
+
+import argparse
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.options import add_options
+from pytest_raceprobe.progress import Display
+from pytest_raceprobe.publish import Publisher
+from pytest_raceprobe.ranks import gpus
+from pytest_raceprobe.ranks.failure import death
+from pytest_raceprobe.ranks.ports import reserved_port
+from pytest_raceprobe.ranks.team import Team
+from pytest_raceprobe.report import terminal, verdict
+from pytest_raceprobe.report.model import Entry
+from pytest_raceprobe.search.schedule import Part
+from pytest_raceprobe.settings import RunSettings, Settings, locate_focus, read_run
+from pytest_raceprobe.trial import shutdown
+from pytest_raceprobe.trial.arena import Arena
+from pytest_raceprobe.trial.campaign import Brief, Campaign
+from pytest_raceprobe.trial.live import Trial
+from pytest_raceprobe.trial.supervisor import Subject
+
+_INTERRUPTED = 130
+
+
+class _Timeout(BaseException):
+    pass
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="probe a script or any other command",
+        usage="raceprobe run [--race-... options] -- COMMAND...",
+        description="Run COMMAND many times, with seeded pauses in every Python process that it "
+        "starts. A non-zero exit or a hang is a failure. {tmp} and {port} in it become a fresh "
+        "folder and a free port in each trial.",
+    )
+    add_options(parser.add_argument)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    parser.set_defaults(handler=_handle)
+
+
+def _handle(args: argparse.Namespace) -> int:
+    command: list[str] = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not command:
+        raise UsageError("give a command to probe: raceprobe run -- python repro.py")
+    if shutil.which(command[0]) is None:
+        hint = f": write `python {command[0]}`" if command[0].endswith(".py") else ""
+        raise UsageError(f"{command[0]!r} isn't a program that can be run{hint}")
+    run = read_run(lambda key: getattr(args, key), lambda key: None, Path.cwd())
+    publisher = Publisher(run, Path.cwd())
+    entry = verdict.judge(_probe(command, run, run.for_test({}, replay=run.replay), publisher))
+    for finding in entry.findings:
+        if not verdict.only_warns(entry, finding):
+            print("\n".join(terminal.finding_details(finding)), end="\n\n")
+    print("\n".join(publisher.summary([entry])) if entry.trials else verdict.reason(entry))
+    publisher.write([entry])
+    if entry.stopped_by == "interrupt":
+        return _INTERRUPTED
+    return int(entry.outcome == "failed")
+
+
+def _probe(
+    command: Sequence[str], run: RunSettings, settings: Settings, publisher: Publisher
+) -> Entry:
+    name = shlex.join(command)
+    scripts = [os.path.abspath(word) for word in command[1:] if word.endswith(".py")]
+    sys.path[:0] = [*map(os.path.dirname, scripts), os.getcwd()]  # where the script would look
+    body = functools.partial(_run_once, command)
+    subject = Subject(
+        name, body, scripts, locate_focus(settings.focus), os.getcwd(), False, _Timeout
+    )
+    columns = (lambda: shutil.get_terminal_size().columns) if sys.stderr.isatty() else None
+    display = Display(
+        functools.partial(print, end="", file=sys.stderr, flush=True),
+        functools.partial(print, file=sys.stderr, flush=True),
+        columns,
+    )
+    brief = Brief(
+        run.seed,
+        Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part(),
+        run.budget,
+        publisher.replays().get(name, ()),
+        lambda token: ["raceprobe", "run", f"--race-replay={token}", "--", *command],
+        functools.partial(display.update, name),
+        _never_wedged,
+    )
+    with contextlib.ExitStack() as stack:
+        if settings.gpus:
+            try:
+                stack.enter_context(gpus.lease(settings.gpus))
+            except gpus.TooFewGpus as shortage:
+                raise UsageError(f"--race-gpus: this command {shortage}") from None
+        shutdown.install()
+        stack.callback(shutdown.uninstall)
+        stack.callback(display.clear)
+        arena = stack.enter_context(contextlib.closing(Arena()))
+        return Campaign(arena, subject, settings, brief).run()
+
+
+def _never_wedged(entry: Entry) -> NoReturn:
+    """We only ever wait for a child, and the watchdog has killed that."""
+    print(f"raceprobe: {entry.nodeid} survives SIGKILL, so the run ends here", file=sys.stderr)
+    os._exit(1)
+
+
+def _run_once(command: Sequence[str], trial: Trial) -> Result:
+    with contextlib.closing(Team(1, has_group=False)) as team:
+        folder = tempfile.TemporaryDirectory(
+            dir=trial.arena.scratch(""), ignore_cleanup_errors=True
+        )
+        fresh = {
+            "{tmp}": team.cleanup.enter_context(folder),
+            "{port}": str(team.cleanup.enter_context(reserved_port())),
+        }
+        for placeholder, value in fresh.items():
+            command = [word.replace(placeholder, value) for word in command]
+        member = team.add()
+        member.name = "main"
+        try:
+            member.start_command(command, os.environ, "child")
+        except OSError as error:
+            return Result(error=f"can't run {command[0]!r}: {error.strerror}")
+        with contextlib.suppress(_Timeout):
+            team.pump(lambda: member.exitcode is not None)
+        if member.exitcode == 0:
+            return Result()
+        output = clip(member.stdout.take() + member.stderr.take(), 6000)
+        return Result(Failure(replace(death(member), time=now()), output))

@@ -1,0 +1,154 @@
+"""Lines up each rank's collectives, and names the first place where they disagree."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.report.model import Collective
+
+_SHOWN_BEFORE, _SHOWN_AFTER = 3, 4
+# In the others, ranks may rightly pass different shapes, or none.
+_SAME_SHAPE_OPS = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather")
+
+
+class Disagreement(NamedTuple):
+    key: tuple[str, ...] | None  # equal for one bug; None where the stacks say more
+    summary: str
+    detail: str
+
+
+class Lineup(NamedTuple):
+    shown: tuple[Collective, ...] = ()
+    disagreement: Disagreement | None = None
+
+
+def _entries(dumps: Sequence[bytes]) -> Iterator[dict[str, Any]]:
+    for dump in dumps:
+        try:
+            yield from json.loads(dump).get("entries", ())
+        except ValueError:
+            continue
+
+
+def _members(dumps: Sequence[bytes], group: str) -> set[int]:
+    for dump in dumps:
+        try:
+            return set(json.loads(json.loads(dump)["pg_config"][group]["ranks"]))
+        except (ValueError, KeyError, TypeError):
+            continue
+    return set()
+
+
+def line_up(evidence: Evidence, since_ns: int) -> Lineup:
+    """`since_ns` leaves out what a kept rank, or a forked one's parent, did before this trial."""
+    groups: dict[tuple[str, str], list[Collective]] = {}
+    members: dict[tuple[str, str], set[int]] = {}
+    for pid, (rank, dumps) in evidence.flight_records.items():
+        for entry in _entries(dumps):
+            if entry.get("is_p2p") or entry.get("time_created_ns", since_ns) < since_ns:
+                continue
+            backend, _, op = entry["profiling_name"].partition(":")
+            name, description = entry["process_group"]
+            label = "default" if description == "default_pg" else name
+            thread = evidence.threads.get((pid, int(entry.get("thread_id") or 0)), "")
+            shapes = ", ".join(
+                f"{dtype.lower()}{size}"
+                for size, dtype in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
+            )
+            label += "" if backend == "gloo" else f" ({backend})"
+            position = entry["collective_seq_id"]
+            finished = bool(entry.get("retired"))
+            collective = Collective(rank, label, position, op, shapes, thread, finished)
+            groups.setdefault((name, backend), []).append(collective)
+            if (name, backend) not in members:
+                everyone = {rank for rank, _ in evidence.flight_records.values()}
+                members[name, backend] = _members(dumps, name) or (
+                    everyone if name == "0" else set()
+                )
+    found = [compare(issued, members[group]) for group, issued in groups.items()]
+    disagreements = [lineup.disagreement for lineup in found if lineup.disagreement]
+    return Lineup(
+        tuple(collective for lineup in found for collective in lineup.shown),
+        min(disagreements, key=lambda one: one.key is None, default=None),
+    )
+
+
+def compare(issued: Sequence[Collective], members: set[int]) -> Lineup:
+    """Of one group. Flight Recorder keeps only the latest, so ranks may start at any position."""
+    rows: dict[int, dict[int, Collective]] = {}
+    latest = dict.fromkeys(members, 0)
+    for collective in sorted(issued, key=lambda one: (one.position, one.rank)):
+        rows.setdefault(collective.position, {})[collective.rank] = collective
+        latest[collective.rank] = collective.position
+    disagreement = None
+    for position, row in rows.items():
+        absent = sorted(rank for rank, last in latest.items() if last < position)
+        disagreement = _crossing(list(row.values()), issued) or _absence(row, absent)
+        if disagreement:
+            break
+    first = position - _SHOWN_BEFORE - (0 if disagreement else _SHOWN_AFTER)
+    near = (one for one in issued if first <= one.position <= position + _SHOWN_AFTER)
+    return Lineup(tuple(near), disagreement)
+
+
+def _role(collective: Collective) -> str:
+    return collective.thread.partition("/")[2]
+
+
+def _crossing(row: Sequence[Collective], issued: Sequence[Collective]) -> Disagreement | None:
+    one = row[0]
+    where = f"collective {one.position} of group {one.group}"
+    for other in row[1:]:
+        ops = " and ".join(sorted({one.op, other.op}))
+        shapes_differ = one.shapes != other.shapes and one.op in _SAME_SHAPE_OPS
+        if one.op == other.op and not shapes_differ and not _swapped_threads(one, other, issued):
+            continue
+        detail = f"{where}: {_describe(one)}, but {_describe(other)}"
+        if _swapped_threads(one, other, issued):
+            return Disagreement(
+                ("threads", one.group, *sorted({_role(one), _role(other)})),
+                f"two threads on one process group: {ops} crossed",
+                f"{detail}. Nothing orders two threads' collectives: give one of them a group "
+                "of its own (dist.new_group)",
+            )
+        if one.op != other.op:
+            swapped = any(
+                later.rank == one.rank and later.position > one.position and later.op == other.op
+                for later in issued
+            )
+            what = (
+                "in a different order" if swapped else "as different ops, or in a different order"
+            )
+            summary = f"ranks issued {ops} at the same turn"
+            return Disagreement(("ops", ops), summary, f"{detail}: they were issued {what}")
+        return Disagreement(("shapes", ops), f"ranks gave {ops} different shapes", detail)
+    return None
+
+
+def _swapped_threads(one: Collective, other: Collective, issued: Sequence[Collective]) -> bool:
+    """Ranks may each use another thread. It's a fault when a rank has two at work on the group."""
+    if _role(one) == _role(other):
+        return False
+    if one.op != other.op:
+        return True
+    return any(
+        each.rank == one.rank and each.position >= one.position and _role(each) == _role(other)
+        for each in issued
+    )
+
+
+def _describe(collective: Collective) -> str:
+    shapes = f"({collective.shapes})" if collective.shapes else ""
+    thread = f" from {collective.thread}" if collective.thread else ""
+    return f"rank{collective.rank} issued {collective.op}{shapes}{thread}"
+
+
+def _absence(row: dict[int, Collective], absent: Sequence[int]) -> Disagreement | None:
+    if not absent:
+        return None
+    one = next(iter(row.values()))
+    missing = ", ".join(f"rank{rank}" for rank in absent)
+    summary = f"{missing} never arrived at {one.op}"
+    detail = f"collective {one.position} of group {one.group}: {_describe(one)}, but {summary}"
+    return Disagreement(None, summary, detail)

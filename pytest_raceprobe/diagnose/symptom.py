@@ -1,0 +1,294 @@
+"""Picks the first failure of a trial from among its echoes, and names it."""
+
+import hashlib
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_raceprobe.agent import source
+from pytest_raceprobe.diagnose.collectives import line_up
+from pytest_raceprobe.diagnose.evidence import Evidence, Frames, Incident
+from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack, test_frames
+from pytest_raceprobe.report.model import Finding, Kind, Span
+
+# What a process says when another has gone.
+_ECHO = re.compile(
+    r"connection (closed|reset)|closed by peer|broken ?pipe|EOFError|BrokenBarrierError"
+    r"|socket closed|Read error \[|remote process exit|ChildFailedError|ncclRemoteError",
+    re.IGNORECASE,
+)
+_GROUP_TIMEOUT = re.compile(
+    r"Timed out waiting \d+ms|Watchdog caught collective operation timeout|Operation timed out!"
+)
+# A rank's sys.exit(0) counts as returning, but its os._exit(0) doesn't.
+_CLEAN_EXITS = ("os._exit(0)", "sys.exit(0)", "sys.exit(None)")
+_TIMELINE_ACTORS, _TIMELINE_PAUSES = 24, 60
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How the test itself failed, as pytest or the command's exit status told it."""
+
+    incident: Incident
+    output: str = ""
+    expected: bool = False
+    rank_pids: Collection[int] = ()  # of the RankFailure, if it was one
+    deaths: Sequence[Incident] = ()  # of ranks, where only their exit status tells
+
+
+@dataclass(frozen=True)
+class Hang:
+    limit: float
+    stacks: Sequence[ThreadStack]
+    notes: Sequence[str] = field(default=())
+
+
+def is_echo(text: str) -> bool:
+    return bool(_ECHO.search(text))
+
+
+def is_group_timeout(text: str) -> bool:
+    return bool(_GROUP_TIMEOUT.search(text))
+
+
+def context_advice(owner: str, method: str) -> str:
+    return (
+        f"a {owner} made in the fork context was sent to a process started by {method}, which "
+        f"can't open its semaphore. Make it in the context that starts the process: "
+        f'multiprocessing.get_context("{method}").{owner}(...), or ranks.context.{owner}(...)'
+    )
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
+def _spot(frame: tuple[str, int, str]) -> tuple[str, int, str]:
+    """Without the folder, which may be a trial's own."""
+    return source.module_name(frame[0]), frame[1], frame[2]
+
+
+def loop_head(frame: tuple[str, int, str]) -> tuple[str, int, str]:
+    """A thread that spins or polls may be caught on any line of its loop."""
+    file, line, function = frame
+    indent = 1 << 30
+    for number, text in reversed(list(enumerate(source.source_lines(file)[:line], 1))):
+        code = text.lstrip()
+        if code and not code.startswith("#") and len(text) - len(code) < indent:
+            indent = len(text) - len(code)
+            if code.startswith("while "):
+                return file, number, function
+            if code.startswith(("def ", "async def ")):
+                break
+    return frame
+
+
+class Diagnostician:
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        self._harmless: set[str] = set()
+
+    def identify(self, incident: Incident) -> str:
+        """By type and place. Messages hold pids, ports, paths and values, so they're left out."""
+        blamed = self.locator.blame(incident.frames)
+        frames = test_frames(incident.frames)
+        # Which library function raised it tells apart two bugs behind one call.
+        inner = (source.module_name(frames[-1][0]), frames[-1][2]) if frames else None
+        if incident.origin == "crash" or is_echo(f"{incident.name} {incident.message}"):
+            inner = None
+        return _digest(incident.name, blamed and _spot(blamed), inner)
+
+    def identify_hang(self, stacks: Sequence[ThreadStack]) -> str:
+        spots = {_spot(loop_head(frame)) for _, frame in self._stuck(stacks)}
+        return _digest("hang", sorted(spots))
+
+    def _stuck(self, stacks: Sequence[ThreadStack]) -> list[tuple[str, tuple[str, int, str]]]:
+        """Where each actor stands in the test's own code; `main` only if no other does."""
+        blamed = [(one.actor, self.locator.blame(one.frames)) for one in stacks if not one.is_older]
+        found = [(actor, frame) for actor, frame in blamed if frame]
+        found = [pair for pair in found if self.locator.is_own(pair[1][0])] or found
+        return sorted(found, key=lambda pair: (pair[0] == "main", pair[0]))
+
+    def note_passed(self, evidence: Evidence) -> None:
+        """What goes wrong in a child of a passing trial is meant to, and explains no failure."""
+        self._harmless.update(
+            self.identify(incident)
+            for incident in evidence.incidents
+            if incident.origin != "thread"
+        )
+
+    def excuse(self, incident: Incident) -> str:
+        """The same, for an exception in a thread of a passing natural trial."""
+        identity = self.identify(incident)
+        self._harmless.add(identity)
+        return identity
+
+    def suspects(self, evidence: Evidence, rank_pids: Collection[int]) -> list[Incident]:
+        """Earliest first. How a rank ended counts only if `ranks` made it the test's failure."""
+        judged = {pid for pid, process in evidence.processes.items() if process.supervised}
+        return sorted(
+            (
+                incident
+                for incident in evidence.incidents
+                if (incident.pid in rank_pids and incident.origin != "thread")
+                or (
+                    (incident.pid not in judged or incident.origin == "thread")
+                    and self.identify(incident) not in self._harmless
+                )
+            ),
+            key=lambda incident: incident.time,
+        )
+
+    def diagnose(
+        self,
+        evidence: Evidence,
+        failure: Failure | None,
+        hang: Hang | None,
+        peers: Sequence[ThreadStack],
+        began: tuple[float, int],
+    ) -> Finding:
+        """`peers` are stacks taken after a failure; `began` is by the monotonic and wall clocks."""
+        rank_pids = evidence.processes if hang else failure.rank_pids if failure else ()
+        suspects = self.suspects(evidence, rank_pids)
+        if failure is not None and hang is None:
+            crashed = {one.pid for one in suspects if one.origin in ("crash", "exit")}
+            suspects += [death for death in failure.deaths if death.pid not in crashed]
+        cause = _first_cause(suspects, failure, hung=hang is not None)
+        if cause is not None:
+            finding = self._of_incident(cause, failure, hung=hang is not None)
+        else:
+            assert hang is not None
+            finding = self._of_hang(hang)
+        notes = [*finding.notes, *(hang.notes if hang else ())]
+        if cause is not None:
+            notes += self._echoes(cause, suspects, evidence)
+        lineup = line_up(evidence, began[1])
+        if (found := lineup.disagreement) and found.key:
+            notes[:0] = [found.detail, f"it showed as: {finding.summary}"]
+            finding = replace(finding, id=_digest(found.key), summary=found.summary)
+        elif found and finding.kind == "hang":
+            notes.insert(0, found.detail)
+        if evidence.contexts:
+            owner, method = evidence.contexts[0]
+            notes.insert(0, context_advice(owner, method))
+        has_story = finding.kind == "hang" or hang is not None or (found and found.key)
+        return replace(
+            finding,
+            expected=failure.expected if failure else False,
+            output=failure.output if failure else "",
+            notes=tuple(notes),
+            stacks=finding.stacks + self.locator.fold(hang.stacks if hang else peers),
+            collectives=lineup.shown if has_story else (),
+            timeline=self._timeline(evidence, began[0]),
+        )
+
+    def _of_incident(self, cause: Incident, failure: Failure | None, *, hung: bool) -> Finding:
+        where = self.locator.where(cause.frames)
+        kind: Kind = "error"
+        summary = f"{cause.name} in {cause.actor}{where}"
+        stacks: Frames = ()
+        if cause.origin == "crash":
+            kind, summary, stacks = (
+                "crash",
+                f"{cause.actor} died of {cause.name}{where}",
+                cause.frames,
+            )
+        elif cause.origin == "exit":
+            kind, stacks = "crash", cause.frames
+            summary = f"{cause.actor} left early through {cause.name}{where}"
+        elif is_group_timeout(cause.message):
+            kind, summary = "hang", f"the process group timed out in {cause.actor}{where}"
+        texts = [cause.text]
+        if failure is not None and failure.incident is not cause and not hung:
+            # A RankFailure holds the rank's own traceback already.
+            is_whole = cause.pid in failure.rank_pids and cause.origin != "thread"
+            texts = [failure.incident.text] if is_whole else [*texts, failure.incident.text]
+        return Finding(
+            id=self.identify(cause),
+            kind=kind,
+            count=1,
+            summary=summary,
+            message=cause.message,
+            traceback="\nThen the test failed:\n\n".join(filter(None, texts)),
+            notes=("the others then hung, waiting for it",) if hung else (),
+            stacks=self.locator.fold([ThreadStack(cause.actor, stacks)]),
+        )
+
+    def _of_hang(self, hang: Hang) -> Finding:
+        places: dict[str, list[str]] = {}
+        for actor, frame in self._stuck(hang.stacks):
+            places.setdefault(f"{self.locator.short(frame[0])}:{frame[1]}", []).append(actor)
+        shown = [pair for pair in places.items() if pair[1] != ["main"]] or list(places.items())
+        where = "; ".join(f"{_some(actors)} at {place}" for place, actors in shown[:3])
+        return Finding(
+            id=self.identify_hang(hang.stacks),
+            kind="hang",
+            count=1,
+            summary=f"hang in {where}" if where else "hang",
+            message=f"the trial was still running after {hang.limit:.3g} s, pauses not counted",
+        )
+
+    def _echoes(
+        self, cause: Incident, suspects: Sequence[Incident], evidence: Evidence
+    ) -> list[str]:
+        if is_echo(f"{cause.name} {cause.message}"):
+            gone = [
+                process.name
+                for process in evidence.processes.values()
+                if len(life := evidence.lives[process.name]) > 1 and life[1] < cause.time
+            ]
+            if gone:
+                return [f"{_some(gone)} had finished and left by then"]
+        others = [one for one in suspects if one is not cause and one.time >= cause.time]
+        return [
+            f"then {one.name} in {one.actor}{self.locator.where(one.frames)}" for one in others[:3]
+        ]
+
+    def _timeline(self, evidence: Evidence, began: float) -> tuple[Span, ...]:
+        def ms(time: float) -> float:
+            return round(max(0.0, time - began) * 1000, 2)
+
+        end = max(life[-1] for life in evidence.lives.values())
+        longest = sorted(evidence.pauses, key=lambda pause: -pause.seconds)[:_TIMELINE_PAUSES]
+        lives = list(evidence.lives.items())[:_TIMELINE_ACTORS]
+        spans = [Span(actor, "run", ms(life[0]), ms([*life, end][1])) for actor, life in lives]
+        for (actor, place, _), time, seconds, *_ in longest:
+            file = evidence.functions[place[:2]].file
+            label = f"{self.locator.short(file)}:{place.line}" if place.line > 0 else place.function
+            spans.append(Span(actor, "pause", ms(time), ms(time + seconds), label))
+        return tuple(spans)
+
+
+def _first_cause(
+    suspects: Sequence[Incident], failure: Failure | None, *, hung: bool
+) -> Incident | None:
+    def echoes(incident: Incident) -> bool:
+        return is_echo(f"{incident.name} {incident.message}")
+
+    rank_pids = failure.rank_pids if failure else ()
+    own = [failure.incident] if failure is not None and not hung else []
+    # What children do once the test has failed is its clean-up's doing.
+    suspects = [one for one in suspects if not own or one.time <= own[0].time]
+    errors = [one for one in suspects if one.origin in ("process", "thread")]
+    crashes = [one for one in suspects if one.origin == "crash"]
+    exits = [one for one in suspects if one.origin == "exit"]
+    missed = hung or any(echoes(one) or is_group_timeout(one.message) for one in (*errors, *own))
+    if not missed:
+        # An exit with status 0 that nobody noticed is just how that process ends.
+        exits = [one for one in exits if one.pid in rank_pids or one.name not in _CLEAN_EXITS]
+        exits = [one for one in exits if one.name not in _CLEAN_EXITS[1:]]
+    ranked = [
+        # C++ aborts when a peer has gone, so an abort may be an echo too.
+        *(one for one in crashes if one.name != "SIGABRT"),
+        *(one for one in errors if not echoes(one) and not is_group_timeout(one.message)),
+        *exits,
+        *crashes,
+        *sorted(errors, key=echoes),
+        *(one for one in suspects if one.origin == "status"),
+        *own,
+    ]
+    return ranked[0] if ranked else None
+
+
+def _some(actors: Sequence[str]) -> str:
+    return ", ".join(actors) if len(actors) <= 3 else f"{actors[0]} and {len(actors) - 1} more"

@@ -1,0 +1,59 @@
+"""The table of settings, shared by pytest's command line, its ini file and `raceprobe run`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Option(NamedTuple):
+    name: str
+    metavar: str | None  # None for a switch
+    help: str
+    negated: bool = False
+
+    @property
+    def flag(self) -> str:
+        return f"--race-{'no-' if self.negated else ''}{self.name.replace('_', '-')}"
+
+    @property
+    def key(self) -> str:
+        """Its attribute after parsing, and its ini key."""
+        return f"race_{self.name}"
+
+
+PER_TEST = (
+    Option("trials", "N", "probe every selected test with N trials (default 300)"),
+    Option("duration", "TIME", "probe every selected test for TIME: 30, 90s, 10m, 1h"),
+    Option("stop_after", "N", "stop a test's trials at N failures (-x implies 1)"),
+    Option("jitter", "MODE", "auto: search (default); random: seeded sleeps; off: only repeat"),
+    Option("focus", "MODULES", "pause only in the test's file and these modules or packages"),
+    Option("max_pause", "TIME", "all the pauses of one trial, added up (default 1s)"),
+    Option("timeout", "TIME", "limit per trial (default: pytest-timeout's, else learned)"),
+    Option("max_rate", "RATE", "fail only if the natural rate is surely above RATE: 0.02, 2%%"),
+    Option("timing", "MODE", "warn (default) or fail on pauses that outlast a test's own timer"),
+    Option("isolate", None, "fork each trial, so that a crash or deadlock costs only that trial"),
+    Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
+    Option("gpus", "N", "lease N GPUs for each probed test"),
+    Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
+)
+PER_RUN = (
+    Option("replay", "TOKEN", "run a finding's pauses again, in every trial"),
+    Option("seed", "N", "seed of the pauses (default: a new one, which is printed)"),
+    Option("budget", "TIME", "probe every selected test, sharing TIME among them"),
+    Option("json", "PATH", "write a JSON report"),
+    Option("html", "PATH", "write a self-contained HTML report"),
+    Option("markdown", "PATH", "append a Markdown report, fit for a GitHub step summary"),
+    Option("baseline", "PATH", "compare with this JSON report, and run its replays first"),
+    Option("shard", "I/N", "run the I-th of N shares of each test's trials (needs --race-seed)"),
+    Option("require_gpu", None, "fail, and don't skip, a test that has too few GPUs"),
+)
+
+
+def add_options(add: Callable[..., Any]) -> None:
+    """`add` is argparse's add_argument or pytest's addoption. Values are read later, as text."""
+    for option in (*PER_TEST, *PER_RUN):
+        how: dict[str, Any] = {"metavar": option.metavar}
+        if option.metavar is None:
+            how = {"action": "store_const", "const": not option.negated}
+        elif option.name == "focus":
+            how["action"] = "append"
+        add(option.flag, dest=option.key, default=None, help=option.help, **how)

@@ -1,0 +1,125 @@
+"""A probed test's result on its way to pytest's reporters, from this process or from a worker."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pytest
+
+from pytest_raceprobe.report import codec, terminal, verdict, words
+from pytest_raceprobe.report.merge import merge_entries
+from pytest_raceprobe.report.model import Entry
+from pytest_raceprobe.report.remarks import finding_remarks
+
+
+@dataclass(frozen=True)
+class Delivery:
+    entry: Entry
+    key: int  # the test's place in the collection, since two may have one id
+    share: int
+    shares: int
+    whole: int | None  # the trials of all the shares together
+    location: Sequence[Any]
+    keywords: Sequence[str] = ()
+    started: float = 0.0
+    phase: str = "call"
+    skipped_at: Sequence[Any] | None = None
+    sections: Sequence[Sequence[str]] = ()
+    properties: Sequence[Sequence[Any]] = ()
+    teardown_error: str | None = None
+
+    def to_text(self) -> str:
+        data = asdict(replace(self, entry=Entry(""), properties=()))
+        extra = {"entry": codec.entry_to_json(self.entry), "properties": self.properties}
+        return json.dumps(data | extra, default=str)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Delivery":
+        data = json.loads(text)
+        return cls(**data | {"entry": codec.entry_from_json(data["entry"])})
+
+
+def join(shares: Sequence[Delivery]) -> Delivery:
+    ordered = sorted(shares, key=lambda share: share.share)
+    telling = next((one for one in ordered if one.entry.skipped or one.entry.error), ordered[0])
+    return replace(
+        telling,
+        entry=merge_entries([share.entry for share in ordered]),
+        teardown_error=next(filter(None, (share.teardown_error for share in ordered)), None),
+    )
+
+
+def as_reports(delivery: Delivery) -> list[pytest.TestReport]:
+    """The test's one setup, call and teardown."""
+    entry = delivery.entry
+    properties = [(name, value) for name, value in delivery.properties] + _properties(entry)
+    sections = [] if entry.findings else [(title, text) for title, text in delivery.sections]
+
+    def report(when: Any, outcome: Any = "passed", longrepr: Any = None, **extra: Any) -> Any:
+        seconds = entry.seconds if when == "call" else 0.0
+        return pytest.TestReport(
+            entry.nodeid,
+            (delivery.location[0], delivery.location[1], delivery.location[2]),
+            dict.fromkeys(delivery.keywords, 1),
+            outcome,
+            longrepr,
+            when,
+            sections=sections,
+            duration=seconds,
+            start=delivery.started,
+            stop=delivery.started + seconds,
+            user_properties=properties,
+            **extra,
+        )
+
+    when = "call" if entry.trials else delivery.phase
+    reason = verdict.reason(entry)
+    if entry.outcome == "failed":
+        main = report(when, "failed", _failure_text(entry))
+    elif entry.outcome == "xfailed":
+        main = report(when, "skipped", _failure_text(entry), wasxfail=reason)
+    elif entry.outcome == "skipped":
+        place = delivery.skipped_at or (delivery.location[0], (delivery.location[1] or 0) + 1)
+        main = report(when, "skipped", (*place, f"Skipped: {entry.skipped or reason}"))
+    elif entry.outcome == "xpassed":
+        main = report(when, wasxfail=reason)
+    elif entry.outcome == "passed":
+        main = report(when)
+    else:
+        return []  # interrupted, as pytest leaves any test that Ctrl-C cuts short
+    error = delivery.teardown_error
+    teardown = report("teardown", "failed", error) if error else report("teardown")
+    return [main, teardown] if when == "setup" else [report("setup"), main, teardown]
+
+
+def _failure_text(entry: Entry) -> str:
+    lines = [verdict.reason(entry)]
+    for defect in verdict.defects(entry):
+        lines += [line for line in words.printable(defect).split("\n") if line != lines[0]]
+    for finding in entry.findings:
+        if not verdict.only_warns(entry, finding):
+            heading, *details = terminal.finding_details(finding)
+            remarks = [remark for remark in finding_remarks(entry, finding) if remark[0] != "note"]
+            lines += [
+                "",
+                heading,
+                *details,
+                *([""] if remarks else []),
+                *terminal.labelled(remarks, 0, 8),
+            ]
+    return "\n".join(lines)
+
+
+def _properties(entry: Entry) -> list[tuple[str, object]]:
+    counts = {
+        "trials": entry.trials,
+        "failures": entry.failures,
+        "natural_trials": entry.natural.trials,
+        "natural_failures": entry.natural.failures,
+        "provoked_trials": entry.provoked.trials,
+        "provoked_failures": entry.provoked.failures,
+    }
+    replays = [finding.replay.command for finding in entry.findings if finding.replay]
+    named: list[tuple[str, object]] = [*counts.items(), *(("replay", one) for one in replays)]
+    return [(f"raceprobe_{name}", value) for name, value in named]

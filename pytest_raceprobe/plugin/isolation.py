@@ -1,0 +1,76 @@
+"""Runs a trial in a fork, so that a crash or a deadlock takes only that process with it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import cloudpickle
+
+from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.diagnose.evidence import Incident
+from pytest_raceprobe.diagnose.stacks import signal_name
+from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.ranks import group
+from pytest_raceprobe.trial.janitor import INTERRUPT_SIGNAL
+from pytest_raceprobe.trial.live import Trial
+
+T = TypeVar("T")
+
+
+def run_in_fork(trial: Trial, work: Callable[[], T]) -> tuple[T | None, Failure | None]:
+    """What `work` returned, or else how its process died."""
+    # A file and not a pipe, which the trial's own children would hold open.
+    path = trial.arena.scratch("isolated-result")
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    trial.probe.forking[threading.get_ident()] = ("main", True)
+    pid = os.fork()
+    if pid == 0:
+        _child(trial, work, path)
+    code = -signal.SIGKILL
+    try:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        if trial.hang is None:
+            raise
+    with contextlib.suppress(FileNotFoundError):
+        try:
+            with open(path, "rb") as file:
+                return pickle.load(file), None
+        finally:
+            os.unlink(path)
+    origin, name = ("crash", signal_name(-code)) if code < 0 else ("exit", f"os._exit({code})")
+    death = Incident(origin, "main", name, time=now(), pid=pid)
+    return None, Failure(death, rank_pids=[pid])
+
+
+def _child(trial: Trial, work: Callable[[], object], path: str) -> NoReturn:
+    status = 1
+    try:
+        signal.signal(INTERRUPT_SIGNAL, signal.SIG_DFL)
+        group.limit_threads()
+        trial.probe.at_work = True
+        returned = work()
+        trial.probe.at_work = False
+        if os.getpid() == trial.probe.pid:
+            with open(f"{path}.part", "wb") as file:
+                cloudpickle.dump(returned, file)
+            os.rename(f"{path}.part", path)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        status = 0
+    except KeyboardInterrupt:
+        pass  # the parent has had it too
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # never back into pytest, which would go on to run the other tests

@@ -1,0 +1,138 @@
+"""Probes one item, from its settings to its Delivery."""
+
+import contextlib
+import inspect
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import pytest
+
+from pytest_raceprobe.agent import source
+from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.plugin import grid, internals
+from pytest_raceprobe.plugin.delivery import Delivery
+from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
+from pytest_raceprobe.plugin.recorder import TrialTimeout
+from pytest_raceprobe.plugin.selection import Probed
+from pytest_raceprobe.plugin.trials import ItemTrials, unbiased_hypothesis
+from pytest_raceprobe.progress import Progress
+from pytest_raceprobe.report.model import Entry, Finding
+from pytest_raceprobe.search.schedule import Part
+from pytest_raceprobe.settings import RunSettings, locate_focus
+from pytest_raceprobe.trial.arena import Arena
+from pytest_raceprobe.trial.campaign import Brief, Campaign
+from pytest_raceprobe.trial.supervisor import Subject
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    run: RunSettings
+    arena: Arena
+    budget: float | None
+    rechecks: Sequence[Finding]
+    on_progress: Callable[[Callable[[], Progress]], None]
+    on_wedged: Callable[[Delivery], NoReturn]
+
+
+class Probing:
+    def __init__(self, probed: Probed, circumstances: Circumstances) -> None:
+        self._probed, self._circumstances = probed, circumstances
+        item, settings, run = probed.item, probed.settings, circumstances.run
+        shard = Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part()
+        self._part = shard.split(Part(probed.share, probed.shares))
+        equipment = Equipment(item, settings.gpus, require_gpu=run.require_gpu)
+        self.trials = ItemTrials(item, equipment, isolate=settings.isolate)
+        self.interrupt: BaseException | None = None
+        entry = Entry(
+            item.nodeid,
+            settings=settings.for_report(),
+            requested=self._part.size(settings.trials),
+            planned=settings.trials,
+        )
+        self.blank = Delivery(
+            entry,
+            probed.key,
+            probed.share,
+            probed.shares,
+            shard.size(settings.trials),
+            item.location,
+            list(item.keywords),
+            time.time(),
+        )
+
+    def run(self) -> Delivery:
+        probed, circumstances = self._probed, self._circumstances
+        item, settings = probed.item, probed.settings
+        try:
+            if probed.error is not None:
+                raise UsageError(probed.error)
+            focus = locate_focus(settings.focus)
+        except UsageError as error:
+            return replace(
+                self.blank, entry=replace(self.blank.entry, error=str(error)), phase="setup"
+            )
+        root = str(item.config.rootpath)
+        subject = Subject(
+            item.nodeid,
+            self.trials,
+            _own_files(item),
+            focus,
+            root,
+            not settings.isolate,
+            TrialTimeout,
+        )
+        fixtures = internals.wide_fixtures(item).values()
+        brief = Brief(
+            circumstances.run.seed,
+            self._part,
+            circumstances.budget,
+            circumstances.rechecks,
+            self._replay_command,
+            circumstances.on_progress,
+            lambda entry: circumstances.on_wedged(self._wrap(entry)),
+            any(
+                not source.is_harness(one.func.__code__.co_filename)
+                for one in fixtures
+                if hasattr(one.func, "__code__")
+            ),
+        )
+        campaign = Campaign(circumstances.arena, subject, settings, brief)
+        with contextlib.closing(self.trials), unbiased_hypothesis(item):
+            entry = campaign.run()
+        self.interrupt = campaign.interrupt
+        return self._wrap(entry)
+
+    def _replay_command(self, token: str) -> list[str]:
+        item = self._probed.item
+        folder = item.config.invocation_params.dir
+        path = os.path.relpath(item.path, folder) if item.path.is_relative_to(folder) else item.path
+        name = item.nodeid.partition("::")[2]
+        return ["pytest", f"{path}::{name}" if name else str(path), f"--race-replay={token}"]
+
+    def _wrap(self, entry: Entry) -> Delivery:
+        item, traces, crew = self._probed.item, self.trials.traces, self.trials.equipment.crew
+        if uses_ranks(item) or crew is not None:
+            ranks = crew.settings if crew else grid.rank_settings(item)
+            names = ("world_size", "start_method", "backend", "reuse")
+            entry = replace(
+                entry, settings={**entry.settings, **{n: getattr(ranks, n) for n in names}}
+            )
+        return replace(
+            self.blank,
+            entry=entry,
+            phase=traces.phase,
+            skipped_at=traces.skipped_at,
+            sections=[(title, clip(text)) for title, text in traces.sections],
+            properties=traces.properties,
+        )
+
+
+def _own_files(item: pytest.Item) -> list[str]:
+    """Even if they are installed. A test inherited from a base class may be in another file."""
+    code = getattr(inspect.unwrap(getattr(item, "function", None) or print), "__code__", None)
+    files = [str(item.path), *([source.real_file(code.co_filename)] if code else [])]
+    return [file for file in dict.fromkeys(files) if not source.is_harness(file)]

@@ -1,0 +1,149 @@
+"""Stands between one trial's item and pytest's hooks: keeps its reports out of the run's."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pytest_raceprobe.agent import postmortem
+from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.diagnose.evidence import Incident
+from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.equipment import Refusal
+from pytest_raceprobe.ranks.results import RankFailure
+from pytest_raceprobe.trial.live import Trial
+
+_OUTPUT_LIMIT = 12_000
+
+
+class TrialTimeout(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """No `except Exception` catches it, yet pytest goes on to the next finalizer after it."""
+
+
+class Recorder:
+    def __init__(self, hooks: Any, trial: Trial, may_debug: Callable[[], bool]) -> None:
+        self._hooks, self._trial, self._may_debug = hooks, trial, may_debug
+        self._is_in_phase = False
+        self._failure: Failure | None = None
+        self._result = Result()
+        self.wide_fixture_failed = False
+        self.last_report: pytest.TestReport | None = None
+        self.ending: pytest.TestReport | None = None  # the skip or error that ends the trials
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hooks, name)
+
+    def _phase(self, hook: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        self._trial.phase_began = now()
+        self._trial.interruptible = self._is_in_phase = True
+        try:
+            hook(**arguments)
+        finally:
+            self._trial.interruptible = self._is_in_phase = False
+
+    def pytest_runtest_setup(self, **arguments: Any) -> None:
+        __tracebackhide__ = True
+        self._phase(self._hooks.pytest_runtest_setup, arguments)
+
+    def pytest_runtest_call(self, **arguments: Any) -> None:
+        __tracebackhide__ = True
+        self._phase(self._hooks.pytest_runtest_call, arguments)
+
+    def pytest_runtest_teardown(self, **arguments: Any) -> None:
+        __tracebackhide__ = True
+        self._phase(self._hooks.pytest_runtest_teardown, arguments)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only subtests come here."""
+        failure = self._failure
+        if failure is not None and report.longrepr and failure.incident.text == _text(report):
+            text = f"{report.head_line}\n{failure.incident.text}"
+            self._failure = replace(failure, incident=replace(failure.incident, text=text))
+
+    def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:
+        if self._result.error is None and self._may_debug():
+            with self._trial.suspended():
+                self._hooks.pytest_exception_interact(node=node, call=call, report=report)
+
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> pytest.TestReport:
+        when = now()
+        # Formatting a traceback is slow, and no part of the trial.
+        with self._trial.clock_stopped(60) if call.excinfo else contextlib.nullcontext():
+            report: pytest.TestReport = self._hooks.pytest_runtest_makereport(item=item, call=call)
+        if not self._is_in_phase:
+            self.last_report = report
+        if not report.passed:
+            self._record(item, call.excinfo and call.excinfo.value, report, when)
+        return report
+
+    def _record(
+        self, item: Any, error: BaseException | None, report: pytest.TestReport, when: float
+    ) -> None:
+        is_xfail = hasattr(report, "wasxfail")
+        if isinstance(error, KeyboardInterrupt):  # under --pdb, pytest takes it for a failure
+            self.interrupt(error)
+        elif report.skipped and (not is_xfail or isinstance(error, pytest.xfail.Exception)):
+            if not self._is_in_phase:  # a skipped subtest skips nothing else
+                self._end(report, error)
+        elif isinstance(error, Refusal):
+            self._result, self.ending = replace(self._result, error=str(error)), report
+        elif isinstance(error, pytest.FixtureLookupError) or self.wide_fixture_failed:
+            text = f"its fixtures couldn't be set up, so no trial ran\n\n{report.longreprtext}"
+            self._result, self.ending = replace(self._result, error=text), report
+        elif error is None and report.longreprtext.startswith("[XPASS(strict)]"):
+            return
+        elif self._failure is None:
+            self._failure = _failure(error, report, when, expected=is_xfail)
+
+    def _end(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        self.ending = report
+        if hasattr(report, "wasxfail"):
+            self._result = replace(self._result, gave_up=report.wasxfail.removeprefix("reason: "))
+        else:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(error)
+            self._result = replace(self._result, skipped=reason.removeprefix("Skipped: "))
+
+    def interrupt(self, error: BaseException) -> None:
+        self._result = replace(self._result, interrupt=error)
+
+    def result(self, item: pytest.Item) -> Result:
+        xfail, expects_anything = internals.xfail_of(item)
+        failure = self._failure
+        if failure is not None:
+            sections = self.last_report.sections if self.last_report else []
+            output = "\n".join(f"--- {title} ---\n{text.rstrip()}" for title, text in sections)
+            failure = replace(
+                failure,
+                output=postmortem.clip(output, _OUTPUT_LIMIT),
+                expected=failure.expected or expects_anything,
+            )
+        if failure is None and xfail is None:
+            return self._result
+        return replace(
+            self._result, failure=failure, xfail=xfail, expects_anything=expects_anything
+        )
+
+
+def _text(report: pytest.TestReport) -> str:
+    return postmortem.clip(report.longreprtext, 40_000)
+
+
+def _failure(
+    error: BaseException | None, report: pytest.TestReport, when: float, *, expected: bool
+) -> Failure:
+    text = _text(report) if report.when == "call" else f"in {report.when}:\n{_text(report)}"
+    if error is None:  # another plugin failed the report
+        return Failure(Incident("test", "main", "Failed", text=text, time=when), expected=expected)
+    while isinstance(error, BaseExceptionGroup):  # such as Hypothesis' FlakyFailure
+        error = error.exceptions[0]
+    name, message = type(error).__name__, postmortem.error_message(error)
+    incident = Incident("test", "main", name, message, postmortem.error_frames(error), text, when)
+    if isinstance(error, RankFailure):
+        incident = replace(incident, text=str(error))
+        return Failure(incident, "", expected, error._pids, error._deaths)
+    return Failure(incident, expected=expected)

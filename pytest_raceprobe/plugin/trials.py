@@ -1,0 +1,199 @@
+"""One trial of a pytest item: in this process, or with `isolate` in a fork of it."""
+
+import contextlib
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
+from pytest_raceprobe.plugin.isolation import run_in_fork
+from pytest_raceprobe.plugin.recorder import Recorder
+from pytest_raceprobe.trial.live import Trial
+
+_FAILED_FOLDERS_KEPT = 5
+_MOST_WARNINGS = 50
+# Our watchdog is the thread that this would complain of.
+_FORK_WARNING = "is multi-threaded, use of fork"
+
+
+@dataclass
+class Traces:
+    """What the latest trial leaves for the test's one report."""
+
+    sections: list[tuple[str, str]] = field(default_factory=list)
+    properties: list[tuple[str, Any]] = field(default_factory=list)
+    phase: str = "call"  # in which a skip or an error ended the trials
+    skipped_at: tuple[str, int] | None = None
+    warned: list[warnings.WarningMessage] = field(default_factory=list)
+    folder: Path | None = None
+
+
+class ItemTrials:
+    def __init__(self, item: pytest.Item, equipment: Equipment, *, isolate: bool) -> None:
+        self._item, self.equipment, self._isolate = item, equipment, isolate
+        self._hooks = item.ihook
+        self._uses_ranks = uses_ranks(item)
+        self._has_debugged = self._is_set_up = False
+        self._spent_folder: Path | None = None
+        self._failed_folders = 0
+        self._warnings: dict[object, warnings.WarningMessage] = {}
+        self.recorder: Recorder | None = None
+        self.traces = Traces()
+
+    def __call__(self, trial: Trial) -> Result:
+        result = self._run_isolated(trial) if self._isolate else self._run(trial)
+        has_failed = result.failure is not None or trial.hang is not None
+        if has_failed and self.equipment.crew is not None:
+            with trial.clock_stopped():
+                self.equipment.crew.discard()
+        self._retire_folder(has_failed)
+        for warned in self.traces.warned:
+            if len(self._warnings) < _MOST_WARNINGS and _FORK_WARNING not in str(warned.message):
+                key = (warned.category, warned.filename, warned.lineno, str(warned.message)[:20])
+                self._warnings.setdefault(key, warned)
+        return result
+
+    def _run(self, trial: Trial, *, wide_fixtures_only: bool = False) -> Result:
+        def set_up(set_up_fixtures: Callable[[], None]) -> None:
+            __tracebackhide__ = True
+            if not self.equipment.is_ready:
+                with trial.suspended():
+                    self.equipment.prepare(needs_crew=self._uses_ranks)
+            if wide_fixtures_only:
+                internals.set_up_wide_fixtures(twin)
+            else:
+                set_up_fixtures()
+
+        recorder = self.recorder = Recorder(self._hooks, trial, self._may_debug)
+        twin = internals.clone(self._item, recorder, set_up)
+        traces = self.traces = Traces()
+        trial.interruptible = False
+        with warnings.catch_warnings(record=True) as traces.warned:
+            try:
+                internals.run_phases(twin, self._item, call=not wide_fixtures_only)
+            except (KeyboardInterrupt, pytest.exit.Exception) as interrupt:
+                recorder.interrupt(interrupt)
+        if recorder.last_report is not None:
+            traces.sections = recorder.last_report.sections
+            traces.properties = recorder.last_report.user_properties
+        if (ending := recorder.ending) is not None:
+            traces.phase = "setup" if ending.when == "setup" else "call"
+            if isinstance(ending.longrepr, tuple):
+                traces.skipped_at = (str(ending.longrepr[0]), ending.longrepr[1])
+        return recorder.result(twin)
+
+    def _run_isolated(self, trial: Trial) -> Result:
+        if not self._is_set_up:
+            # Here, so that every fork finds them ready and none tears them down.
+            self._set_up_result = self._run(trial, wide_fixtures_only=True)
+            self._is_set_up = self.recorder is not None and self.recorder.ending is None
+            if not self._is_set_up or self._set_up_result.interrupt:
+                return self._set_up_result
+            trial.interruptible = True
+
+        def in_child() -> tuple[Result, Traces]:
+            result = self._run(trial)
+            _save_coverage()
+            for warned in self.traces.warned:
+                warned.source = None
+            self.traces.properties = [(name, str(value)) for name, value in self.traces.properties]
+            return result, self.traces
+
+        returned, death = run_in_fork(trial, in_child)
+        if returned is not None:
+            result, self.traces = returned
+            return result
+        self.traces = Traces()
+        capture = self._item.config.pluginmanager.getplugin("capturemanager")
+        output = "".join(capture.read_global_capture()) if capture else ""
+        assert death is not None
+        expected = self._set_up_result.expects_anything
+        return replace(
+            self._set_up_result, failure=replace(death, output=clip(output), expected=expected)
+        )
+
+    def _may_debug(self) -> bool:
+        """--pdb stops at the first failure, and not again in the runs that explain it."""
+        if not self._item.config.getoption("usepdb", False):
+            return True
+        is_first, self._has_debugged = not self._has_debugged, True
+        return is_first
+
+    def _retire_folder(self, has_failed: bool) -> None:
+        """A trial late, so that its name isn't given out again while a stray thread has it."""
+        folder = self.traces.folder
+        if folder is None:
+            return
+        self._remove_spent_folder()
+        self._failed_folders += has_failed
+        if not has_failed or self._failed_folders > _FAILED_FOLDERS_KEPT:
+            self._spent_folder = folder
+
+    def _remove_spent_folder(self) -> None:
+        folder, self._spent_folder = self._spent_folder, None
+        if folder is not None:
+            try:
+                os.rmdir(folder)
+            except OSError:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self.equipment.close()
+        self._remove_spent_folder()
+        for warned in self._warnings.values():
+            self._hooks.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": warned,
+                    "nodeid": self._item.nodeid,
+                    "when": "runtest",
+                    "location": None,
+                }
+            )
+
+
+def _save_coverage() -> None:
+    """The fork leaves by os._exit, which would lose what it measured."""
+    coverage = sys.modules.get("coverage")
+    measuring = coverage.Coverage.current() if coverage else None
+    if measuring is not None:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            measuring.stop()
+            measuring.save()
+
+
+@contextlib.contextmanager
+def unbiased_hypothesis(item: pytest.Item) -> Iterator[None]:
+    """Each trial draws fresh examples, and no pause trips a deadline."""
+    function: Any = getattr(item, "function", None)
+    theirs = getattr(function, "_hypothesis_internal_use_settings", None)
+    if theirs is None:
+        yield
+        return
+    import hypothesis
+
+    checks = hypothesis.HealthCheck
+    function._hypothesis_internal_use_settings = hypothesis.settings(
+        theirs,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        suppress_health_check={
+            *theirs.suppress_health_check,
+            checks.too_slow,
+            checks.differing_executors,
+        },
+    )
+    try:
+        yield
+    finally:
+        function._hypothesis_internal_use_settings = theirs

@@ -1,0 +1,133 @@
+"""The `ranks` fixture."""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from pytest_raceprobe import values
+from pytest_raceprobe.diagnose.symptom import context_advice
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.ranks.crew import Crew
+from pytest_raceprobe.ranks.failure import format_frames, outputs, rank_failure
+from pytest_raceprobe.ranks.results import RankResult
+from pytest_raceprobe.ranks.shipping import Unsendable
+from pytest_raceprobe.ranks.team import Team
+from pytest_raceprobe.ranks.worker import Job
+from pytest_raceprobe.trial.live import Trial
+
+
+class Ranks:
+    """Starts the ranks that the test's `ranks` marker describes."""
+
+    def __init__(self, crew: Crew, trial: Trial) -> None:
+        self._crew, self._trial = crew, trial
+        self.world_size: int = crew.settings.world_size
+        self.start_method: str = crew.settings.start_method
+        self.backend: str | None = crew.settings.backend
+        #: Make barriers, values and queues in this context.
+        self.context: Any = multiprocessing.get_context(self.start_method)
+
+    def __repr__(self) -> str:
+        return f"<Ranks {self.world_size} by {self.start_method}, backend {self.backend}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A closure that reads `ranks.world_size` takes the whole fixture along."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return SimpleNamespace, (), public
+
+    def spawn(
+        self,
+        fn: Callable[..., Any],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        world_size: int | None = None,
+        env: Mapping[str, object] | None = None,
+        check: bool = True,
+    ) -> list[RankResult]:
+        """Call `fn(rank, *args, **kwargs)` in every rank, and wait for all of them to exit.
+
+        With `check`, a rank that raises, dies or exits non-zero ends the others and raises
+        RankFailure. Without it the others run on, and the results say what happened.
+        """
+        __tracebackhide__ = True
+        if not callable(fn):
+            raise UsageError(
+                f"ranks.spawn takes a function, not {fn!r}: write spawn(fn, args=(...))"
+            )
+        if isinstance(args, str | bytes) or not isinstance(args, Iterable):
+            raise UsageError(f"ranks.spawn takes a tuple as args: write args=({args!r},)")
+        job = Job(fn, tuple(args), dict(kwargs or {}))
+        try:
+            team = self._crew.launch(self._trial, job, self._size(world_size), _as_text(env))
+        except Unsendable as error:
+            raise UsageError(error.explain(job, self.start_method)) from None
+        except RuntimeError as error:
+            for context in self._trial.evidence().contexts[:1]:
+                error.add_note(context_advice(*context))
+            raise
+        return self._finish(team, check)
+
+    def python(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        world_size: int | None = None,
+        env: Mapping[str, object] | None = None,
+        check: bool = True,
+    ) -> list[RankResult]:
+        """Run source text, or the file at a Path, in a new interpreter per rank, to a full exit."""
+        __tracebackhide__ = True
+        team = self._crew.launch_script(self._trial, source, self._size(world_size), _as_text(env))
+        return self._finish(team, check)
+
+    def _size(self, world_size: int | None) -> int:
+        if world_size is None:
+            return self.world_size
+        return int(values.read("world_size", world_size, values.whole_number(1)))
+
+    def _finish(self, team: Team, check: bool) -> list[RankResult]:
+        __tracebackhide__ = True
+        try:
+            first = team.supervise(self._trial, check=check)
+            results = [member.take_result() for member in team.members]
+        except BaseException as error:
+            self._show_where_ranks_were(team, error)
+            team.close()
+            raise
+        if not team.is_kept:
+            team.close()
+        for member in team.members:
+            for text in member.report.thread_errors if member.report else ():
+                self._crew.host.warn(text)
+        if first is not None and first.has_failed:
+            raise rank_failure(self._trial, first, team.members, results)
+        _echo(results)
+        if first is not None and first.raised and first.raised.verdict:
+            self._crew.host.conclude(first.raised.verdict, first.raised.message)
+        return results
+
+    def _show_where_ranks_were(self, team: Team, error: BaseException) -> None:
+        """When a time limit, ours or pytest-timeout's, has interrupted the wait."""
+        if isinstance(error, KeyboardInterrupt):
+            return
+        for stack in self._trial.snapshot() if self._trial.hang is None else ():
+            if stack.pid and (lines := format_frames(stack.frames)):
+                error.add_note("\n".join([f"{stack.actor} was at:", *lines]))
+        for section in outputs([member.take_result() for member in team.members]):
+            print(section)
+
+
+def _as_text(env: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (env or {}).items()}
+
+
+def _echo(results: list[RankResult]) -> None:
+    """So that -s shows the ranks' output, and a later failure's report has it."""
+    for result in results:
+        for text, stream in ((result.stdout, sys.stdout), (result.stderr, sys.stderr)):
+            if text:
+                stream.write("".join(f"[rank{result.rank}] {line}\n" for line in text.splitlines()))

@@ -1,0 +1,241 @@
+"""What one test's ranks need across its trials: GPUs, a forkserver and, with reuse, themselves."""
+
+import contextlib
+import hashlib
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import secrets
+import sys
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from pytest_raceprobe.agent import source, torch_hooks
+from pytest_raceprobe.agent.board import SPAWNED
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.ranks import gpus, group, server, shipping, worker
+from pytest_raceprobe.ranks.member import Member
+from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
+from pytest_raceprobe.ranks.settings import RankSettings
+from pytest_raceprobe.ranks.team import Team
+from pytest_raceprobe.trial.live import Trial
+
+_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_ON_LOOPBACK = {f"{prefix}_SOCKET_IFNAME": _INTERFACE for prefix in ("GLOO", "NCCL", "TP")}
+_GROUP_TIMEOUT_MARGIN = 10.0
+_SCRIPT_BOOT = "__import__('pytest_raceprobe.ranks.worker').ranks.worker.run_script({fd}, {path!r})"
+
+
+@dataclass(frozen=True)
+class Host:
+    """What ranks need of the test runner."""
+
+    modules: Mapping[str, shipping.Compiled]
+    preload: Mapping[str, str]  # by name, with their files
+    conclude: Callable[[str, str], NoReturn]  # "skip" or "xfail", and why
+    warn: Callable[[str], None]  # of an exception in a rank's thread
+
+
+class Crew:
+    def __init__(self, settings: RankSettings, host: Host) -> None:
+        self.settings, self.host = settings, host
+        self.gpus = 0
+        self._kept: tuple[object, Team] | None = None
+
+    def choose_backend(self, gpus_asked: int) -> None:
+        """Settles "auto", and how many GPUs to lease."""
+        settings = self.settings
+        backend = settings.backend
+        if backend is not None and importlib.util.find_spec("torch") is None:
+            raise UsageError(
+                f"backend={backend!r} needs torch, which isn't installed: "
+                "pip install 'pytest-raceprobe[torch]', or drop backend="
+            )
+        asked = gpus_asked if settings.gpus is None else max(settings.gpus, gpus_asked)
+        if backend == "auto":
+            usable = len(gpus.visible_gpus()) if settings.gpus is None else asked
+            has_nccl = usable >= settings.world_size and group.load_torch().is_nccl_available()
+            backend = "nccl" if has_nccl else "gloo"
+        self.settings = replace(settings, backend=backend)
+        self.gpus = asked
+        if self._uses_nccl:
+            self.gpus = asked if settings.gpus is not None else max(asked, settings.world_size)
+            self._check_gpu_per_rank(settings.world_size)
+
+    @property
+    def _uses_nccl(self) -> bool:
+        return "nccl" in (self.settings.backend or "")
+
+    def _check_gpu_per_rank(self, world_size: int) -> None:
+        if self._uses_nccl and self.gpus < world_size:
+            raise UsageError(
+                f"NCCL needs a GPU for each rank, and this has {world_size} ranks on {self.gpus}: "
+                f"give the ranks marker gpus={world_size}, or use gloo"
+            )
+
+    def warm_up(self) -> None:
+        """What would otherwise be paid for in every rank of every trial."""
+        if self.settings.start_method == "forkserver":
+            torch = dict.fromkeys(
+                ("torch", "torch.distributed") if self.settings.backend else (), ""
+            )
+            server.start({**torch, **self.host.preload})
+        elif self.settings.start_method == "fork" and self.settings.backend:
+            group.load_torch()
+
+    def discard(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            kept[1].close()
+
+    def _new_team(
+        self, trial: Trial, world_size: int, env: Mapping[str, str], *, is_kept: bool = False
+    ) -> tuple[Team, Callable[[Member], worker.Setup]]:
+        self._check_gpu_per_rank(world_size)
+        settings = self.settings
+        team = Team(world_size, has_group=settings.backend is not None, is_kept=is_kept)
+        port = team.cleanup.enter_context(reserved_port())
+        rendezvous = None
+        if settings.backend is not None:
+            store = trial.arena.scratch(f"store-{secrets.token_hex(8)}")
+            team.cleanup.callback(
+                trial.arena.remove_files, [os.path.relpath(store, trial.arena.root)]
+            )
+            rendezvous = group.Group(settings.backend, store, self._group_timeout(trial))
+        shared = _ON_LOOPBACK | dict(os.environ)
+        shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+        shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+
+        def setup(member: Member) -> worker.Setup:
+            own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(member.rank)) | dict(env)
+            method, modules = settings.start_method, self.host.modules
+            return worker.Setup(member.rank, world_size, method, own, modules, rendezvous, is_kept)
+
+        return team, setup
+
+    def _group_timeout(self, trial: Trial) -> float | None:
+        """A little after the trial's own, since our watchdog has more to say than the group's."""
+        if self.settings.group_timeout is not None or trial.longest == float("inf"):
+            return self.settings.group_timeout
+        return float(trial.longest + trial.probe.orders["budget"] + _GROUP_TIMEOUT_MARGIN)
+
+    def launch(
+        self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
+    ) -> Team:
+        __tracebackhide__ = True
+        if not self.settings.reuse:
+            return self._start(trial, job, world_size, env)
+        packed = [_pack_for_kept_rank(job) for _ in range(world_size)]
+        key = (world_size, env)
+        if self._kept is None or self._kept[0] != key or not _is_intact(self._kept[1]):
+            self.discard()
+            self._kept = (key, self._start(trial, None, world_size, env))
+        team = self._kept[1]
+        trial.board.counters[SPAWNED] = 1
+        team.await_group()
+        for member, data in zip(team.members, packed, strict=True):
+            if not member.raised:
+                member.report = None
+                member.send(pickle.dumps((trial.probe.address(member.name, "rank"), data)))
+        return team
+
+    def _start(
+        self, trial: Trial, job: worker.Job | None, world_size: int, env: Mapping[str, str]
+    ) -> Team:
+        __tracebackhide__ = True
+        method = self.settings.start_method
+        if method == "fork" and self.gpus and torch_hooks.cuda_in_use():
+            raise UsageError(
+                "CUDA was initialised in pytest's process, and can't be used after a fork: use "
+                'start_method="forkserver" or "spawn", or keep CUDA calls inside the ranks'
+            )
+        team, setup_of = self._new_team(trial, world_size, env, is_kept=job is None)
+        parcel = shipping.Parcel((self.settings.initializer, job))
+
+        def launch(member: Member) -> None:
+            __tracebackhide__ = True
+            # A new interpreter reads some of these as it starts.
+            with gpus.environment(dict(env) if method == "spawn" else {}):
+                member.start_process(setup_of(member), parcel)
+            if team.is_kept:
+                trial.arena.keep_rank(member.pid)
+                team.cleanup.callback(trial.arena.release_rank, member.pid)
+
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(team.close)
+            team.start(trial, launch)
+            on_error.pop_all()
+        return team
+
+    def launch_script(
+        self, trial: Trial, script: str | os.PathLike[str], world_size: int, env: Mapping[str, str]
+    ) -> Team:
+        __tracebackhide__ = True
+        path = _script_file(trial, script)
+        # So that the script can import what the test can.
+        own = [
+            os.path.abspath(folder) for folder in sys.path if not source.is_installed(f"{folder}/")
+        ]
+        given = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+        search_path = os.pathsep.join(dict.fromkeys(filter(os.path.isdir, [*given, *own])))
+        team, setup_of = self._new_team(trial, world_size, {**env, "PYTHONPATH": search_path})
+
+        def launch(member: Member) -> None:
+            setup = setup_of(member)._replace(start_method="spawn")
+            if setup.group is None and self.settings.initializer is None:
+                member.start_command([sys.executable, path], setup.env, "rank")
+                return
+            message = pickle.dumps((setup, shipping.Parcel((self.settings.initializer, None))))
+            member.channel, theirs = multiprocessing.Pipe()
+            with theirs:
+                boot = _SCRIPT_BOOT.format(fd=theirs.fileno(), path=path)
+                member.start_command(
+                    [sys.executable, "-c", boot], setup.env, "rank", [theirs.fileno()]
+                )
+            member.send(message)
+
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(team.close)
+            team.start(trial, launch)
+            on_error.pop_all()
+        return team
+
+
+def _is_intact(team: Team) -> bool:
+    return all(
+        member.report and not member.raised and member.exitcode is None for member in team.members
+    )
+
+
+def _pack_for_kept_rank(job: worker.Job) -> bytes:
+    __tracebackhide__ = True
+    try:
+        return shipping.pack(job)
+    except RuntimeError as error:
+        if "through inheritance" not in str(error):
+            raise
+        raise UsageError(
+            "a barrier, value, lock or queue can be sent only to a process as it starts, so not to "
+            "ranks that reuse=True keeps: drop reuse, or synchronise through the process group"
+        ) from None
+
+
+def _script_file(trial: Trial, script: str | os.PathLike[str]) -> str:
+    if not isinstance(script, str):
+        if not isinstance(script, os.PathLike) or not os.path.isfile(script):
+            raise UsageError(
+                f"ranks.python takes source text or the Path of a file, not {script!r}"
+            )
+        return os.path.abspath(script)
+    text = textwrap.dedent(script)
+    # The file's name is the same for every script, since pinned pauses name it.
+    folder = trial.arena.scratch(hashlib.sha256(text.encode()).hexdigest()[:16])
+    path = f"{folder}/ranks_python.py"
+    if not os.path.exists(path):
+        os.makedirs(folder, exist_ok=True)
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    return path

@@ -1,0 +1,95 @@
+"""Words a RankFailure."""
+
+from collections.abc import Sequence
+
+from pytest_raceprobe.agent import source
+from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.diagnose.collectives import line_up
+from pytest_raceprobe.diagnose.evidence import Frames, Incident
+from pytest_raceprobe.diagnose.stacks import signal_name, test_frames
+from pytest_raceprobe.diagnose.symptom import context_advice, is_echo, is_group_timeout
+from pytest_raceprobe.ranks.member import Member
+from pytest_raceprobe.ranks.results import RankFailure, RankResult
+from pytest_raceprobe.trial.live import Trial
+
+_OUTPUT_SHOWN = 3000
+_RANKS_SHOWN = 8
+
+
+def rank_failure(
+    trial: Trial, first: Member, members: Sequence[Member], results: Sequence[RankResult]
+) -> RankFailure:
+    evidence = trial.evidence()
+    deaths = {
+        member.pid: death(member) for member in members if member.has_failed and not member.raised
+    }
+    endings = deaths | {
+        one.pid: one for one in evidence.incidents if one.origin in ("crash", "exit")
+    }
+    sections = [_headline(first, endings.get(first.pid))]
+    message = f"{first.raised.name} {first.raised.message}" if first.raised else ""
+    if is_echo(message) or is_group_timeout(message):
+        sections += [
+            _ending(member.name, endings[member.pid])
+            for member in members
+            if member.pid in endings and member is not first
+        ]
+    if first.raised and (found := line_up(evidence, trial.began_ns).disagreement):
+        sections += [found.detail] if found.key or is_group_timeout(message) else []
+    sections += [context_advice(*context) for context in evidence.contexts[:1]]
+    sections += [
+        f"{member.name} raised too: {member.raised.name}: {clip(member.raised.message, 300)}"
+        for member in members[:_RANKS_SHOWN]
+        if member.raised and member is not first
+    ]
+    ordered = sorted(results, key=lambda result: result.rank != first.rank)
+    failure = RankFailure("\n\n".join([*sections, *outputs(ordered)]), first.rank, results)
+    failure._pids = tuple(member.pid for member in members)
+    failure._deaths = tuple(deaths.values())
+    return failure
+
+
+def death(member: Member) -> Incident:
+    """From the exit status alone."""
+    code = member.exitcode or 0
+    if code < 0:
+        return Incident("crash", member.name, signal_name(-code), pid=member.pid)
+    if member.is_script:
+        return Incident("status", member.name, f"exit status {code}", pid=member.pid)
+    return Incident("exit", member.name, f"os._exit({code})", pid=member.pid)
+
+
+def _headline(first: Member, ending: Incident | None) -> str:
+    if first.raised is not None:
+        summary = first.raised.message.partition("\n")[0]
+        return f"{first.name} raised {first.raised.name}: {summary}\n\n{first.raised.text.rstrip()}"
+    assert ending is not None
+    late = ", after its function had returned" if first.report else ""
+    return _ending(first.name, ending, late)
+
+
+def _ending(name: str, ending: Incident, when: str = "") -> str:
+    verb = {"crash": "died of", "exit": "left through", "status": "ended with"}[ending.origin]
+    return "\n".join([f"{name} {verb} {ending.name}{when}", *format_frames(ending.frames)])
+
+
+def format_frames(frames: Frames) -> list[str]:
+    return [
+        f'  File "{file}", line {line}, in {function}\n    {source.line_text(file, line)}'
+        for file, line, function in test_frames(frames)
+    ]
+
+
+def outputs(results: Sequence[RankResult]) -> list[str]:
+    with_output = [result for result in results if result.stdout.strip() or result.stderr.strip()]
+    sections = [
+        f"--- rank{result.rank} {stream} ---\n{clip(text.rstrip(), _OUTPUT_SHOWN)}"
+        for result in with_output[:_RANKS_SHOWN]
+        for stream, text in (("stdout", result.stdout), ("stderr", result.stderr))
+        if text.strip()
+    ]
+    if len(with_output) > _RANKS_SHOWN:
+        sections.append(
+            f"--- the output of {len(with_output) - _RANKS_SHOWN} more ranks is cut ---"
+        )
+    return sections

@@ -1,0 +1,122 @@
+"""Gets functions, arguments and the test's own modules to a rank that wasn't forked."""
+
+import importlib.machinery
+import importlib.util
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
+from types import ModuleType
+from typing import Any, NamedTuple, cast
+
+import cloudpickle
+
+
+class Compiled(NamedTuple):
+    """A module as pytest loaded it: by path, with its asserts rewritten."""
+
+    path: str
+    code: bytes
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Closures as cloudpickle sends them, and shared objects as multiprocessing does."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        reducer = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+        if reducer is None or kind.__module__ in ("builtins", "functools"):
+            return super().reducer_override(obj)
+        # torch would move any tensor to shared memory, where one rank's writes reach the rest.
+        is_shared = getattr(getattr(obj, "_untyped_storage", obj), "is_shared", None)
+        if kind.__module__.startswith("torch") and is_shared is not None and not is_shared():
+            return NotImplemented
+        return reducer(obj)
+
+
+class Unsendable(Exception):
+    def explain(self, job: Any, start_method: str) -> str:
+        named = {f"args[{index}]": value for index, value in enumerate(job.args)} | dict(job.kwargs)
+        culprits = (
+            f"{name} (a {type(value).__name__})" for name, value in named.items() if _fails(value)
+        )
+        culprit = next(culprits, "the function or the initializer, or something that it refers to,")
+        return (
+            f"{culprit} can't be pickled, so it can't be sent to the ranks: {self}. Make it "
+            "inside the rank, or use ranks.context for locks and queues"
+            + ("" if start_method == "fork" else ', or start_method="fork"')
+        )
+
+
+def _fails(value: object) -> bool:
+    try:
+        pack(value)
+    except Unsendable:
+        return True
+    except RuntimeError:
+        pass  # a barrier or queue, which would have gone as the process started
+    return False
+
+
+def pack(value: object) -> bytes:
+    __tracebackhide__ = True
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (
+        pickle.PicklingError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        NotImplementedError,
+    ) as error:
+        raise Unsendable(error) from error
+    return buffer.getvalue()
+
+
+class Parcel:
+    """A forked rank finds the value itself in here. For any other it's packed while the process
+    starts, the only time at which a barrier or queue can be, and unpacked when the rank is ready."""
+
+    def __init__(self, value: object, packed: bytes | None = None) -> None:
+        self._value, self._packed = value, packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        __tracebackhide__ = True
+        return Parcel, (None, pack(self._value))
+
+    def open(self) -> Any:
+        return self._value if self._packed is None else pickle.loads(self._packed)
+
+
+class ModuleFinder:
+    """Under --import-mode=importlib, a test module's name leads nowhere in a new interpreter."""
+
+    def __init__(self, modules: Mapping[str, Compiled]) -> None:
+        self._modules = modules
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name in self._modules:
+            return importlib.util.spec_from_file_location(
+                name, self._modules[name].path, loader=cast(Any, self)
+            )
+        if any(known.startswith(f"{name}.") for known in self._modules):
+            others = (finder for finder in sys.meta_path if not isinstance(finder, ModuleFinder))
+            found = (finder.find_spec(name, path, target) for finder in others)
+            made_up = importlib.machinery.ModuleSpec(name, None, is_package=True)
+            return next(filter(None, found), made_up)
+        return None
+
+    def is_package(self, name: str) -> bool:
+        return self._modules[name].path.endswith("__init__.py")
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(marshal.loads(self._modules[module.__name__].code), module.__dict__)

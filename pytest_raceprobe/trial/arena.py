@@ -1,0 +1,139 @@
+"""What all the trials of one process share: a private folder, the board and the janitor."""
+
+import contextlib
+import gc
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import psutil
+
+from pytest_raceprobe.agent import postmortem
+from pytest_raceprobe.agent.board import Board
+from pytest_raceprobe.trial import processes
+from pytest_raceprobe.trial.janitor import OWN_DUMP, Janitor
+
+_MOST_KEPT = 64
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.root = os.path.realpath(tempfile.mkdtemp(prefix="raceprobe-"))
+        self.board = Board(self.root, create=True)
+        self._epoch = 0
+        self._kept: set[psutil.Process] = set()
+        self._kept_ranks: set[int] = set()
+        self._seen_pids = set(psutil.pids())
+        self._grace = 0.1
+        postmortem.dump_to(f"{self.root}/{OWN_DUMP}", crashes=False)
+        self._janitor = Janitor(self.root)
+
+    def close(self) -> None:
+        try:
+            processes.sweep(self.root)
+            for process in self._kept:
+                _reap(process.pid, None)
+        finally:
+            postmortem.stop_dumping()
+            self._janitor.dismiss()
+            shutil.rmtree(self.root, ignore_errors=True)
+
+    def next_epoch(self) -> int:
+        self._epoch += 1
+        return self._epoch
+
+    def scratch(self, name: str) -> str:
+        """A path in a folder of its own, since the names of files in the root stand for pids."""
+        os.makedirs(f"{self.root}/scratch", exist_ok=True)
+        return f"{self.root}/scratch/{name}"
+
+    def files(self, epoch: int) -> list[str]:
+        prefix = f"{epoch}-"
+        return sorted(name for name in os.listdir(self.root) if name.startswith(prefix))
+
+    def remove_files(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self.root}/{name}")
+
+    def running(self, epoch: int) -> set[psutil.Process]:
+        """The processes of one trial."""
+        return processes.registered(self.root, self.files(epoch)) | processes.marked(
+            self.root, set(psutil.pids()) - self._seen_pids, epoch
+        )
+
+    def keep_rank(self, pid: int) -> None:
+        """Let a process outlive its trial, but not the run."""
+        self._kept_ranks.add(pid)
+        self._register(pid)
+
+    def is_kept_rank(self, pid: int) -> bool:
+        return pid in self._kept_ranks
+
+    def release_rank(self, pid: int) -> None:
+        self._kept_ranks.discard(pid)
+        self.remove_files([f"0-{pid}-0.pid"])
+
+    def _register(self, pid: int) -> None:
+        os.close(os.open(f"{self.root}/0-{pid}-0.pid", os.O_CREAT, 0o600))
+
+    def end_leftovers(
+        self, epoch: int, handles: Mapping[int, Callable[[], Any]], *, spare: bool
+    ) -> tuple[set[int], set[int]]:
+        """The ids of the processes that the trial left: those ended, and those spared.
+
+        One is spared if the program still holds its handle, as it does for a pool made on first
+        use. Ending that one would make every later trial of a correct test fail.
+        """
+        pids = {int(name.split("-")[1]) for name in self.files(epoch)}
+        if pids and pids <= self._kept_ranks:
+            return set(), set()
+        current = set(psutil.pids())
+        left = self.running(epoch)
+        self._seen_pids = current
+        kept = {process for process in left if process.pid in self._kept_ranks}
+        left -= processes.with_descendants(kept) if left > kept else kept
+        left = processes.wait_gone(left, self._grace if spare else 0)
+        if not left:
+            return set(), set()
+        self._grace = 0.02  # they weren't just about to exit, so don't wait as long next time
+        self._kept = set(filter(processes.is_running, self._kept))
+        spared: set[psutil.Process] = set()
+        if spare and len(self._kept) < _MOST_KEPT:
+            held = _still_held({one.pid: handles[one.pid] for one in left if one.pid in handles})
+            spared = processes.with_descendants({one for one in left if one.pid in held})
+        for process in spared:
+            self._register(process.pid)
+        self._kept |= spared
+        processes.kill(left - spared)
+        for process in left - spared:
+            _reap(process.pid, handles[process.pid]() if process.pid in handles else None)
+        return {one.pid for one in left - spared}, {one.pid for one in spared}
+
+
+def _still_held(handles: Mapping[int, Callable[[], Any]]) -> set[int]:
+    if not handles:
+        return set()
+    # These lists hold every child that's running, wanted or not.
+    children: set[Any] = getattr(sys.modules.get("multiprocessing.process"), "_children", set())
+    abandoned = getattr(sys.modules.get("subprocess"), "_active", None) or []
+    listed = [pid for pid, handle in handles.items() if handle() in children]
+    children.difference_update(handles[pid]() for pid in listed)
+    gc.collect()
+    held = {pid for pid, handle in handles.items() if handle() not in (None, *abandoned)}
+    children.update(handles[pid]() for pid in listed if pid in held)
+    return held
+
+
+def _reap(pid: int, handle: Any) -> None:
+    """Through its handle if there is one, or that would never learn that the process is gone."""
+    with contextlib.suppress(OSError, ValueError, AssertionError):
+        if handle is None:
+            os.waitpid(pid, os.WNOHANG)
+        elif hasattr(handle, "join"):
+            handle.join(1)
+        else:
+            handle.poll()

@@ -1,0 +1,242 @@
+"""The trial that is running now."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from pytest_raceprobe.agent import postmortem, state
+from pytest_raceprobe.agent.board import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
+from pytest_raceprobe.agent.log import MemoryLog, read_log
+from pytest_raceprobe.agent.probe import Probe
+from pytest_raceprobe.diagnose.evidence import Evidence, Incident
+from pytest_raceprobe.diagnose.stacks import ThreadStack, parse_crash, parse_dump
+from pytest_raceprobe.diagnose.symptom import Hang
+from pytest_raceprobe.plan import NATURAL
+from pytest_raceprobe.trial import processes
+from pytest_raceprobe.trial.arena import Arena
+
+_ANSWER_WAIT_SECONDS = 1.5
+_sleep, _time_ns = time.sleep, time.time_ns  # bound now, since tests mock them
+
+current: "Trial | None" = None
+
+
+class Trial:
+    def __init__(self, arena: Arena, orders: dict[str, Any], *, hosts_test: bool) -> None:
+        """`hosts_test` is false when the test's main thread is in a child process."""
+        self.arena, self.board = arena, arena.board
+        self.epoch = arena.next_epoch()
+        self.hosts_test = hosts_test
+        self.began, self.began_ns = now(), _time_ns()
+        self.allowed = self.longest = math.inf
+        self.hang: Hang | None = None
+        self.peers: list[ThreadStack] = []  # where the other ranks stood when one failed
+        self.interruptible = True
+        self.phase_began = self.began
+        self._stops = 0
+        self._log = MemoryLog()
+        self.board.open_trial(self.epoch, orders)
+        self.probe = Probe(self.board, orders, self._log)
+        self.probe.begin("main" if hosts_test else "supervisor")
+
+    @property
+    def spawned(self) -> bool:
+        return bool(self.board.counters[SPAWNED])
+
+    def elapsed(self) -> float:
+        """What counts against the time limit."""
+        return now() - self.began - self.board.times[CREDIT] - self.board.spent()
+
+    def stop_clock(self, at_most: float = math.inf) -> None:
+        self._stops += 1
+        if self._stops == 1:
+            self._stopped_at = now()
+            self.board.times[STOPPED_UNTIL] = self._stopped_at + at_most
+
+    def start_clock(self) -> None:
+        self._stops -= 1
+        if self._stops == 0:
+            until = min(now(), self.board.times[STOPPED_UNTIL])
+            self.board.times[CREDIT] += until - self._stopped_at
+            self.board.times[STOPPED_UNTIL] = 0.0
+
+    @contextlib.contextmanager
+    def clock_stopped(self, at_most: float = math.inf) -> Iterator[None]:
+        self.stop_clock(at_most)
+        try:
+            yield
+        finally:
+            self.start_clock()
+
+    @contextlib.contextmanager
+    def suspended(self, at_most: float = math.inf) -> Iterator[None]:
+        """What starts in here is no part of the trial: not paused, not timed and not ended."""
+        is_outermost = state.probe is self.probe
+        with self.clock_stopped(at_most):
+            if is_outermost:
+                self.probe.detach()
+            try:
+                yield
+            finally:
+                if is_outermost:
+                    self.probe.outsiders.update(set(sys._current_frames()) - set(self.probe.actors))
+                    self.probe.attach()
+
+    def evidence(self) -> Evidence:
+        evidence = Evidence()
+        records = self._log.records[:]
+        if not self.hosts_test:
+            records = [record for record in records if record[0] == "child"]
+        evidence.add_log(records)
+        for name in self.arena.files(self.epoch) if self.spawned else ():
+            path = f"{self.arena.root}/{name}"
+            if name.endswith(".log"):
+                evidence.add_log(read_log(path))
+        for pid, path in self._dumps().items() if self.spawned else ():
+            if crash := self.crash(pid, path, evidence):
+                evidence.incidents.append(crash)
+        return evidence
+
+    def _dumps(self) -> dict[int, str]:
+        names = [name for name in self.arena.files(self.epoch) if name.endswith(".dump")]
+        return {int(name.split("-")[1]): f"{self.arena.root}/{name}" for name in names}
+
+    @staticmethod
+    def crash(pid: int, path: str, evidence: Evidence) -> Incident | None:
+        crash = parse_crash(_read(path)) if _size(path) else None
+        if crash is None or pid not in evidence.processes:
+            return None
+        process = evidence.processes[pid]
+        incident = Incident("crash", process.name, crash[0], time=process.began, pid=pid)
+        if (thread := crash[1]) is None:
+            return replace(incident, message="it struck a thread that was running no Python")
+        actor = evidence.threads.get((pid, thread.ident), process.name)
+        return replace(incident, actor=actor, frames=thread.frames)
+
+    def snapshot(self) -> list[ThreadStack]:
+        """Every thread's stack in every process. Has each write down its collectives, too."""
+        stacks = self._own_stacks()
+        postmortem.record_collectives(self.probe)
+        dumps = self._dumps()
+        running = processes.registered(self.arena.root, map(os.path.basename, dumps.values()))
+        running = {process for process in running if process.pid != os.getpid()}
+        stopped = set(filter(is_stopped, running))
+        self.board.counters[DUMP_REQUESTS] += 1
+        texts = self._ask(running - stopped, dumps)
+        texts |= self._ask(stopped, dumps)  # last, since the others go on once these do
+        evidence = self.evidence()
+        for pid, text in texts.items():
+            name = evidence.processes[pid].name if pid in evidence.processes else f"pid {pid}"
+            stacks += [
+                ThreadStack(
+                    evidence.threads.get((pid, ident), f"{name}/thread"), frames, pid, ident
+                )
+                for ident, _, frames in parse_dump(text)
+                if not any(function == "_listener" for _, _, function in frames)
+            ]
+        return stacks
+
+    def collect_collectives(self) -> None:
+        """Without the stacks, whose taking can upset a process that's busy."""
+        self.board.counters[DUMP_REQUESTS] += 1
+        deadline = now() + _ANSWER_WAIT_SECONDS / 3
+        while not self._has_answers() and now() < deadline:
+            _sleep(0.01)
+
+    def _has_answers(self) -> bool:
+        wanted = self.board.counters[DUMP_REQUESTS]
+        silent = [pid for pid, seen in self.evidence().answered.items() if seen < wanted]
+        return not any(map(processes.has_pid, silent))
+
+    def _own_stacks(self) -> list[ThreadStack]:
+        if not self.hosts_test and self.probe.supervises:
+            return []
+        older = {thread.ident: thread.name for thread in older_threads(self.probe)}
+        stacks = []
+        for ident, frame in sys._current_frames().items():
+            actor = self.probe.actors.get(ident)
+            if actor or ident in older:
+                name = actor.name if actor else f"{older[ident]} (older than the trial)"
+                frames = postmortem.stack_frames(frame)
+                names = [function for _, _, function in frames]
+                if "_on_interrupt" in names:
+                    del frames[names.index("_on_interrupt") :]
+                stacks.append(ThreadStack(name, frames, is_older=actor is None))
+        return stacks
+
+    def _ask(self, asked: set[psutil.Process], dumps: dict[int, str]) -> dict[int, str]:
+        before = {process.pid: _size(dumps[process.pid]) for process in asked}
+        for process in asked:
+            with contextlib.suppress(psutil.Error):
+                was_stopped = is_stopped(process)
+                process.send_signal(postmortem.STACK_SIGNAL)
+                if was_stopped:
+                    process.send_signal(signal.SIGCONT)
+        deadline = now() + _ANSWER_WAIT_SECONDS
+        sizes = before
+        while asked and now() < deadline:
+            _sleep(0.01)
+            earlier, sizes = sizes, {pid: _size(dumps[pid]) for pid in before}
+            alive = [process.pid for process in asked if processes.is_running(process)]
+            has_stacks = sizes == earlier and all(sizes[pid] > before[pid] for pid in alive)
+            if has_stacks and self._has_answers():
+                break
+        return {pid: _read(dumps[pid], start) for pid, start in before.items()}
+
+
+@contextlib.contextmanager
+def ordinary_run(arena: Arena) -> Iterator[None]:
+    """For a test that isn't probed: its processes are still followed, and none is left."""
+    global current
+    trial = current = Trial(arena, NATURAL.orders((), (), 0), hosts_test=True)
+    trial.probe.attach()
+    try:
+        yield
+    finally:
+        current = None
+        trial.probe.detach()
+        arena.board.close_trial()
+        arena.end_leftovers(trial.epoch, trial.probe.handles, spare=True)
+        arena.remove_files(arena.files(trial.epoch))
+
+
+def older_threads(probe: Probe) -> list[Any]:
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread.ident in probe.outsiders
+        and thread is not threading.main_thread()
+        and not thread.name.startswith(("Dummy-", "pytest_timeout"))
+    ]
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def _read(path: str, start: int = 0) -> str:
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,43 @@
+"""C and C++ frames through py-spy, where it's installed and the system lets it attach."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from pytest_raceprobe.diagnose.stacks import ThreadStack
+
+_MOST_PROCESSES = 4
+_MOST_FRAMES = 12
+_WAIT_SECONDS = 10
+
+
+def add_native_frames(stacks: Sequence[ThreadStack]) -> list[ThreadStack]:
+    folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    program = shutil.which("py-spy", path=folders)
+    if program is None:
+        return list(stacks)
+    pids = list(dict.fromkeys(stack.pid for stack in stacks if stack.pid))[:_MOST_PROCESSES]
+    native = {(pid, ident): frames for pid in pids for ident, frames in _dump(program, pid).items()}
+    return [stack._replace(native=native.get((stack.pid, stack.ident), ())) for stack in stacks]
+
+
+def _dump(program: str, pid: int) -> dict[int, tuple[str, ...]]:
+    command = [program, "dump", "--native", "--json", "--pid", str(pid)]
+    try:
+        output = subprocess.run(command, capture_output=True, timeout=_WAIT_SECONDS, check=True)
+        threads = json.loads(output.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return {}
+    found = {}
+    for thread in threads:
+        below_python = []
+        for frame in thread["frames"]:
+            if frame["filename"].endswith(".py"):
+                break
+            if not frame["name"].startswith("0x"):
+                below_python.append(f"{frame['name']} ({os.path.basename(frame['filename'])})")
+        found[thread["thread_id"]] = tuple(reversed(below_python[:_MOST_FRAMES]))
+    return found

@@ -1,0 +1,202 @@
+"""Runs one trial under one plan, cleans up after it and says how it ended."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import NoReturn, Self
+
+import psutil
+
+from pytest_raceprobe.agent.actors import Actor
+from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.diagnose.outcome import Outcome, Result
+from pytest_raceprobe.diagnose.stacks import Locator
+from pytest_raceprobe.diagnose.symptom import Diagnostician
+from pytest_raceprobe.plan import Plan
+from pytest_raceprobe.trial import live, processes
+from pytest_raceprobe.trial.arena import Arena
+from pytest_raceprobe.trial.limit import TimeLimit
+from pytest_raceprobe.trial.live import Trial
+from pytest_raceprobe.trial.watchdog import Watchdog, raise_in_thread
+
+_THREAD_GRACE_SECONDS = 0.2
+
+# Left running by trials that failed. One that is deadlocked will never end.
+stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is probed: a test, or a command."""
+
+    name: str
+    body: Callable[[Trial], Result]
+    own_files: Sequence[str]
+    focus: Sequence[str]
+    root: str
+    hosts_test: bool  # its main thread is this process's
+    interrupt: type[BaseException]  # raised in `body` when it hangs
+
+
+class Supervisor:
+    def __init__(
+        self,
+        arena: Arena,
+        subject: Subject,
+        timeout: float | None,
+        on_wedged: Callable[[Outcome], NoReturn],
+    ) -> None:
+        self._arena, self._subject, self._on_wedged = arena, subject, on_wedged
+        self.limit = TimeLimit(timeout)
+        self.locator = Locator(subject.own_files, subject.root)
+        self._diagnostician = Diagnostician(self.locator)
+        self._watchdog = Watchdog(self.limit, self._diagnostician, subject.interrupt, self._wedged)
+        self._left_threads: list[dict[int, Actor]] = []
+        self.remarks: dict[str, dict[str, None]] = {}
+        self.has_older_actors = False
+        self.left_stuck_threads = False
+        self._trials = 0
+
+    def __enter__(self) -> Self:
+        self._watchdog.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._watchdog.stop()
+
+    def run(self, plan: Plan, budget: float) -> Outcome:
+        subject, arena = self._subject, self._arena
+        orders = plan.orders(subject.own_files, subject.focus, budget)
+        trial = Trial(arena, orders, hosts_test=subject.hosts_test)
+        self._plan = plan
+        outer, live.current = live.current, trial
+        try:
+            self._watchdog.watch(trial)
+            trial.probe.attach()
+            result = subject.body(trial)
+        except subject.interrupt:
+            result = Result()
+        except KeyboardInterrupt as interrupt:
+            result = Result(interrupt=interrupt)
+        finally:
+            trial.interruptible = False
+            trial.probe.detach()
+            trial.probe.finish()
+            seconds, counted = now() - trial.began, trial.elapsed()
+            self._watchdog.release(trial)
+            live.current = outer
+            evidence = self._clean_up(trial)
+        outcome = self._judge(trial, Outcome(plan, result, evidence, seconds))
+        if outcome.finding is not None and (left := trial.probe.running):
+            stuck_threads.update(thread for thread in threading.enumerate() if thread.ident in left)
+        if outcome.finding is None and outcome.ran:
+            self.limit.learn(counted)
+        return outcome
+
+    def _clean_up(self, trial: Trial) -> Evidence:
+        arena = self._arena
+        arena.board.close_trial()
+        ended: set[int] = set()
+        spared: set[int] = set()
+        evidence = trial.evidence()
+        if trial.spawned:
+            ended, spared = arena.end_leftovers(
+                trial.epoch, trial.probe.handles, spare=trial.hang is None
+            )
+            arena.remove_files(arena.files(trial.epoch))
+            self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
+        if trial.probe.running:
+            self._left_threads.append(trial.probe.running)
+            if trial.hang is not None:
+                self.left_stuck_threads = True
+                for ident in list(trial.probe.running):
+                    raise_in_thread(ident, SystemExit)  # one that spins would slow every trial
+        if self._trials % 256 == 0:
+            self._left_threads = list(filter(None, self._left_threads))
+        if self._trials == 0:
+            self._remark_on_older(trial, ended | spared)
+        self._trials += 1
+        for note in evidence.notes:
+            self._remark(note)
+        return evidence
+
+    def _judge(self, trial: Trial, outcome: Outcome) -> Outcome:
+        diagnostician, evidence, result = self._diagnostician, outcome.evidence, outcome.result
+        if result.failure is None and trial.hang is None:
+            if not evidence.incidents or not outcome.ran:
+                return outcome
+            in_threads = [
+                one for one in diagnostician.suspects(evidence, ()) if one.origin == "thread"
+            ]
+            diagnostician.note_passed(evidence)
+            if not in_threads:
+                return outcome
+            if not outcome.plan.provoked:
+                return replace(outcome, tolerated=tuple(map(diagnostician.excuse, in_threads)))
+        began = (trial.began, trial.began_ns)
+        finding = diagnostician.diagnose(evidence, result.failure, trial.hang, trial.peers, began)
+        if result.failure is None or trial.hang is not None:
+            finding = replace(finding, expected=finding.expected or result.expects_anything)
+        return replace(outcome, finding=finding, hung=trial.hang is not None)
+
+    def _wedged(self, trial: Trial) -> None:
+        seconds = now() - trial.began
+        trial.probe.detach()
+        trial.probe.finish()
+        self._on_wedged(
+            self._judge(trial, Outcome(self._plan, Result(), trial.evidence(), seconds))
+        )
+
+    def _remark(self, remark: str, names: Sequence[str] = ()) -> None:
+        self.remarks.setdefault(remark, {}).update(dict.fromkeys(names))
+
+    def _remark_on_processes(self, evidence: Evidence, ended: set[int], spared: set[int]) -> None:
+        names = {pid: name for pid, (name, _) in evidence.children.items()}
+        names |= {pid: process.name for pid, process in evidence.processes.items()}
+        for pids, remark in (
+            (ended, "processes left running by a trial, and ended after it"),
+            (
+                spared,
+                "processes left running by a trial but still in use, so out of later trials' reach",
+            ),
+        ):
+            if pids:
+                self._remark(remark, [names.get(pid, "a grandchild") for pid in pids])
+        unreached = [
+            name
+            for pid, (name, is_python) in evidence.children.items()
+            if is_python and pid not in evidence.processes
+        ]
+        if unreached:
+            self._remark("not reached, as they ended too soon or ran with -I, -E or -S", unreached)
+
+    def _remark_on_older(self, trial: Trial, own: set[int]) -> None:
+        names = [f"thread {thread.name}" for thread in live.older_threads(trial.probe)]
+        names += [
+            f"process {child.name()}"
+            for child in psutil.Process().children()
+            if child.pid not in own
+            and not self._arena.is_kept_rank(child.pid)
+            and processes.is_running(child)
+            and not processes.is_helper(child)
+        ]
+        self.has_older_actors = bool(names)
+        if names:
+            self._remark("not reached, as they are older than the trial", names)
+
+    def notes(self) -> tuple[str, ...]:
+        deadline = now() + _THREAD_GRACE_SECONDS
+        while any(self._left_threads) and now() < deadline:
+            threading.Event().wait(0.005)
+        if any(self._left_threads):
+            names = [actor.name for left in self._left_threads for actor in list(left.values())]
+            self._remark("threads left running by a trial, so not reached in later ones", names)
+        return tuple(_with_names(remark, list(names)) for remark, names in self.remarks.items())
+
+
+def _with_names(remark: str, names: Sequence[str]) -> str:
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return f"{remark}: {', '.join(names[:6])}{more}" if names else remark
