@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from io import FileIO
 from os import stat
 
 TYPE_CHECKING = False
@@ -91,8 +92,8 @@ def source_lines(file: str) -> list[str]:
     lines = _lines.get(file)
     if lines is None:
         try:
-            with open_file(file, encoding="utf-8-sig", errors="replace") as stream:
-                lines = stream.read().split("\n")
+            with FileIO(file) as stream:  # tests mock builtins.open
+                lines = stream.read().decode(errors="replace").lstrip("\ufeff").split("\n")
         except (OSError, ValueError):
             lines = []  # deleted with its trial's folder, or never a file
         _remember(_lines, file, lines)

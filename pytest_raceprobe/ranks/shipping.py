@@ -78,7 +78,7 @@ def pack(value: object) -> bytes:
 
 class Parcel:
     """A forked rank finds the value itself in here. For any other it's packed while the process
-    starts, the only time at which a barrier or queue can be, and unpacked when the rank is ready."""
+    starts, the only time at which a barrier or queue can be, and unpacked once it's ready."""
 
     def __init__(self, value: object, packed: bytes | None = None) -> None:
         self._value, self._packed = value, packed
