@@ -34,6 +34,7 @@ class Hold:
     ms: float
     until: Place | None = None
     on: str = "host"
+    quiet_ms: float = 0.0  # if set, it ends once the others have been idle for this long
 
 
 class Dense(NamedTuple):
@@ -42,6 +43,7 @@ class Dense(NamedTuple):
     chance: float
     shortest_ms: float
     longest_ms: float
+    patience_ms: float = 0.0  # each may last this much longer while the others are busy
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,12 @@ class Plan:
                 p.ms,
                 p.until and _parse(p.until),
                 p.on,
+                0,
             )
             for p in self.pinned
         ]
         rules += [
-            (h.actor, tuple(h.place), h.visit, h.ms, h.until and tuple(h.until), h.on)
+            (h.actor, tuple(h.place), h.visit, h.ms, h.until and tuple(h.until), h.on, h.quiet_ms)
             for h in self.holds
         ]
         names_lines = any(where and where[2] != LABEL for rule in rules for where in rule[1:5:3])

@@ -23,7 +23,8 @@ _SLOTS = 127
 _TIMES_AT = 64
 _SPENT_AT = 128
 _GATES_AT = _SPENT_AT + 8 * _SLOTS
-_ORDERS_AT = _GATES_AT + 8 * MAX_GATES
+_PIDS_AT = _GATES_AT + 8 * MAX_GATES
+_ORDERS_AT = _PIDS_AT + 8 * _SLOTS
 _SIZE = 1 << 20
 _BLANK = bytes(_ORDERS_AT - _SPENT_AT)
 
@@ -51,7 +52,8 @@ class Board:
         self.counters = view[:_TIMES_AT].cast("q")
         self.times = view[_TIMES_AT:_SPENT_AT].cast("d")
         self._spent = view[_SPENT_AT:_GATES_AT].cast("d")
-        self.gates = view[_GATES_AT:_ORDERS_AT].cast("q")
+        self.gates = view[_GATES_AT:_PIDS_AT].cast("q")
+        self._pids = view[_PIDS_AT:_ORDERS_AT].cast("q")
 
     def open_trial(self, epoch: int, orders: dict[str, Any]) -> None:
         data = marshal.dumps(orders, 4)
@@ -70,6 +72,13 @@ class Board:
         end = _ORDERS_AT + self.counters[ORDERS_SIZE]
         orders: dict[str, Any] = marshal.loads(self._memory[_ORDERS_AT:end])
         return orders
+
+    def enrol(self, pid: int) -> None:
+        self._pids[pid % _SLOTS] = pid
+
+    def pids(self) -> list[int]:
+        """Of the trial's processes, alive or not. In a crowd, a few may be missing."""
+        return list(filter(None, self._pids))
 
     def spent(self) -> float:
         return sum(self._spent)

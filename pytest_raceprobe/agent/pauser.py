@@ -9,6 +9,7 @@ from time import sleep, thread_time
 from pytest_raceprobe.agent import source, torch_hooks
 from pytest_raceprobe.agent.actors import checksum, matches
 from pytest_raceprobe.agent.board import EPOCH, now
+from pytest_raceprobe.agent.quiet import wait_for_quiet
 from pytest_raceprobe.agent.source import AGENT, FOCUS, HARNESS, LABEL, LIBRARY, OWN
 
 TYPE_CHECKING = False
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
     # A line is a number, or a spelling for source.find_line.
     Where = tuple[str, str, int | str]
+    # The most that a pause lasts, and if it's not 0, how long a quiet ends it.
+    Length = tuple[float, float]
 
 _IS_FUNCTION = 2  # CO_NEWLOCALS: not a module's or class's body
 _RECORDED_VISITS = frozenset((1, 2, 3, 4, 8, 16, 32, 64, 256))
@@ -47,6 +50,7 @@ class Rule:
         self.seconds: float = fields[3] / 1000
         self.until: Where | None = fields[4]
         self.on: str = fields[5]
+        self.quiet: float = fields[6] / 1000
 
 
 class Code:
@@ -75,7 +79,7 @@ class Pauser:
         self._focus: list[str] = orders["focus"]
         self._survey: bool = orders["survey"]
         self._watch: bool = orders["watch"]
-        self._dense: tuple[float, float, float] | None = orders["dense"]
+        self._dense: tuple[float, float, float, float] | None = orders["dense"]
         self._rules = [Rule(index, fields) for index, fields in enumerate(orders["rules"])]
         self._broad = self._survey or self._dense is not None
         self._functions = {rule.where[1] for rule in self._rules}
@@ -202,25 +206,26 @@ class Pauser:
             self._write(info, ("visit", actor.name, info.key, line, visit, now(), depth))
         for rule in info.rules.get(line, ()):
             if rule.visit in (None, visit) and self._is_for(rule, actor):
-                self._pause(actor, info, line, visit, rule.seconds, rule)
-        if info.dense and (seconds := self._draw(actor, site, visit, line)):
-            self._pause(actor, info, line, visit, seconds, None)
+                self._pause(actor, info, line, visit, (rule.seconds, rule.quiet), rule)
+        if info.dense and (length := self._draw(actor, site, visit, line)):
+            self._pause(actor, info, line, visit, length, None)
         if self._watch:
             self._dwelling[get_ident()] = (info, line, now(), thread_time())
             return True
         return actor.events != _EVENTS_PER_ACTOR or self.cares_for(actor)
 
-    def _draw(self, actor: Actor, site: int, visit: int, line: int) -> float:
+    def _draw(self, actor: Actor, site: int, visit: int, line: int) -> Length | None:
         """A function of the seed and the site alone, so no other thread's progress changes it."""
         assert self._dense is not None
-        chance, shortest, longest = self._dense
+        chance, shortest, longest, patience = self._dense
         bits = hash((self._probe.orders["seed"], actor.key, site, visit)) * 0x9E3779B97F4A7C15
         if line == LABEL:
             chance = max(chance, 0.5)
         # Later visits get less, or a loop's first rounds would take the whole budget.
         if (bits >> 40 & 0xFFFFFF) / 0x1000000 >= chance * min(1.0, 4 / visit):
-            return 0.0
-        return float(shortest * (longest / shortest) ** ((bits >> 24 & 0xFFFF) / 0x10000)) / 1000
+            return None
+        seconds = shortest * (longest / shortest) ** ((bits >> 24 & 0xFFFF) / 0x10000) / 1000
+        return (seconds + patience / 1000, seconds) if patience else (seconds, 0.0)
 
     def _write(self, info: Code, record: tuple[Any, ...]) -> None:
         log = self._probe.log
@@ -255,8 +260,9 @@ class Pauser:
             gates[index] = actor.key if gates[index] in (0, actor.key) else 1
 
     def _pause(
-        self, actor: Actor, info: Code, line: int, visit: int, seconds: float, rule: Rule | None
+        self, actor: Actor, info: Code, line: int, visit: int, length: Length, rule: Rule | None
     ) -> None:
+        seconds, quiet = length
         on = rule.on if rule else "host"
         if on == "cuda" and not torch_hooks.cuda_in_use():
             return
@@ -269,12 +275,16 @@ class Pauser:
         self._write(info, ("pause", actor.name, info.key, line, visit, began, seconds, index, on))
         if on == "cuda":
             torch_hooks.stall_stream(seconds)
-        elif rule is None or rule.until is None:
-            sleep(seconds)
-        else:
+            return
+        if rule is not None and rule.until is not None:
             gates = self._board.gates
             while gates[rule.index] in (0, actor.key) and now() < began + seconds:
                 sleep(_GATE_POLL_SECONDS)
-            waited = min(seconds, now() - began)
-            self._board.refund(spender, seconds - waited)
-            self._probe.log.write(("woke", actor.name, began, waited))
+        elif quiet:
+            wait_for_quiet(self._board, quiet, began + seconds)
+        else:
+            sleep(seconds)
+            return
+        waited = min(seconds, now() - began)
+        self._board.refund(spender, seconds - waited)
+        self._probe.log.write(("woke", actor.name, began, waited))

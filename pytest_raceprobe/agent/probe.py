@@ -59,6 +59,7 @@ class Probe:
         self.handles: dict[int, Callable[[], Any]] = {}
         self.thread_errors: list[str] = []
         self.at_work = False
+        self.board.enrol(self.pid)
         if not self.supervises:
             self._open_files()
         self.log.write(("begin", process, self.pid, get_ident(), now(), process_time(), supervised))
@@ -133,6 +134,7 @@ class Probe:
 
     def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
         self.handles[pid] = ref(handle)
+        self.board.enrol(pid)
         self.log.write(("child", name, pid, is_python))
         try:
             close(open_fd(f"{self.board.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))

@@ -3,51 +3,39 @@
 import itertools
 import math
 import random
-import re
 import statistics
 import zlib
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from pytest_raceprobe.agent.source import FOCUS, OWN, RETURN
+from pytest_raceprobe.agent.source import OWN
 from pytest_raceprobe.diagnose.evidence import Evidence, Function, Visit
 from pytest_raceprobe.plan import Place, Site
+from pytest_raceprobe.search.appeal import appeal
 from pytest_raceprobe.search.schedule import Part
 
 _MOST_SITES = 40_000
-# Words for what actors share: locks, queues, files, processes and process groups.
-_MEETING = re.compile(
-    r"lock|acquire|release|wait|notify|\.set\(|\.clear\(|\.put|\.get\(|\.pop|\.append|\.remove|join"
-    r"|open\(|write|read|close|flush|rename|replace|unlink|exists|mkdir|makedirs|save|load"
-    r"|send|recv|barrier|all_|broadcast|gather|scatter|rpc|shutdown|start\(|kill|signal|poll",
-    re.IGNORECASE,
-)
-_SHARED_STATE = re.compile(r"^\w+(\.\w+|\[.*\])+ *[-+|]?= |^(if|elif|while|for|del) .*\w(\.\w|\[)")
-# A pause inside these does little that one at the caller's line doesn't.
-_PLUMBING = (
-    "threading",
-    "contextlib",
-    "selectors",
-    "enum",
-    "typing",
-    "abc",
-    "pathlib",
-    "posixpath",
-)
 _LEAST_RUNTIME_MS = 4.0
 
 
 class Pool:
-    """Draws by weight, and of a few draws takes the least tried."""
+    """Draws by weight, and of a few draws takes the best that has been least aimed at."""
 
-    def __init__(self, weights: dict[Site, float], tries: Counter[Site]) -> None:
+    def __init__(self, weights: dict[Site, float], aims: Counter[Site]) -> None:
         self.sites = list(weights)
         self._cumulative = list(itertools.accumulate(weights.values()))
-        self._tries = tries
+        self._weights, self._aims = weights, aims
 
     def draw(self, rng: random.Random) -> Site:
         drawn = rng.choices(self.sites, cum_weights=self._cumulative, k=4)
-        return min(drawn, key=lambda site: self._tries[site])
+        site = max(drawn, key=lambda site: self._weights[site] / 8 ** min(20, self._aims[site]))
+        self._aims[site] += 1
+        return site
+
+    def sample(self, rng: random.Random, count: int) -> list[Site]:
+        """Up to `count` different ones, by weight alone."""
+        drawn = rng.choices(self.sites, cum_weights=self._cumulative, k=3 * count)
+        return list(dict.fromkeys(drawn))[:count]
 
 
 class Atlas:
@@ -56,14 +44,18 @@ class Atlas:
         self.functions: dict[tuple[str, str], Function] = {}
         self.depths: dict[Site, int] = {}
         self.tries: Counter[Site] = Counter()
+        self._aims: Counter[Site] = Counter()
         self.trails: deque[dict[str, list[Visit]]] = deque(maxlen=4)
         self.most_visits: dict[Place, int] = {}
         self.cuda_processes: set[str] = set()
         self.is_concurrent = False
+        self.has_processes = False
         self.surveys = 0
         self.scores: dict[Site, float] = {}
-        self.own = self.library = self.shared = Pool({}, self.tries)
+        self.own = self.library = self.shared = Pool({}, self._aims)
         self.by_scope: dict[tuple[str, str], list[Site]] = {}
+        self.by_actor: dict[str, Pool] = {}
+        self._appeal: dict[Place, float] = {}
         self._in_company: set[Site] = set()
         self._process_of: dict[str, int] = {}
         self._runtimes: deque[float] = deque(maxlen=15)
@@ -94,22 +86,21 @@ class Atlas:
     def _learn_survey(self, evidence: Evidence) -> None:
         self.surveys += 1
         self.cuda_processes |= evidence.on_cuda
+        self.has_processes |= len(evidence.processes) > 1
         pids = {pid: number for number, pid in enumerate(evidence.processes)}
         self._process_of |= {
             actor: pids.get(pid, 0) for (pid, _), actor in evidence.threads.items()
         }
-        births = sorted(life[0] for life in evidence.lives.values())
-        company_from = births[1] if len(births) > 1 else 0.0
         known = len(self.depths) + len(self._in_company)
         trails: dict[str, list[Visit]] = {}
         for visit in evidence.visits:
-            site = visit.site
-            trails.setdefault(site.actor, []).append(visit)
-            if site in self.depths or len(self.depths) < _MOST_SITES:
-                self.depths[site] = min(max(0, visit.depth), self.depths.get(site, 99))
+            trails.setdefault(visit.site.actor, []).append(visit)
+        for actor, trail in trails.items():
+            first, last = _company(evidence, actor)
+            for site, time, depth in trail[: _MOST_SITES - len(self.depths)]:
+                self.depths[site] = min(max(0, depth), self.depths.get(site, 99))
                 self.most_visits[site.place] = max(site.visit, self.most_visits.get(site.place, 0))
-                # A child that takes long to appear was started a little before it does.
-                if visit.time >= company_from - 0.002 or len(evidence.processes) > 1:
+                if first <= time <= last:
                     self._in_company.add(site)
         self.trails.appendleft(trails)
         if len(self.depths) + len(self._in_company) > known:
@@ -126,25 +117,29 @@ class Atlas:
             users.setdefault(scope(site.place), set()).add(site.actor)
             self.by_scope.setdefault(scope(site.place), []).append(site)
         sharing = {key: self._sharing(actors) for key, actors in users.items()}
-        appeal = {place: self._appeal(place) for place in self.most_visits}
-        own: dict[Site, float] = {}
-        library: dict[Site, float] = {}
-        shared: dict[Site, float] = {}
+        for place in self.most_visits.keys() - self._appeal.keys():
+            self._appeal[place] = appeal(place, self.functions[place[:2]])
         for site, depth in self.depths.items():
             place = site.place
-            in_function, in_scope = sharing[place[:2]], sharing[scope(place)]
-            score = appeal[place] * (1 + 2 * in_function + in_scope) / (1 + depth / 2)
-            score *= (1 if site in self._in_company else 0.03) / math.sqrt(site.visit)
-            self.scores[site] = score
-            if self._part.of > 1 and not self._is_mine(site):
-                score /= 8
-            is_own = self.functions[place[:2]].kind == OWN
-            (own if is_own else library)[site] = score
-            if in_scope == 1 or (is_own and in_scope):
-                shared[site] = score
-        self.own, self.library, self.shared = (
-            Pool(weights, self.tries) for weights in (own, library, shared)
+            score = self._appeal[place] * (1 + 2 * sharing[place[:2]] + sharing[scope(place)])
+            score *= (1 if site in self._in_company else 0.02) / math.sqrt(site.visit)
+            is_elsewhere = self._part.of > 1 and not self._is_mine(site)
+            self.scores[site] = score / (1 + depth / 2) / (8 if is_elsewhere else 1)
+        self.own = self._pool(self.is_own)
+        self.library = self._pool(lambda site: not self.is_own(site))
+        self.shared = self._pool(lambda site: sharing[scope(site.place)] == 1)
+        by_actor: dict[str, dict[Site, float]] = {}
+        for site in filter(self._in_company.__contains__, self.scores):
+            by_actor.setdefault(site.actor, {})[site] = self.scores[site]
+        self.by_actor = {actor: Pool(sites, self._aims) for actor, sites in by_actor.items()}
+
+    def _pool(self, belongs: Callable[[Site], bool]) -> Pool:
+        return Pool(
+            {site: score for site, score in self.scores.items() if belongs(site)}, self._aims
         )
+
+    def is_own(self, site: Site) -> bool:
+        return self.functions[site.place[:2]].kind == OWN
 
     def _is_mine(self, site: Site) -> bool:
         """Each worker and shard leans to sites of its own."""
@@ -156,19 +151,7 @@ class Atlas:
         is_pool = any(actor.endswith(("/pool", "/rpc")) for actor in actors)
         return 1.0 if is_pool or max(processes.values()) > 1 else 0.25 if len(actors) > 1 else 0.0
 
-    def _appeal(self, place: Place) -> float:
-        function = self.functions[place[:2]]
-        text = function.text(place)
-        appeal = 3.0 if function.kind == FOCUS else 1.0
-        if _MEETING.search(text if place.line != RETURN else place.function):
-            appeal *= 2
-        if _SHARED_STATE.search(text):
-            appeal *= 2
-        if function.kind != OWN and place.module.partition(".")[0] in _PLUMBING:
-            appeal /= 6
-        return appeal / 2 if place.function.endswith("__init__") else appeal
-
-    def draw(self, rng: random.Random, own_share: float = 0.4) -> Site:
+    def draw(self, rng: random.Random, own_share: float = 0.5) -> Site:
         is_own = not self.library.sites or (self.own.sites and rng.random() < own_share)
         return (self.own if is_own else self.library).draw(rng)
 
@@ -183,3 +166,18 @@ class Atlas:
 def scope(place: Place) -> tuple[str, str]:
     """The class of a method, else the function itself."""
     return place.module, place.function.rpartition(".")[0] or place.function
+
+
+def _company(evidence: Evidence, actor: str) -> tuple[float, float]:
+    """From when to when a pause of `actor` can matter: while some other actor is about."""
+    others = [life for name, life in evidence.lives.items() if name != actor]
+    if not others:
+        return 0.0, math.inf  # its rival may be native, or older than the trial
+    # A new interpreter is at work for a while before it says so.
+    boot = max(
+        (one.cpu_at_start for one in evidence.processes.values() if one.pid in evidence.children),
+        default=0.0,
+    )
+    return min(life[0] for life in others) - 2 * boot - 0.0005, max(
+        [*life, math.inf][1] for life in others
+    )

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.plan import Dense, Hold, Plan, Site
@@ -15,7 +16,8 @@ _RANDOM_SCALES = (
     Dense(0.2, 2, 20),
     Dense(0.1, 10, 100),
 )
-_FIRST_SURVEYS = 2
+
+Strategy = Callable[[random.Random], Plan]
 
 
 def random_plan(rng: random.Random) -> Plan:
@@ -30,28 +32,39 @@ class Search:
     def __init__(self, atlas: Atlas, max_pause_ms: float) -> None:
         self._atlas, self._max_ms = atlas, max_pause_ms
         self._planned = 0
-        self._deck: list[Callable[[random.Random], Plan]] = []
+        self._starved: Counter[str] = Counter()
+        # The opening: what finds the most for the least, in case the run is short.
+        self._deck: list[Strategy] = [
+            *(self._starve, self._single, self._lockstep, self._starve, self._single),
+            *(self._survey, self._single, self._widen, self._single, self._lockstep_in_library),
+        ]
+        self._deck.reverse()
 
     def plan(self, rng: random.Random) -> Plan:
         self._planned += 1
-        if self._planned == 1 or not self._atlas.depths:
+        if not self._atlas.depths:
             return self._survey(rng) if self._planned % 10 < 3 else self._dense(rng)
-        if self._planned == 5 and self._atlas.surveys < _FIRST_SURVEYS:
-            return self._survey(rng)
         if not self._deck:
             self._shuffle(rng)
         return self._deck.pop()(rng)
 
     def _shuffle(self, rng: random.Random) -> None:
         """A deck and not dice, so that no strategy stays away for long."""
-        self._deck = [self._survey, self._knobs, self._very_long, self._late_start, self._lag]
-        if self._atlas.cuda_processes:
-            self._deck += [self._stall_streams] * 6
-        rng.shuffle(self._deck)
-        rare, self._deck = self._deck, []
+        rare: list[Strategy] = [
+            self._survey,
+            self._knobs,
+            self._very_long,
+            self._late_start,
+            self._lag,
+        ]
+        rng.shuffle(rare)
         for strategy in rare:
-            hand = [self._dense, self._few_long, self._few_long, self._meeting, self._everyone]
-            hand.append(self._until)
+            hand: list[Strategy] = [
+                *(self._single, self._single, self._few_long, self._starve, self._dense),
+                rng.choice((self._lockstep, self._lockstep_in_library, self._lockstep_in_library)),
+                *(self._widen, self._widen, self._pair, self._until),
+                *[self._stall_streams] * (4 if self._atlas.cuda_processes else 0),
+            ]
             rng.shuffle(hand)
             self._deck += [strategy, *hand]
 
@@ -60,71 +73,135 @@ class Search:
         runtime = self._atlas.runtime_ms
         return min(self._max_ms, log_uniform(rng, runtime / 6, 2 * runtime))
 
+    @property
+    def _patience_ms(self) -> float:
+        return min(self._max_ms / 2, 2 * self._atlas.runtime_ms + 10)
+
+    def _quiet_ms(self, rng: random.Random) -> float:
+        """Another process's CPU time shows only at the kernel's next tick. The longer ones let an
+        actor that polls come round again."""
+        return log_uniform(rng, 6, 25) if self._atlas.has_processes else log_uniform(rng, 1.5, 15)
+
+    def _affordable(self, ms_each: float) -> int:
+        return max(4, int(min(self._max_ms / 2, max(100.0, 2 * self._atlas.runtime_ms)) / ms_each))
+
     def _hold(self, site: Site, ms: float) -> Hold:
-        return Hold(site.actor, site.place, site.visit, ms)
+        return Hold(*site, ms=ms)
+
+    def _yield(self, site: Site, quiet_ms: float) -> Hold:
+        return Hold(*site, ms=self._patience_ms + quiet_ms, quiet_ms=quiet_ms)
+
+    def _for_all(self, hold: Hold) -> Hold:
+        visit = None if self._atlas.most_visits[hold.place] <= 8 else hold.visit
+        return replace(hold, actor="*", visit=visit)
 
     def _survey(self, rng: random.Random) -> Plan:
         return replace(self._dense(rng), survey=True)
 
     def _dense(self, rng: random.Random) -> Plan:
-        runtime = self._atlas.runtime_ms
-        longest = rng.choice((3.0, 10.0, max(10.0, runtime / 2)))
-        affordable = max(40.0, runtime) / (longest / 3) / max(1, len(self._atlas.own.sites))
-        chance = min(rng.choice((0.25, 0.5)), max(0.02, affordable))
-        return Plan(dense=Dense(chance, longest / 15, longest), seed=rng.getrandbits(48))
+        """A random schedule of the test's own lines."""
+        longest = rng.choice((10.0, 20.0) if self._atlas.has_processes else (4.0, 12.0))
+        sites = len(self._atlas.own.sites) or 40
+        chance = min(rng.choice((0.3, 0.5)), max(0.02, self._affordable(longest / 3) / sites))
+        dense = Dense(chance, longest / 12, longest, rng.choice((0, self._patience_ms / 2)))
+        return Plan(dense=dense, seed=rng.getrandbits(48))
+
+    def _single(self, rng: random.Random) -> Plan:
+        """One drop in priority, as in PCT (ASPLOS 2010). A second would mostly undo the first."""
+        return Plan(holds=(self._yield(self._atlas.draw(rng), 2 * self._quiet_ms(rng)),))
 
     def _few_long(self, rng: random.Random) -> Plan:
-        """Few, well-placed delays, as in PCT (ASPLOS 2010), with time in place of priorities."""
-        sites = {self._atlas.draw(rng): None for _ in range(rng.choice((1, 2, 3, 4, 8)))}
+        """For rivals that sleep or wait on I/O, and so look idle though they aren't done."""
+        sites = {self._atlas.draw(rng): None for _ in range(rng.choice((1, 2, 4, 8)))}
         return Plan(holds=tuple(self._hold(site, self._long_ms(rng)) for site in sites))
+
+    def _starve(self, rng: random.Random) -> Plan:
+        """One victim gives way at every turn, as in rr's chaos mode. Whatever it must do before
+        another actor does something else, it does after."""
+        atlas = self._atlas
+        if not atlas.by_actor:
+            return self._single(rng)
+        victim = min(
+            atlas.by_actor,
+            key=lambda name: self._starved[name] + rng.random() + (name == "main") / 2,
+        )
+        self._starved[victim] += 1
+        quiet = self._quiet_ms(rng)
+        count = self._affordable(quiet)
+        own = [site for site in atlas.by_actor[victim].sites if atlas.is_own(site)]
+        own.sort(key=lambda site: -atlas.scores[site] * rng.random())
+        sites = dict.fromkeys([*own[:count], *atlas.by_actor[victim].sample(rng, count)])
+        return Plan(holds=tuple(self._yield(site, quiet) for site in list(sites)[:count]))
+
+    def _lockstep(self, rng: random.Random) -> Plan:
+        """All take turns line by line, so that two pass the same check before either acts."""
+        quiet = self._quiet_ms(rng)
+        pool = self._atlas.own if self._atlas.own.sites else self._atlas.library
+        return self._in_turns(pool.sample(rng, 2 * self._affordable(quiet)), quiet)
+
+    def _lockstep_in_library(self, rng: random.Random) -> Plan:
+        functions = {self._shared_site(rng).place for _ in range(rng.choice((1, 2, 3)))}
+        sites = [
+            site
+            for place in sorted(functions)
+            for site in self._atlas.by_scope[scope(place)]
+            if site.place[:2] == place[:2]
+        ]
+        return self._in_turns(sites, self._quiet_ms(rng) / 1.5)
+
+    def _in_turns(self, sites: Sequence[Site], quiet_ms: float) -> Plan:
+        holds = dict.fromkeys(self._for_all(self._yield(site, quiet_ms)) for site in sites)
+        return Plan(holds=tuple(holds)[: 2 * self._affordable(quiet_ms)])
 
     def _very_long(self, rng: random.Random) -> Plan:
         """For whatever runs on a timer."""
-        sites = [self._atlas.draw(rng, own_share=1) for _ in range(4)]
+        atlas = self._atlas
+        sites = (atlas.own if atlas.own.sites else atlas.library).sample(rng, 4)
         site = min(sites, key=lambda site: site.actor == "main")
         return Plan(holds=(self._hold(site, self._max_ms * rng.uniform(0.3, 1)),))
 
     def _shared_site(self, rng: random.Random) -> Site:
         atlas = self._atlas
-        return atlas.shared.draw(rng) if atlas.shared.sites else atlas.draw(rng)
+        return atlas.shared.sample(rng, 1)[0] if atlas.shared.sites else atlas.draw(rng)
 
-    def _meeting(self, rng: random.Random) -> Plan:
-        """Several pauses in one class or function, for races that need two or three at once."""
-        near = self._atlas.by_scope[scope(self._shared_site(rng).place)]
-        weights = [self._atlas.scores[site] for site in near]
-        sites = dict.fromkeys(rng.choices(near, weights, k=rng.choice((2, 3, 6))))
-        holds = tuple(self._hold(site, self._long_ms(rng)) for site in sites)
-        return replace(self._dense(rng) if rng.random() < 0.5 else Plan(), holds=holds)
-
-    def _everyone(self, rng: random.Random) -> Plan:
-        """Widen a few windows for whoever comes by, while short sleeps vary who that is."""
-        places = {self._shared_site(rng).place: None for _ in range(rng.choice((2, 4, 8)))}
-        holds = tuple(
-            Hold(
-                "*",
-                place,
-                None if self._atlas.most_visits[place] <= 8 else 1,
-                self._long_ms(rng) / 2,
+    def _pair(self, rng: random.Random) -> Plan:
+        """Two or three pauses of different lengths, for races that need them all at once."""
+        atlas = self._atlas
+        first = atlas.draw(rng)
+        near = atlas.by_scope[scope(first.place)]
+        others = rng.choices(near, [atlas.scores[site] for site in near], k=rng.choice((1, 2)))
+        sites = dict.fromkeys([first, *others])
+        return Plan(
+            holds=tuple(
+                self._yield(site, self._quiet_ms(rng) * rng.choice((1, 3))) for site in sites
             )
-            for place in places
         )
-        return replace(self._dense(rng), holds=holds)
+
+    def _widen(self, rng: random.Random) -> Plan:
+        """Widen a few likely windows for whoever comes by, while short pauses vary who that is."""
+        atlas = self._atlas
+        best = (
+            max((self._shared_site(rng) for _ in range(3)), key=atlas.scores.__getitem__)
+            for _ in range(rng.choice((1, 2, 3)))
+        )
+        quiet = 2 * self._quiet_ms(rng) + 8
+        holds = dict.fromkeys(self._for_all(self._yield(site, quiet)) for site in best)
+        return replace(self._dense(rng), holds=tuple(holds))
 
     def _until(self, rng: random.Random) -> Plan:
         """Hold one actor until another has passed a site, and then hold that one just after it."""
         atlas = self._atlas
-        first = self._shared_site(rng) if rng.random() < 0.5 else atlas.draw(rng)
+        first = atlas.draw(rng)
         others = [site for site in atlas.by_scope[scope(first.place)] if site.actor != first.actor]
         if not others or rng.random() < 0.4:
-            others = [site for _ in range(6) if (site := atlas.draw(rng)).actor != first.actor]
+            others = [site for site in atlas.own.sites if site.actor != first.actor]
         if not others:
-            return self._few_long(rng)
+            return self._pair(rng)
         gate = rng.choices(others, [atlas.scores[site] for site in others])[0]
-        patience = min(self._max_ms / 2, 2 * atlas.runtime_ms)
-        holds = [replace(self._hold(first, patience), until=gate.place)]
+        holds = [replace(self._hold(first, self._patience_ms), until=gate.place)]
         trail = [visit.site for visit in atlas.trail(gate.actor, gate.place)]
         if gate in trail[:-1]:
-            holds.append(self._hold(trail[trail.index(gate) + 1], self._long_ms(rng)))
+            holds.append(self._yield(trail[trail.index(gate) + 1], self._quiet_ms(rng)))
         return Plan(holds=tuple(holds))
 
     def _late_start(self, rng: random.Random) -> Plan:
