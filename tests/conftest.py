@@ -44,7 +44,7 @@ class Project:
         self.path = pytester.path
         self.pytester = pytester
         self.report_path = self.path / "report.json"
-        pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+        pytester.makeini("[pytest]")
 
     def write(self, source, name="test_it.py"):
         path = self.path / name
@@ -58,6 +58,7 @@ class Project:
             *(sys.executable, "-m", "pytest"),
             *(f"-pno:{name}" for name in blocked),
             *(f"--basetemp={self.path / 'basetemp'}", f"--race-json={self.report_path}"),
+            *(["-oasyncio_default_fixture_loop_scope=function"] if "asyncio" in plugins else []),
             *map(str, args),
         ]
 

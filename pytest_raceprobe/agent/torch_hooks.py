@@ -88,6 +88,13 @@ def flight_record() -> tuple[int, list[bytes]] | None:
         dumps = [
             getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
         ]
-        return sys.modules[C10D].get_rank(), [bytes(dump()) for dump in dumps if dump]
+        c10d = sys.modules[C10D]
+        # gloo leaves its groups' members out of the dump.
+        members = {
+            name: {"ranks": str(list(c10d._world.pg_group_ranks[group]))}
+            for group, name in c10d._world.pg_names.items()
+        }
+        config = sys.modules["json"].dumps({"pg_config": members}).encode()
+        return c10d.get_rank(), [*(bytes(dump()) for dump in dumps if dump), config]
     except Exception:
         return None  # the group is being made or destroyed by another thread

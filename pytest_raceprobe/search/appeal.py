@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_raceprobe.agent.source import FOCUS, OWN, RETURN, line_text
+from pytest_raceprobe.agent.source import FOCUS, LIBRARY, RETURN, line_text
 from pytest_raceprobe.diagnose.evidence import Function
 from pytest_raceprobe.plan import Place
 
@@ -17,6 +17,7 @@ _STORE = re.compile(r"(?:del )?(\w+(?:\.\w+)+|[\w.]+(?=\[))(?:\[.*\])?(?: *[-+|]
 _CHECK = re.compile(r"(if|elif|while|for) ")
 _OBJECT = re.compile(r"\b(?:self\.)?[A-Za-z_]\w{2,}\b")
 _NOT_OBJECTS = frozenset(("self", "not", "and", "for", "while", "elif", "None", "len", "range"))
+_LOCKING = re.compile(r"acquire|release", re.IGNORECASE)
 _LINES_BACK = 12
 # A pause inside these does little that one at the caller's line doesn't.
 _PLUMBING = (
@@ -33,7 +34,8 @@ _PLUMBING = (
 
 def appeal(place: Place, function: Function) -> float:
     score = 3.0 if function.kind == FOCUS else 1.0
-    if function.kind != OWN and place.module.partition(".")[0] in _PLUMBING:
+    is_plumbing = place.module.partition(".")[0] in _PLUMBING or _LOCKING.search(place.function)
+    if function.kind == LIBRARY and is_plumbing:
         score /= 8
     if place.function.endswith("__init__"):
         score /= 4  # nobody else has the object yet

@@ -27,10 +27,14 @@ class Pool:
         self._weights, self._aims = weights, aims
 
     def draw(self, rng: random.Random) -> Site:
-        drawn = rng.choices(self.sites, cum_weights=self._cumulative, k=4)
+        drawn = rng.choices(self.sites, cum_weights=self._cumulative, k=3)
         site = max(drawn, key=lambda site: self._weights[site] / 8 ** min(20, self._aims[site]))
         self._aims[site] += 1
         return site
+
+    def is_covered(self) -> bool:
+        aimed = sum(weight for site, weight in self._weights.items() if site in self._aims)
+        return bool(self.sites) and aimed > 0.6 * self._cumulative[-1]
 
     def sample(self, rng: random.Random, count: int) -> list[Site]:
         """Up to `count` different ones, by weight alone."""
@@ -52,7 +56,7 @@ class Atlas:
         self.has_processes = False
         self.surveys = 0
         self.scores: dict[Site, float] = {}
-        self.own = self.library = self.shared = Pool({}, self._aims)
+        self.own = self.library = self.shared = self.windows = Pool({}, self._aims)
         self.by_scope: dict[tuple[str, str], list[Site]] = {}
         self.by_actor: dict[str, Pool] = {}
         self._appeal: dict[Place, float] = {}
@@ -124,10 +128,14 @@ class Atlas:
             score = self._appeal[place] * (1 + 2 * sharing[place[:2]] + sharing[scope(place)])
             score *= (1 if site in self._in_company else 0.02) / math.sqrt(site.visit)
             is_elsewhere = self._part.of > 1 and not self._is_mine(site)
-            self.scores[site] = score / (1 + depth / 2) / (8 if is_elsewhere else 1)
+            self.scores[site] = score / (1 + depth / 4) / (8 if is_elsewhere else 1)
         self.own = self._pool(self.is_own)
         self.library = self._pool(lambda site: not self.is_own(site))
         self.shared = self._pool(lambda site: sharing[scope(site.place)] == 1)
+        best: dict[Place, Site] = {}
+        for site in sorted(self.shared.sites or self.scores, key=self.scores.__getitem__):
+            best[site.place] = site
+        self.windows = Pool({site: self.scores[site] ** 2 for site in best.values()}, self._aims)
         by_actor: dict[str, dict[Site, float]] = {}
         for site in filter(self._in_company.__contains__, self.scores):
             by_actor.setdefault(site.actor, {})[site] = self.scores[site]
@@ -152,6 +160,9 @@ class Atlas:
         return 1.0 if is_pool or max(processes.values()) > 1 else 0.25 if len(actors) > 1 else 0.0
 
     def draw(self, rng: random.Random, own_share: float = 0.5) -> Site:
+        """The test's own sites get less once the likelier ones have each had their turn."""
+        if self.own.is_covered():
+            own_share /= 2
         is_own = not self.library.sites or (self.own.sites and rng.random() < own_share)
         return (self.own if is_own else self.library).draw(rng)
 

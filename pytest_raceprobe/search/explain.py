@@ -5,6 +5,7 @@ tries single pauses before whole plans, and goes on near the failure until one i
 """
 
 import contextlib
+import itertools
 import math
 import random
 from collections import defaultdict
@@ -25,6 +26,7 @@ _SHORTEST_MS = 0.5
 _MOST_RUNS = 2500
 _MOST_SUSPECTS = 24
 _MOST_PAUSES = 3
+_MOST_BLIND_TRIES = 300
 
 
 class Sample(NamedTuple):
@@ -170,9 +172,14 @@ class Explainer:
             if max(enough, longest) > SHORT_MS:
                 yield self._single(_site(hold), max(enough, 1.5 * longest), hold.on)
         yield from self._shrunk(whole[:2])
+        if not (self._promising() or self._atlas.is_concurrent):
+            return
         yield from self._sweep(sweep[:300], enough, until_share=0.6)
         yield from self._shrunk(whole[2:6])
-        while self._promising() or any(plan.holds for plan in whole):
+        # A failure that no plan has ever brought back may have nothing to do with order.
+        for attempt in itertools.count():
+            if attempt > _MOST_BLIND_TRIES and not self._promising():
+                return
             yield self._mutant([plan for plan in whole if plan.holds], sweep[:60])
 
     def _sweep(self, sites: Sequence[Site], ms: float, *, until_share: float) -> Iterator[Plan]:
@@ -279,6 +286,10 @@ class Explainer:
             return replace(plan, holds=tuple(holds))
 
         best = plan
+        # A later visit tends to work only while nothing else disturbs the order.
+        first = next(step for step, visit in enumerate(trail) if visit.site.place == hold.place)
+        if first < at and still_fails(at_step(first)):
+            best, at = at_step(first), first
         for step in _outward(trail, at):
             if still_fails(at_step(step)):
                 best = self._found = at_step(step)

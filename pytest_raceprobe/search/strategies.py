@@ -162,7 +162,7 @@ class Search:
 
     def _shared_site(self, rng: random.Random) -> Site:
         atlas = self._atlas
-        return atlas.shared.sample(rng, 1)[0] if atlas.shared.sites else atlas.draw(rng)
+        return atlas.windows.sample(rng, 1)[0]
 
     def _pair(self, rng: random.Random) -> Plan:
         """Two or three pauses of different lengths, for races that need them all at once."""
@@ -179,11 +179,7 @@ class Search:
 
     def _widen(self, rng: random.Random) -> Plan:
         """Widen a few likely windows for whoever comes by, while short pauses vary who that is."""
-        atlas = self._atlas
-        best = (
-            max((self._shared_site(rng) for _ in range(3)), key=atlas.scores.__getitem__)
-            for _ in range(rng.choice((1, 2, 3)))
-        )
+        best = self._atlas.windows.sample(rng, rng.choice((2, 3, 5)))
         quiet = 2 * self._quiet_ms(rng) + 8
         holds = dict.fromkeys(self._for_all(self._yield(site, quiet)) for site in best)
         return replace(self._dense(rng), holds=tuple(holds))

@@ -65,7 +65,7 @@ class Inquest:
         if group.natural and group.natural >= _RELIABLE * self.tally.natural >= 2:
             self._conclude(group, "it fails as often without pauses: run it again to see it")
             return None
-        if group.may_be_timing:
+        if group.may_be_timing and self.settings.max_pause * 1000 >= _TIMING_MS:
             seconds = max(seconds, _TRIAGE_SECONDS)
         if seconds <= 0:
             self._conclude(group, "no time was left to search for its cause: raise `explain`")
