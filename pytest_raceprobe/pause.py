@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import zlib
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -84,7 +85,7 @@ class Token:
     def decode(cls, text: str) -> "Token":
         text = "".join(text.split())  # a terminal or a CI log may have wrapped it
         if not text.startswith(_PREFIX):
-            is_newer = text.startswith("rp") and text[2:].partition(".")[0].isdigit()
+            is_newer = re.match(r"rp[1-9]\d*\.", text) is not None
             raise UsageError(
                 "this replay token is from a newer pytest-raceprobe: upgrade it"
                 if is_newer

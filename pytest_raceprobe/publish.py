@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks.gpus import visible_gpus
 from pytest_raceprobe.report import files, terminal, verdict, words
 from pytest_raceprobe.report.environment import describe_environment
@@ -39,13 +40,21 @@ class Publisher:
         return Report(self._run.seed, self._started, shard or None, environment, tuple(entries))
 
     def write(self, entries: Sequence[Entry]) -> None:
+        """Writes every file that it can before it raises UsageError for the others."""
         report = self._report(entries, described=bool(self._paths))
-        for kind, path in self._paths.items():
-            if kind == "json":
-                files.write_json(report, path)
-            else:
-                write = files.write_html if kind == "html" else files.write_markdown
-                write([report], path, self.baseline)
+        errors = []
+        for kind, path in list(self._paths.items()):
+            try:
+                if kind == "json":
+                    files.write_json(report, path)
+                else:
+                    write = files.write_html if kind == "html" else files.write_markdown
+                    write([report], path, self.baseline)
+            except UsageError as error:
+                errors.append(f"--race-{kind}: {error}")
+                del self._paths[kind]
+        if errors:
+            raise UsageError("\n".join(errors))
 
     def summary(self, entries: Sequence[Entry]) -> list[str]:
         ran = [entry for entry in entries if entry.trials or entry.outcome == "interrupted"]

@@ -16,9 +16,10 @@ from pytest_raceprobe.pause import Pause, Token, pause_list
 
 DEFAULT_TRIALS = 300
 PINNED_TRIALS = 20
+_MOST_TRIALS = 10**9  # that a report can hold
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "trials": values.whole_number(1),
+    "trials": values.whole_number(1, _MOST_TRIALS),
     "duration": values.duration,
     "stop_after": values.whole_number(1),
     "jitter": values.one_of("auto", "random", "off"),
@@ -86,11 +87,7 @@ class RunSettings:
     baseline: Path | None = None
     shard: tuple[int, int] | None = None
     require_gpu: bool = False
-
-    @property
-    def probes_everything(self) -> bool:
-        asked = "trials" in self.options or "duration" in self.options or self.budget is not None
-        return asked and self.replay is None
+    probes_everything: bool = False
 
     def for_test(
         self, marker: Layer, *, replay: Token | None = None, exit_first: bool = False
@@ -117,8 +114,8 @@ class RunSettings:
         if "max_rate" in given:
             given.setdefault("jitter", "off")
             given["stop_after"] = None
-        elif exit_first:
-            given.setdefault("stop_after", 1)
+        elif exit_first and "stop_after" not in self.options:
+            given["stop_after"] = 1
         return Settings(**given, replay=replay, limits_pauses="max_pause" in given)
 
 
@@ -131,24 +128,28 @@ def read_marker(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layer:
     }
 
 
-def read_run(option: Callable[[str], Any], ini: Callable[[str], Any], folder: Path) -> RunSettings:
-    """`option` and `ini` look up a key such as race_trials, and give None where it's not set."""
+def read_run(
+    option: Callable[[str], Any], folder: Path, ini: Callable[[str], Any], ini_folder: Path
+) -> RunSettings:
+    """`option` and `ini` look up a key such as race_trials, and give None where it's not set.
+    Paths start from their folders, and are made absolute since a test may change directory."""
     options, from_ini, run = {}, {}, {}
     for entry in PER_TEST:
         if (value := option(entry.key)) is not None:
             options[entry.name] = values.read(entry.flag, value, _PARSERS[entry.name])
-        if (value := ini(entry.key)) is not None:
+        if (value := ini(entry.key)) not in (None, ""):
             from_ini[entry.name] = values.read(entry.key, value, _PARSERS[entry.name])
     for entry in PER_RUN:
-        # Made absolute now, since a test may change the working directory.
-        parse = _RUN_PARSERS.get(entry.name, lambda path: folder / os.path.expanduser(path))
+        parse = _RUN_PARSERS.get(entry.name)
         if (value := option(entry.key)) is not None:
-            run[entry.name] = values.read(entry.flag, value, parse)
-        elif (value := ini(entry.key)) is not None:
-            run[entry.name] = values.read(entry.key, value, parse)
+            run[entry.name] = values.read(entry.flag, value, parse or values.file_in(folder))
+        elif (value := ini(entry.key)) not in (None, ""):
+            run[entry.name] = values.read(entry.key, value, parse or values.file_in(ini_folder))
     if "shard" in run and "seed" not in run:
         raise UsageError("--race-shard needs --race-seed=N, with the same N in every shard")
     run.setdefault("seed", secrets.randbelow(1_000_000))
+    is_asked = any(option(f"race_{name}") is not None for name in ("trials", "duration", "budget"))
+    run["probes_everything"] = is_asked and "replay" not in run
     return RunSettings(options=options, ini=from_ini, **run)
 
 
@@ -158,7 +159,7 @@ def locate_focus(names: Sequence[str]) -> list[str]:
     for name in names:
         try:
             spec = importlib.util.find_spec(name)
-        except (ImportError, ValueError, AttributeError):
+        except Exception:  # it imports the parent packages, which may raise anything
             spec = None
         if spec is None:
             raise UsageError(

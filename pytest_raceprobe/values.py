@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pytest_raceprobe.errors import UsageError
@@ -65,15 +67,19 @@ def _number(value: Any) -> float:
     return number if math.isfinite(number) else math.nan
 
 
-def whole_number(least: int) -> Callable[[Any], int]:
+def whole_number(least: int, most: float = math.inf) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", value):
             value = value.replace(",", "")
         number = _number(value)
         if not (number >= least and number.is_integer()):
             raise BadValue(f"a whole number, {least} or more")
-        exact = isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal())
-        return int(value if exact else number)
+        if number > most:
+            raise BadValue(f"at most {most:,}")
+        try:
+            return int(value)  # exact, where the float may not be
+        except ValueError:
+            return int(number)
 
     return parse
 
@@ -86,7 +92,8 @@ def _seconds(value: Any) -> float:
     text = value.lower().strip()
     if not text or _AMOUNT.sub("", text):
         return math.nan
-    return sum(_number(n) * _UNITS.get(unit, math.nan) for n, unit in _AMOUNT.findall(text))
+    amounts = _AMOUNT.findall(text)
+    return _number(sum(_number(amount) * _UNITS.get(unit, math.nan) for amount, unit in amounts))
 
 
 def duration(value: Any) -> float:
@@ -134,6 +141,15 @@ def module_names(value: Any) -> tuple[str, ...]:
     if not all(isinstance(part, str) for part in parts):
         raise BadValue('module names, such as "mylib.cache" or ["mylib", "logging"]')
     return tuple(name for part in parts for name in part.replace(",", " ").split())
+
+
+def file_in(folder: Path) -> Callable[[Any], Path]:
+    def parse(value: Any) -> Path:
+        if not isinstance(value, str) or not value.strip() or value.endswith(os.sep):
+            raise BadValue("the path of a file")
+        return folder / os.path.expanduser(value)
+
+    return parse
 
 
 def shard(value: Any) -> tuple[int, int]:

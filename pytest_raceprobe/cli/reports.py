@@ -57,7 +57,7 @@ def _merge(args: argparse.Namespace) -> int:
     )
     # With -o /dev/stdout, the JSON has that stream to itself.
     to_stdout = files.standard_stream(Path(args.output)) == 1
-    _show(lines, sys.stderr if to_stdout else sys.stdout)
+    show(lines, sys.stderr if to_stdout else sys.stdout)
     return 1 if args.check and failed else 0
 
 
@@ -75,17 +75,17 @@ def _report(args: argparse.Namespace) -> int:
         lines = terminal.summary_lines(runs)
         if baseline:
             lines += ["", "Against the baseline:", *terminal.comparison_lines(baseline, runs[-1])]
-        _show(lines, sys.stdout)
+        show(lines, sys.stdout)
     return 0
 
 
 def _compare(args: argparse.Namespace) -> int:
     before, after = files.read_report(args.before), files.read_report(args.after)
-    _show(terminal.comparison_lines(before, after), sys.stdout)
+    show(terminal.comparison_lines(before, after), sys.stdout)
     return 1 if any(test.verdict == "worse" for test in compare(before, after)) else 0
 
 
-def _show(lines: Sequence[str], stream: TextIO) -> None:
+def show(lines: Sequence[str], stream: TextIO) -> None:
     """A test's text may hold characters that the terminal's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)

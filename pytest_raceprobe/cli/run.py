@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.cli.reports import show
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.errors import UsageError
@@ -63,17 +64,27 @@ def _handle(args: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         hint = f": write `python {command[0]}`" if command[0].endswith(".py") else ""
         raise UsageError(f"{command[0]!r} isn't a program that can be run{hint}")
-    run = read_run(lambda key: getattr(args, key), lambda key: None, Path.cwd())
+    run = read_run(lambda key: getattr(args, key), Path.cwd(), lambda key: None, Path.cwd())
     publisher = Publisher(run, Path.cwd())
     entry = verdict.judge(_probe(command, run, run.for_test({}, replay=run.replay), publisher))
-    for finding in entry.findings:
-        if not verdict.only_warns(entry, finding):
-            print("\n".join(terminal.finding_details(finding)), end="\n\n")
-    print("\n".join(publisher.summary([entry])) if entry.trials else verdict.reason(entry))
-    publisher.write([entry])
+    if entry.error is not None and not entry.trials:
+        raise UsageError(entry.error)
+    try:
+        publisher.write([entry])
+    finally:
+        _print_result(entry, publisher)
     if entry.stopped_by == "interrupt":
         return _INTERRUPTED
     return int(entry.outcome == "failed")
+
+
+def _print_result(entry: Entry, publisher: Publisher) -> None:
+    lines = []
+    for finding in entry.findings:
+        if not verdict.only_warns(entry, finding):
+            lines += [*terminal.finding_details(finding), ""]
+    lines += [verdict.reason(entry)] if entry.outcome == "skipped" else []
+    show([*lines, *publisher.summary([entry])], sys.stdout)
 
 
 def _probe(

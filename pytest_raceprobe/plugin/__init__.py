@@ -1,6 +1,6 @@
 """The pytest plugin. All of it but this file is imported only once a run turns out to need it."""
 
-import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -42,8 +42,12 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in _markers(config):
         config.addinivalue_line("markers", _MARKERS[name])
     has_options = any(config.getoption(option.key) is not None for option in (*PER_TEST, *PER_RUN))
-    if has_options or config.getoption("dist", "no") != "no" or "RACEPROBE_TRIAL" in os.environ:
+    if has_options or config.getoption("dist", "no") != "no" or _is_in_a_trial():
         _activate(config)
+
+
+def _is_in_a_trial() -> bool:
+    return getattr(sys.modules.get("pytest_raceprobe.agent.state"), "probe", None) is not None
 
 
 def _activate(config: pytest.Config) -> "Run":
@@ -62,18 +66,19 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         parametrize(metafunc, marker)
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection_modifyitems(
-    config: pytest.Config, items: list[pytest.Item]
-) -> Iterator[None]:
-    yield  # until every other plugin has selected, marked and ordered them
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """By now every other plugin has selected, marked and ordered the items, --lf included."""
+    if isinstance(sys.exception(), pytest.UsageError | KeyboardInterrupt):
+        return  # pytest calls this on its way out, too
+    config = session.config
     names = _markers(config)
     if _RUN in config.stash or any(
         "ranks" in getattr(item, "fixturenames", ())
         or any(marker.name in names for marker in item.iter_markers())
-        for item in items
+        for item in session.items
     ):
-        _activate(config).select(items)
+        _activate(config).select(session)
 
 
 @pytest.fixture

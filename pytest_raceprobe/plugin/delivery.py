@@ -31,13 +31,45 @@ class Delivery:
 
     def to_text(self) -> str:
         data = asdict(replace(self, entry=Entry(""), properties=()))
-        extra = {"entry": codec.entry_to_json(self.entry), "properties": self.properties}
+        properties = [(str(name), _plain(value)) for name, value in self.properties]
+        extra = {"entry": codec.entry_to_json(self.entry), "properties": properties}
         return json.dumps(data | extra, default=str)
 
     @classmethod
     def from_text(cls, text: str) -> "Delivery":
         data = json.loads(text)
         return cls(**data | {"entry": codec.entry_from_json(data["entry"])})
+
+
+def _plain(value: object) -> object:
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError):
+        return str(value)
+
+
+@dataclass(frozen=True)
+class _Crash:
+    path: str
+    lineno: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.lineno}: {self.message}"
+
+
+@dataclass(frozen=True)
+class _FailureText:
+    """Unlike a str, it gives pytest's short summary and JUnit's `message` one line to show."""
+
+    text: str
+    reprcrash: _Crash
+
+    def __str__(self) -> str:
+        return self.text
+
+    def toterminal(self, out: Any) -> None:
+        out.line(self.text)
 
 
 def join(shares: Sequence[Delivery]) -> Delivery:
@@ -75,12 +107,14 @@ def as_reports(delivery: Delivery) -> list[pytest.TestReport]:
 
     when = "call" if entry.trials else delivery.phase
     reason = verdict.reason(entry)
+    definition = (delivery.location[0], (delivery.location[1] or 0) + 1)
+    failure = _FailureText(_failure_text(entry), _Crash(*definition, reason))
     if entry.outcome == "failed":
-        main = report(when, "failed", _failure_text(entry))
+        main = report(when, "failed", failure)
     elif entry.outcome == "xfailed":
-        main = report(when, "skipped", _failure_text(entry), wasxfail=reason)
+        main = report(when, "skipped", failure, wasxfail=reason)
     elif entry.outcome == "skipped":
-        place = delivery.skipped_at or (delivery.location[0], (delivery.location[1] or 0) + 1)
+        place = delivery.skipped_at or definition
         main = report(when, "skipped", (*place, f"Skipped: {entry.skipped or reason}"))
     elif entry.outcome == "xpassed":
         main = report(when, wasxfail=reason)

@@ -25,10 +25,8 @@ from pytest_raceprobe.ranks.shipping import Compiled
 
 
 def uses_ranks(item: pytest.Item) -> bool:
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(
-        "ranks", ()
-    )
-    is_ours = any(one.func.__module__ == __package__ for one in definitions)
+    functions = internals.fixtures_in_effect(item, "ranks")
+    is_ours = any(function.__module__ == __package__ for function in functions)
     return is_ours or item.get_closest_marker("ranks") is not None
 
 
@@ -59,7 +57,7 @@ class Equipment:
                     raise UsageError(
                         f"this test {shortage}; --race-require-gpu forbids a skip"
                     ) from None
-                raise pytest.skip.Exception(str(shortage), _use_item_location=True) from None
+                internals.skip_at_the_test(str(shortage))
         if self.crew is not None:
             self.crew.warm_up()
         self.is_ready = True
@@ -72,6 +70,8 @@ class Equipment:
 
 class Refusal(pytest.fail.Exception):  # type: ignore[name-defined,misc]
     """A UsageError, as pytest shows one with no traceback."""
+
+    __module__ = "builtins"  # so that the short summary leaves out its module
 
 
 def refuse(message: str) -> NoReturn:
@@ -115,7 +115,7 @@ def _host_of(module: ModuleType, config: pytest.Config) -> Host:
     }
     preload = {name: _file(one) for name, one in imported.items() if name not in own}
     has_project_code = any(file and not source.is_installed(file) for file in preload.values())
-    if "torch" in sys.modules and has_project_code:
+    if sys.modules.get("torch") is not None and has_project_code:
         preload = {"torch": _file(sys.modules["torch"])} | preload
     return Host(compiled, preload, _conclude, _warn)
 
@@ -164,7 +164,8 @@ def run_body_in_ranks(item: Any, function: Callable[..., Any], ranks: Ranks) -> 
     if internals.is_unittest(item):
         # Without its way back to pytest, so that a failing subTest raises.
         instance = copy.copy(instance)
-        vars(instance).pop(item.name, None)
+        for name in (item.name, "_asyncioTestContext", "_asyncioRunner"):
+            vars(instance).pop(name, None)
         instance._outcome, instance._cleanups = None, []
     takes_self = instance is not None and not isinstance(
         inspect.getattr_static(item.cls, item.originalname, None), staticmethod

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import faulthandler
 import functools
 import inspect
 import marshal
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 from _pytest import runner, skipping
@@ -28,6 +29,10 @@ def _clone_class(base: Any) -> Any:
         __tracebackhide__ = True
         self.raceprobe_setup(lambda: base.setup(self))
 
+    def add_expected_failure(self: Any, test: Any, error: Any, reason: str = "") -> None:
+        self.raceprobe_failed_as_expected = True
+        self._addexcinfo(error)
+
     members: dict[str, Any] = {
         "__module__": base.__module__,
         # Subtests report straight to this, whatever runtestprotocol is told.
@@ -36,7 +41,7 @@ def _clone_class(base: Any) -> Any:
     }
     if issubclass(base, TestCaseFunction):
         # expectedFailure judges the whole, so in one trial it must change nothing.
-        members["addExpectedFailure"] = lambda self, test, error, reason="": self._addexcinfo(error)
+        members["addExpectedFailure"] = add_expected_failure
         members["addUnexpectedSuccess"] = lambda self, test, reason=None: None
     return type(base)(base.__name__, (base,), members)
 
@@ -71,6 +76,11 @@ def clone(item: Any, hooks: object, around_setup: Callable[[Callable[[], None]],
     if hasattr(twin, "_initrequest"):
         twin._initrequest()
     return twin
+
+
+def hide_xfail_marks(twin: Any) -> None:
+    marks = twin.iter_markers
+    twin.iter_markers = lambda name=None: iter(()) if name == "xfail" else marks(name)
 
 
 def alias(item: Any, suffix: str) -> pytest.Item:
@@ -119,6 +129,27 @@ def wide_fixtures(item: Any) -> dict[str, Any]:
     return {name: found for name, found in used.items() if found.scope != "function"}
 
 
+def is_from_wide_setup(error: BaseException | None, item: Any) -> bool:
+    """pytest tries a wide fixture or a collector once, and raises its error again ever after."""
+    kept = [one.cached_result[2] for one in wide_fixtures(item).values() if one.cached_result]
+    kept += [own for node, (_, own) in item.session._setupstate.stack.items() if node is not item]
+    errors = [one[0] if isinstance(one, tuple) else one for one in kept if one is not None]
+    return any(one is error for one in errors)
+
+
+def fixtures_in_effect(item: Any, name: str) -> Iterator[Callable[..., Any]]:
+    """The function that serves this name, and those that it overrides and asks for in turn."""
+    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    for definition in reversed(by_name.get(name, ())):
+        yield definition.func
+        if name not in definition.argnames:
+            return
+
+
+def is_tmp_path(definition: Any) -> bool:
+    return definition.argname == "tmp_path" and definition.func.__module__ == "_pytest.tmpdir"  # type: ignore[no-any-return]
+
+
 def set_up_wide_fixtures(twin: Any) -> None:
     for name in wide_fixtures(twin):
         twin._request.getfixturevalue(name)
@@ -146,6 +177,10 @@ def tear_down_to(item: pytest.Item, nextitem: pytest.Item | None) -> str | None:
     return str(item._repr_failure_py(call.excinfo, item.config.getoption("tbstyle", "auto")))
 
 
+def short_traceback(item: pytest.Item, error: pytest.ExceptionInfo[BaseException]) -> str:
+    return str(item._repr_failure_py(error, "short"))
+
+
 @contextlib.contextmanager
 def fixtures_set_aside(session: pytest.Session) -> Iterator[None]:
     """Tears them down after the block and not in it, since that may hang too."""
@@ -156,16 +191,31 @@ def fixtures_set_aside(session: pytest.Session) -> Iterator[None]:
         session._setupstate.teardown_exact(None)
 
 
-def xfail_of(twin: Any) -> tuple[Xfail | None, bool]:
+def xfail_of(twin: Any, *, has_failed: bool) -> tuple[Xfail | None, bool]:
     """The test's xfail, and whether it covers any failure at all."""
+    if twin.config.getoption("runxfail", False):
+        return None, False
     if isinstance(twin, TestCaseFunction):
         owners = (twin.cls, getattr(twin.cls, twin.name, None))
         if any(getattr(owner, "__unittest_expecting_failure__", False) for owner in owners):
-            return Xfail("expectedFailure", strict=True), True
+            # It doesn't cover setUp, tearDown or a fixture.
+            covers = not has_failed or hasattr(twin, "raceprobe_failed_as_expected")
+            return Xfail("expectedFailure", strict=True), covers
     mark = twin.stash.get(skipping.xfailed_key, None)
-    if mark is None or twin.config.getoption("runxfail"):
+    if mark is None:
         return None, False
     return Xfail(mark.reason, bool(mark.strict)), mark.raises is None
+
+
+def marked_skip_reason(item: pytest.Item) -> str | None:
+    with contextlib.suppress(pytest.fail.Exception):  # a condition that can't be evaluated
+        if skip := skipping.evaluate_skip_marks(item):
+            return skip.reason
+    return None
+
+
+def skip_at_the_test(reason: str) -> NoReturn:
+    raise pytest.skip.Exception(reason, _use_item_location=True) from None
 
 
 def is_unittest(item: pytest.Item) -> bool:
@@ -187,7 +237,7 @@ def compile_as_pytest_does(path: str, config: pytest.Config) -> bytes:
 def ini_value(config: Any, key: str) -> Any:
     try:
         return config.getini(key)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         return config._inicfg[key].value  # a number or boolean in pytest's native TOML
     except ValueError:
         return None  # an option that has no ini key
@@ -197,6 +247,31 @@ def timeout_of(item: pytest.Item) -> float | None:
     if not hasattr(item.config, "_env_timeout"):
         return None
     return sys.modules["pytest_timeout"]._get_item_settings(item).timeout or None
+
+
+def timeout_is_of_call_only(item: pytest.Item) -> bool:
+    return bool(sys.modules["pytest_timeout"]._get_item_settings(item).func_only)
+
+
+def cancel_faulthandler_timeout(config: pytest.Config) -> None:
+    """Its one timer would span all the trials."""
+    if float(ini_value(config, "faulthandler_timeout") or 0):
+        faulthandler.cancel_dump_traceback_later()
+
+
+def end_line(reporter: Any) -> None:
+    if reporter._tw.width_of_current_line:
+        reporter._tw.line()
+
+
+def write_heading_again(reporter: Any, item: pytest.Item) -> None:
+    """The test's file or name, on the line where the cursor is."""
+    reporter.currentfspath = None
+    reporter._tw.line = lambda *args, **markup: None
+    try:
+        reporter.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    finally:
+        del reporter._tw.line
 
 
 def line_width_left(reporter: Any) -> int:

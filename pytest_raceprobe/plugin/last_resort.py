@@ -13,6 +13,7 @@ from typing import NoReturn
 import pytest
 
 from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.workers import is_worker
 from pytest_raceprobe.trial import supervisor
 
 _WIND_UP_SECONDS = 15.0
@@ -42,7 +43,7 @@ def end_from_another_thread(
         deliver()
         with internals.fixtures_set_aside(session):
             # A worker that says it has finished isn't replaced, and its other tests would be lost.
-            if not hasattr(session.config, "workerinput"):
+            if not is_worker(session.config):
                 session.exitstatus = failed
                 session.config.hook.pytest_sessionfinish(session=session, exitstatus=failed)
             sys.stdout.flush()

@@ -12,13 +12,14 @@ import pytest
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.postmortem import clip
-from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.plugin import grid, internals
 from pytest_raceprobe.plugin.delivery import Delivery
 from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
+from pytest_raceprobe.plugin.given import unbiased_hypothesis
 from pytest_raceprobe.plugin.recorder import TrialTimeout
 from pytest_raceprobe.plugin.selection import Probed
-from pytest_raceprobe.plugin.trials import ItemTrials, unbiased_hypothesis
+from pytest_raceprobe.plugin.trials import ItemTrials
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.search.schedule import Part
@@ -31,7 +32,7 @@ from pytest_raceprobe.trial.supervisor import Subject
 @dataclass(frozen=True)
 class Circumstances:
     run: RunSettings
-    arena: Arena
+    open_arena: Callable[[], Arena]
     budget: float | None
     rechecks: Sequence[Finding]
     on_progress: Callable[[Callable[[], Progress]], None]
@@ -45,7 +46,7 @@ class Probing:
         shard = Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part()
         self._part = shard.split(Part(probed.share, probed.shares))
         equipment = Equipment(item, settings.gpus, require_gpu=run.require_gpu)
-        self.trials = ItemTrials(item, equipment, isolate=settings.isolate)
+        self.trials = ItemTrials(probed, equipment)
         self.interrupt: BaseException | None = None
         entry = Entry(
             item.nodeid,
@@ -53,6 +54,7 @@ class Probing:
             requested=self._part.size(settings.trials),
             planned=settings.trials,
         )
+        self._entry = entry
         self.blank = Delivery(
             entry,
             probed.key,
@@ -65,16 +67,24 @@ class Probing:
         )
 
     def run(self) -> Delivery:
+        try:
+            return self._probe()
+        except Exception as error:
+            entry = replace(self._entry, error=describe(error))
+        # What its marker names may be absent for the very reason that the test is skipped.
+        if (reason := internals.marked_skip_reason(self._probed.item)) is not None:
+            entry = replace(entry, error=None, skipped=reason)
+        return replace(self.blank, entry=entry, phase="setup")
+
+    def so_far(self) -> Delivery:
+        return self._wrap(self._campaign.so_far())
+
+    def _probe(self) -> Delivery:
         probed, circumstances = self._probed, self._circumstances
         item, settings = probed.item, probed.settings
-        try:
-            if probed.error is not None:
-                raise UsageError(probed.error)
-            focus = locate_focus(settings.focus)
-        except UsageError as error:
-            return replace(
-                self.blank, entry=replace(self.blank.entry, error=str(error)), phase="setup"
-            )
+        if probed.error is not None:
+            raise UsageError(probed.error)
+        focus = locate_focus(settings.focus)
         root = str(item.config.rootpath)
         subject = Subject(
             item.nodeid,
@@ -100,11 +110,11 @@ class Probing:
                 if hasattr(one.func, "__code__")
             ),
         )
-        campaign = Campaign(circumstances.arena, subject, settings, brief)
+        campaign = self._campaign = Campaign(circumstances.open_arena(), subject, settings, brief)
         with contextlib.closing(self.trials), unbiased_hypothesis(item):
-            entry = campaign.run()
-        self.interrupt = campaign.interrupt
-        return self._wrap(entry)
+            self._entry = campaign.run()
+            self.interrupt = campaign.interrupt
+        return self._wrap(self._entry)
 
     def _replay_command(self, token: str) -> list[str]:
         item = self._probed.item

@@ -15,6 +15,7 @@ from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.equipment import Refusal
 from pytest_raceprobe.ranks.results import RankFailure
+from pytest_raceprobe.trial.limit import FIRST_LIMIT
 from pytest_raceprobe.trial.live import Trial
 
 _OUTPUT_LIMIT = 12_000
@@ -25,8 +26,11 @@ class TrialTimeout(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 
 
 class Recorder:
-    def __init__(self, hooks: Any, trial: Trial, may_debug: Callable[[], bool]) -> None:
+    def __init__(
+        self, hooks: Any, trial: Trial, may_debug: Callable[[], bool], *, times_fixtures: bool
+    ) -> None:
         self._hooks, self._trial, self._may_debug = hooks, trial, may_debug
+        self._times_fixtures = times_fixtures
         self._is_in_phase = False
         self._failure: Failure | None = None
         self._result = Result()
@@ -46,9 +50,15 @@ class Recorder:
         finally:
             self._trial.interruptible = self._is_in_phase = False
 
+    def _fixture_phase(self, hook: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        is_timed = self._times_fixtures or self._trial.hang is not None
+        with contextlib.nullcontext() if is_timed else self._trial.clock_stopped(FIRST_LIMIT):
+            self._phase(hook, arguments)
+
     def pytest_runtest_setup(self, **arguments: Any) -> None:
         __tracebackhide__ = True
-        self._phase(self._hooks.pytest_runtest_setup, arguments)
+        self._fixture_phase(self._hooks.pytest_runtest_setup, arguments)
 
     def pytest_runtest_call(self, **arguments: Any) -> None:
         __tracebackhide__ = True
@@ -56,7 +66,7 @@ class Recorder:
 
     def pytest_runtest_teardown(self, **arguments: Any) -> None:
         __tracebackhide__ = True
-        self._phase(self._hooks.pytest_runtest_teardown, arguments)
+        self._fixture_phase(self._hooks.pytest_runtest_teardown, arguments)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests come here."""
@@ -75,6 +85,8 @@ class Recorder:
         # Formatting a traceback is slow, and no part of the trial.
         with self._trial.clock_stopped(60) if call.excinfo else contextlib.nullcontext():
             report: pytest.TestReport = self._hooks.pytest_runtest_makereport(item=item, call=call)
+            if _lacks_traceback(item, report):
+                report.longrepr = internals.short_traceback(item, call.excinfo)
         if not self._is_in_phase:
             self.last_report = report
         if not report.passed:
@@ -92,9 +104,12 @@ class Recorder:
                 self._end(report, error)
         elif isinstance(error, Refusal):
             self._result, self.ending = replace(self._result, error=str(error)), report
-        elif isinstance(error, pytest.FixtureLookupError) or self.wide_fixture_failed:
-            text = f"its fixtures couldn't be set up, so no trial ran\n\n{report.longreprtext}"
-            self._result, self.ending = replace(self._result, error=text), report
+        elif (
+            isinstance(error, pytest.FixtureLookupError)
+            or self.wide_fixture_failed
+            or internals.is_from_wide_setup(error, item)
+        ):
+            self._end_without_fixtures(report, error)
         elif error is None and report.longreprtext.startswith("[XPASS(strict)]"):
             return
         elif self._failure is None:
@@ -108,12 +123,19 @@ class Recorder:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(error)
             self._result = replace(self._result, skipped=reason.removeprefix("Skipped: "))
 
+    def _end_without_fixtures(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        if hasattr(report, "wasxfail"):
+            self._end(report, error)
+        else:
+            text = f"its fixtures couldn't be set up, so no trial ran\n\n{report.longreprtext}"
+            self._result, self.ending = replace(self._result, error=text), report
+
     def interrupt(self, error: BaseException) -> None:
         self._result = replace(self._result, interrupt=error)
 
     def result(self, item: pytest.Item) -> Result:
-        xfail, expects_anything = internals.xfail_of(item)
         failure = self._failure
+        xfail, expects_anything = internals.xfail_of(item, has_failed=failure is not None)
         if failure is not None:
             sections = self.last_report.sections if self.last_report else []
             output = "\n".join(f"--- {title} ---\n{text.rstrip()}" for title, text in sections)
@@ -127,6 +149,12 @@ class Recorder:
         return replace(
             self._result, failure=failure, xfail=xfail, expects_anything=expects_anything
         )
+
+
+def _lacks_traceback(item: pytest.Item, report: pytest.TestReport) -> bool:
+    """These styles quieten the terminal, but a finding in a report file still needs one."""
+    is_formatted = hasattr(report.longrepr, "reprtraceback")
+    return is_formatted and item.config.getoption("tbstyle", "auto") in ("no", "line")
 
 
 def _text(report: pytest.TestReport) -> str:

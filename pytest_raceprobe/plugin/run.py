@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import sys
 from collections.abc import Generator, Iterator
@@ -12,25 +11,23 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_raceprobe.agent import environ, postmortem, state
-from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import equipment, internals, last_resort, selection
+from pytest_raceprobe.plugin.budget import Budget
 from pytest_raceprobe.plugin.delivery import Delivery, as_reports, join
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
+from pytest_raceprobe.plugin.screen import Screen
 from pytest_raceprobe.plugin.selection import Probed
-from pytest_raceprobe.plugin.workers import Controller, Worker
-from pytest_raceprobe.progress import Display
+from pytest_raceprobe.plugin.workers import Controller, Worker, is_worker
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import server
 from pytest_raceprobe.ranks.api import Ranks
-from pytest_raceprobe.report import codec
+from pytest_raceprobe.report import codec, verdict
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.settings import read_run
 from pytest_raceprobe.trial import live, shutdown
 from pytest_raceprobe.trial.arena import Arena
 from pytest_raceprobe.trial.limit import FIRST_LIMIT
-
-_SPREADING_MODES = ("load", "worksteal", "loadgroup")
 
 
 @contextlib.contextmanager
@@ -44,13 +41,15 @@ def _as_pytest_usage_error() -> Iterator[None]:
 class Run:
     def __init__(self, config: pytest.Config, *, has_repeat_alias: bool) -> None:
         self._config, self._has_repeat_alias = config, has_repeat_alias
-        self._worker = Worker(config) if hasattr(config, "workerinput") else None
+        self._worker = Worker(config) if is_worker(config) else None
         self._controller: Controller | None = None
         # A trial has started this pytest, as Lightning and `raceprobe run` do.
         self._is_nested = state.probe is not None or environ.VARIABLE in os.environ
         with _as_pytest_usage_error():
             ini = functools.partial(internals.ini_value, config)
-            self._settings = read_run(config.getoption, ini, config.invocation_params.dir)
+            ini_folder = config.inipath.parent if config.inipath else config.rootpath
+            folder = config.invocation_params.dir
+            self._settings = read_run(config.getoption, folder, ini, ini_folder)
             writes = not (self._worker or self._is_nested or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
         self._replays = self._publisher.replays()
@@ -59,8 +58,7 @@ class Run:
             entries = map(codec.entry_from_json, self._worker.briefing["replays"])
             self._replays = {entry.nodeid: list(entry.findings) for entry in entries}
         self._probed: dict[pytest.Item, Probed] = {}
-        self._tests_after: dict[pytest.Item, int] = {}
-        self._budget_ends: float | None = None
+        self._budget: Budget | None = None
         self._entries: list[Entry] = []
         self._arena: Arena | None = None
         self._probing: Probing | None = None
@@ -82,74 +80,46 @@ class Run:
         return self._arena
 
     @functools.cached_property
-    def _display(self) -> Display:
-        reporter = self._config.pluginmanager.getplugin("terminalreporter")
-        if reporter is None or self._worker is not None:
-            return Display(len, len, None)
-        is_live = bool(reporter.isatty) and os.environ.get("TERM") != "dumb"
-        room = functools.partial(internals.line_width_left, reporter) if is_live else None
+    def _screen(self) -> Screen:
+        return Screen(self._config)
 
-        def write_line(line: str) -> None:
-            if internals.line_width_left(reporter) < reporter._screen_width:
-                reporter.write("\n")
-            if line:
-                reporter.write(f"{line}\n", flush=True)
-
-        return Display(functools.partial(internals.write_raw, reporter), write_line, room)
-
-    def select(self, items: list[pytest.Item]) -> None:
-        config = self._config
+    def select(self, session: pytest.Session) -> None:
+        config, worker = self._config, self._worker
         self._bodies = {
             item.nodeid: item.function  # type: ignore[attr-defined]
-            for item in items
+            for item in session.items
             if equipment.runs_in_every_rank(item)
         }
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
         with _as_pytest_usage_error():
             probed = selection.find_probed(
-                items, self._settings, has_repeat_alias=self._has_repeat_alias
+                session, self._settings, has_repeat_alias=self._has_repeat_alias
             )
             if probed and not config.getoption("collectonly"):
-                selection.refuse_as_rank(config)
-        worker = self._worker
-        mode = worker.briefing.get("dist") if worker else None
-        if worker is not None and mode == "each":
-            probed = [_one_of_each(one, worker) for one in probed]
-        if worker is not None and mode in _SPREADING_MODES:
-            self._probed = selection.lay_out_shares(items, probed, worker.count)
-        else:
+                selection.refuse_as_rank(config, probed)
+        if worker is None:
             self._probed = {one.item: one for one in probed}
-        ordered = [item for item in items if item in self._probed]
-        self._tests_after = {item: len(ordered) - index for index, item in enumerate(ordered)}
+        else:
+            self._probed = worker.share_out(session.items, probed)
+        if (seconds := self._settings.budget) is not None:
+            self._budget = (worker.budget if worker else Budget)(seconds, list(self._probed))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         replays = [
-            Entry(nodeid, findings=tuple(map(_bare, found)))
+            codec.entry_to_json(Entry(nodeid, findings=tuple(map(_bare, found))))
             for nodeid, found in self._replays.items()
+            if found
         ]
-        node.workerinput["raceprobe"] = {
-            "seed": self._settings.seed,
-            "dist": self._config.getoption("dist"),
-            "replays": [codec.entry_to_json(entry) for entry in replays if entry.findings],
-        }
         if self._controller is None:
-            dsession = self._config.pluginmanager.getplugin("dsession")
-            self._controller = Controller(dsession, self._display, self._collect)
+            self._controller = Controller(self._config, self._screen.display, self._collect)
+        self._controller.brief(node, {"seed": self._settings.seed, "replays": replays})
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """Its one timer would span all the trials. Our watchdog applies its limit to each."""
         return True if item in self._probed or self._probing is not None else None
-
-    def _budget_for(self, item: pytest.Item) -> float | None:
-        if self._settings.budget is None:
-            return None
-        self._budget_ends = self._budget_ends or now() + self._settings.budget
-        is_shared = self._worker is not None and self._worker.briefing.get("dist") != "each"
-        workers = self._worker.count if self._worker and is_shared else 1
-        return max(0.0, self._budget_ends - now()) / math.ceil(self._tests_after[item] / workers)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -161,39 +131,61 @@ class Run:
                 self._open_arena()  # now, while the janitor can still inherit the real stderr
             return None
         shutdown.install()
+        internals.cancel_faulthandler_timeout(self._config)
         test, worker = probed.item, self._worker
+        show = functools.partial(self._screen.display.update, test.nodeid)
         circumstances = Circumstances(
             self._settings,
-            self._open_arena(),
-            self._budget_for(item),
+            self._open_arena,
+            self._budget.take(item) if self._budget else None,
             self._replays.get(test.nodeid, ()),
-            worker.progress if worker else functools.partial(self._display.update, test.nodeid),
+            worker.progress if worker else show,
             functools.partial(self._end_wedged_run, test),
         )
         probing = self._probing = Probing(probed, circumstances)
         if worker is not None:
-            worker.announce(probing.blank)
+            worker.announce(probing.blank, probing.so_far)
         else:
-            test.ihook.pytest_runtest_logstart(nodeid=test.nodeid, location=test.location)
-            self._display.restart()
+            self._screen.begin(test)
         try:
             delivery = probing.run()
         finally:
             self._probing = None
-        try:
-            if probing.interrupt is None:
-                delivery = replace(delivery, teardown_error=internals.tear_down_to(test, nextitem))
-        finally:
-            self._deliver(test, delivery)
-        if probing.interrupt is not None:
-            raise probing.interrupt
+        self._conclude(test, nextitem, delivery, probing.interrupt)
         return True
+
+    def _conclude(
+        self,
+        test: pytest.Item,
+        nextitem: pytest.Item | None,
+        delivery: Delivery,
+        interrupt: BaseException | None,
+    ) -> None:
+        if self._worker is not None:
+            self._worker.heed_maxfail(test.session, delivery)
+        elif self._reaches_maxfail(test.session, delivery.entry):
+            nextitem = None  # so that errors in tearing everything down are this test's to report
+        try:
+            if interrupt is None:
+                delivery = replace(delivery, teardown_error=internals.tear_down_to(test, nextitem))
+        except (KeyboardInterrupt, pytest.exit.Exception) as in_teardown:
+            interrupt = in_teardown
+        finally:
+            self._deliver(test, delivery, is_last=interrupt is not None)
+        if isinstance(interrupt, pytest.exit.Exception) and self._worker is not None:
+            interrupt.returncode = None  # xdist survives no other status from a test cut short
+        if interrupt is not None:
+            raise interrupt
+
+    def _reaches_maxfail(self, session: pytest.Session, entry: Entry) -> bool:
+        most = self._config.getoption("maxfail", 0) or 0
+        return 0 < most <= session.testsfailed + (verdict.judge(entry).outcome == "failed")
 
     def _deliver(self, test: pytest.Item, delivery: Delivery, *, is_last: bool = False) -> None:
         if self._worker is not None:
             self._worker.deliver(delivery, is_last=is_last)
             return
-        self._display.clear()
+        self._screen.make_way_for_result(test)
         delivery = join([delivery])
         self._collect(delivery)
         for report in as_reports(delivery):
@@ -201,7 +193,10 @@ class Run:
         test.ihook.pytest_runtest_logfinish(nodeid=test.nodeid, location=test.location)
 
     def _collect(self, delivery: Delivery) -> None:
-        self._entries.append(delivery.entry)
+        entry = delivery.entry
+        if delivery.teardown_error and entry.error is None:  # pytest reports it beside the result
+            entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
+        self._entries.append(entry)
 
     def _end_wedged_run(self, test: pytest.Item, delivery: Delivery) -> NoReturn:
         deliver = functools.partial(self._deliver, test, delivery, is_last=True)
@@ -213,11 +208,7 @@ class Run:
         trial, probing = live.current, self._probing
         if trial is None or fixturedef.scope == "function":
             value = yield
-            if (
-                probing
-                and fixturedef.argname == "tmp_path"
-                and fixturedef.func.__module__ == "_pytest.tmpdir"
-            ):
+            if probing and internals.is_tmp_path(fixturedef):
                 probing.trials.traces.folder = value
             return value
         with trial.suspended(at_most=max(FIRST_LIMIT, trial.allowed)):
@@ -304,15 +295,6 @@ class Run:
                 terminalreporter.write_line(line)
         if self._write_error:
             print(f"raceprobe: {self._write_error}", file=sys.stderr)
-
-
-def _one_of_each(probed: Probed, worker: Worker) -> Probed:
-    """--dist each runs every test in full on every worker."""
-    trials = probed.settings.trials
-    settings = replace(probed.settings, trials=trials and trials * worker.count)
-    return replace(
-        probed, settings=settings, share=worker.number % worker.count, shares=worker.count
-    )
 
 
 def _bare(finding: Finding) -> Finding:

@@ -28,12 +28,20 @@ class Probed:
     error: str | None = None  # what's wrong with its markers
     share: int = 0
     shares: int = 1
+    times_fixtures: bool = True  # or only the call counts against the timeout
 
 
 def find_probed(
-    items: Sequence[pytest.Item], run: RunSettings, *, has_repeat_alias: bool
+    session: pytest.Session, run: RunSettings, *, has_repeat_alias: bool
 ) -> list[Probed]:
+    items = session.items
     replayed = _replayed(items, run.replay) if run.replay else ()
+    # If a file couldn't be collected, that is the error to show.
+    if run.replay and not replayed and not session.testsfailed:
+        raise UsageError(
+            f"--race-replay: this token is for {run.replay.test}, "
+            "which isn't among the selected tests"
+        )
     found = []
     for key, item in enumerate(items):
         names = ("raceprobe", "repeat") if has_repeat_alias else ("raceprobe",)
@@ -41,7 +49,7 @@ def find_probed(
         if marker is not None or run.probes_everything or item in replayed:
             try:
                 replay = run.replay if item in replayed else None
-                found.append(Probed(item, key, _settings(item, run, _layer(marker), replay)))
+                found.append(_probed(item, key, run, _layer(marker), replay))
             except UsageError as error:
                 found.append(Probed(item, key, Settings(), str(error)))
     return found
@@ -58,17 +66,19 @@ def _layer(marker: pytest.Mark | None) -> Layer:
     return {"trials": values.read("repeat(n)", count, values.whole_number(1)), "jitter": "off"}
 
 
-def _settings(item: pytest.Item, run: RunSettings, marker: Layer, replay: Token | None) -> Settings:
+def _probed(
+    item: pytest.Item, key: int, run: RunSettings, marker: Layer, replay: Token | None
+) -> Probed:
     config = item.config
     exit_first = config.getoption("maxfail", 0) == 1 or config.getoption("usepdb", False)
     settings = run.for_test(marker, replay=replay, exit_first=exit_first)
-    if settings.timeout is None:
-        settings = replace(settings, timeout=internals.timeout_of(item))
-    if uses_ranks(item) and grid.rank_settings(item).reuse and settings.isolate:
-        raise UsageError(
-            "reuse=True keeps ranks between trials, and isolate=True keeps nothing: drop one"
-        )
-    return settings
+    times_fixtures = True
+    if settings.timeout is None and (timeout := internals.timeout_of(item)):
+        settings = replace(settings, timeout=timeout)
+        times_fixtures = not internals.timeout_is_of_call_only(item)
+    if uses_ranks(item):
+        grid.rank_settings(item)  # raises for a bad marker
+    return Probed(item, key, settings, times_fixtures=times_fixtures)
 
 
 def _replayed(items: Sequence[pytest.Item], token: Token) -> list[pytest.Item]:
@@ -77,21 +87,17 @@ def _replayed(items: Sequence[pytest.Item], token: Token) -> list[pytest.Item]:
         return os.path.basename(path), name
 
     # Another checkout may have another rootdir, and so other ids.
-    found = [item for item in items if item.nodeid == token.test] or [
+    return [item for item in items if item.nodeid == token.test] or [
         item for item in items if without_folders(item.nodeid) == without_folders(token.test)
     ]
-    if not found:
-        raise UsageError(
-            f"--race-replay: this token is for {token.test}, which isn't among the selected tests"
-        )
-    return found
 
 
 def lay_out_shares(
-    items: list[pytest.Item], probed: Sequence[Probed], workers: int
+    items: list[pytest.Item], probed: Sequence[Probed], workers: int, *, is_dealt: bool
 ) -> dict[pytest.Item, Probed]:
     """Adds an item for each further share of a test. xdist hands out neighbours together, so
-    they go in one lane per worker, each with a share of every test and a slice of the rest."""
+    they go in one lane per worker, each with a share of every test and a slice of the rest.
+    Where it deals the items out singly (`is_dealt`), a test's shares go side by side."""
     scheduled: dict[pytest.Item, Probed] = {}
     lanes: list[list[pytest.Item]] = [[] for _ in range(workers)]
     for one in probed:
@@ -109,20 +115,21 @@ def lay_out_shares(
         return scheduled
     spread = set(lanes[0])
     rest = [item for item in items if item not in spread]
-    # With fewer than two items a worker, xdist deals them out one at a time.
-    if sum(map(len, lanes)) + len(rest) < 2 * workers:
-        lanes[-1] += rest
-    else:
-        for number, lane in enumerate(lanes):
-            lane += rest[len(rest) * number // workers : len(rest) * (number + 1) // workers]
+    # With fewer than two items a worker, every mode deals them out.
+    if is_dealt or sum(map(len, lanes)) + len(rest) < 2 * workers:
+        items[:] = [item for item, one in scheduled.items() if one.shares > 1] + rest
+        return scheduled
+    for number, lane in enumerate(lanes):
+        lane += rest[len(rest) * number // workers : len(rest) * (number + 1) // workers]
     items[:] = [item for lane in lanes for item in lane]
     return scheduled
 
 
-def refuse_as_rank(config: pytest.Config) -> None:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE") or "1"
-    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or ranks != "1"
-    if not is_launched or not {"RANK", "LOCAL_RANK"} & set(os.environ):
+def refuse_as_rank(config: pytest.Config, probed: Sequence[Probed]) -> None:
+    size = os.environ.get("WORLD_SIZE") or "2"
+    # Some clusters set these in every job, even one of a single process.
+    is_alone = size == "1" and "TORCHELASTIC_RUN_ID" not in os.environ
+    if is_alone or not (os.environ.get("RANK") or os.environ.get("LOCAL_RANK")):
         return
     takes_value = {option.flag for option in (*PER_TEST, *PER_RUN) if option.metavar}
     ours: list[str] = []
@@ -130,7 +137,11 @@ def refuse_as_rank(config: pytest.Config) -> None:
     for word in map(str, config.invocation_params.args):
         is_ours = word.startswith("--race-") or (ours and ours[-1] in takes_value)
         (ours if is_ours else theirs).append(word)
-    launcher = ["torchrun", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    # The command knows nothing of markers.
+    trials = probed[0].settings.trials
+    if trials and not any(word.startswith(("--race-trials", "--race-replay")) for word in ours):
+        ours.append(f"--race-trials={trials}")
+    launcher = ["torchrun", f"--nproc-per-node={size}", "--master-addr=127.0.0.1"]
     launcher += ["--master-port={port}", "-m", "pytest"]
     command = shlex.join(["raceprobe", "run", *ours, "--", *launcher, *theirs])
     raise UsageError(

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
 from pytest_raceprobe.plugin.isolation import run_in_fork
 from pytest_raceprobe.plugin.recorder import Recorder
+from pytest_raceprobe.plugin.selection import Probed
 from pytest_raceprobe.trial.live import Trial
 
 _FAILED_FOLDERS_KEPT = 5
@@ -39,8 +40,9 @@ class Traces:
 
 
 class ItemTrials:
-    def __init__(self, item: pytest.Item, equipment: Equipment, *, isolate: bool) -> None:
-        self._item, self.equipment, self._isolate = item, equipment, isolate
+    def __init__(self, probed: Probed, equipment: Equipment) -> None:
+        item = self._item = probed.item
+        self._probed, self.equipment, self._isolate = probed, equipment, probed.settings.isolate
         self._hooks = item.ihook
         self._uses_ranks = uses_ranks(item)
         self._has_debugged = self._is_set_up = False
@@ -74,8 +76,12 @@ class ItemTrials:
             else:
                 set_up_fixtures()
 
-        recorder = self.recorder = Recorder(self._hooks, trial, self._may_debug)
+        recorder = self.recorder = Recorder(
+            self._hooks, trial, self._may_debug, times_fixtures=self._probed.times_fixtures
+        )
         twin = internals.clone(self._item, recorder, set_up)
+        if self._probed.settings.replay is not None:
+            internals.hide_xfail_marks(twin)
         traces = self.traces = Traces()
         trial.interruptible = False
         with warnings.catch_warnings(record=True) as traces.warned:
@@ -103,6 +109,8 @@ class ItemTrials:
 
         def in_child() -> tuple[Result, Traces]:
             result = self._run(trial)
+            if self.equipment.crew is not None:
+                self.equipment.crew.discard()  # ranks kept by `reuse` can't outlive this fork
             _save_coverage()
             for warned in self.traces.warned:
                 warned.source = None
@@ -141,7 +149,7 @@ class ItemTrials:
 
     def _remove_spent_folder(self) -> None:
         folder, self._spent_folder = self._spent_folder, None
-        if folder is not None:
+        if folder is not None and not _holds_working_directory(folder):
             try:
                 os.rmdir(folder)
             except OSError:
@@ -161,6 +169,14 @@ class ItemTrials:
             )
 
 
+def _holds_working_directory(folder: Path) -> bool:
+    """A test that changes into its folder and stays there must not leave the run with none."""
+    try:
+        return f"{os.getcwd()}{os.sep}".startswith(f"{folder}{os.sep}")
+    except OSError:
+        return False
+
+
 def _save_coverage() -> None:
     """The fork leaves by os._exit, which would lose what it measured."""
     coverage = sys.modules.get("coverage")
@@ -169,31 +185,3 @@ def _save_coverage() -> None:
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             measuring.stop()
             measuring.save()
-
-
-@contextlib.contextmanager
-def unbiased_hypothesis(item: pytest.Item) -> Iterator[None]:
-    """Each trial draws fresh examples, and no pause trips a deadline."""
-    function: Any = getattr(item, "function", None)
-    theirs = getattr(function, "_hypothesis_internal_use_settings", None)
-    if theirs is None:
-        yield
-        return
-    import hypothesis
-
-    checks = hypothesis.HealthCheck
-    function._hypothesis_internal_use_settings = hypothesis.settings(
-        theirs,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check={
-            *theirs.suppress_health_check,
-            checks.too_slow,
-            checks.differing_executors,
-        },
-    )
-    try:
-        yield
-    finally:
-        function._hypothesis_internal_use_settings = theirs

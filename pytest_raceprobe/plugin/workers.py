@@ -9,57 +9,111 @@ import json
 import os
 import queue
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.plugin.budget import Budget
 from pytest_raceprobe.plugin.delivery import Delivery, as_reports, join
+from pytest_raceprobe.plugin.selection import Probed, lay_out_shares
 from pytest_raceprobe.progress import Display, Progress
+from pytest_raceprobe.report import verdict
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.trial import shutdown
 
 _ADDRESS = "raceprobe:"
-_PROGRESS_SECONDS = 0.25
+_SPREADING_MODES = ("load", "worksteal", "loadgroup")
+# What the other modes keep together on one worker.
+_BATCHES: dict[str | None, Callable[[pytest.Item], Hashable]] = {
+    "loadfile": lambda item: item.path,
+    "loadscope": lambda item: item.parent,
+}
+_PROGRESS_SECONDS, _SNAPSHOT_SECONDS = 0.25, 1.0
 _LAST_WORDS_SECONDS = 3.0
 _FORWARD_AFTER_SECONDS = 0.4
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
 
 
 class Worker:
     def __init__(self, config: Any) -> None:
         self._config = config
         self.briefing: dict[str, Any] = config.workerinput.get("raceprobe", {})
-        self.count: int = config.workerinput["workercount"]
-        self.number = int("".join(filter(str.isdigit, config.workerinput["workerid"])) or 0)
-        self._progress_due = 0.0
+        self._count: int = config.workerinput["workercount"]
+        self._mode: str | None = self.briefing.get("dist")
+        self._progress_due = self._snapshot_due = 0.0
+        self._failed: set[int] = set()
+
+    def share_out(
+        self, items: list[pytest.Item], probed: Sequence[Probed]
+    ) -> dict[pytest.Item, Probed]:
+        """What each item is to run. Adds to `items` where the mode lets a test be spread."""
+        if self._mode == "each":
+            return {one.item: self._in_full(one) for one in probed}
+        if self._mode not in _SPREADING_MODES:
+            return {one.item: one for one in probed}
+        tests = len(items)
+        shares = lay_out_shares(items, probed, self._count, is_dealt=self._mode == "loadgroup")
+        self._send("tests", str(tests))
+        return shares
+
+    def _in_full(self, probed: Probed) -> Probed:
+        trials = probed.settings.trials
+        settings = replace(probed.settings, trials=trials and trials * self._count)
+        return replace(probed, settings=settings, share=self.briefing["seat"], shares=self._count)
+
+    def budget(self, seconds: float, items: Sequence[pytest.Item]) -> Budget:
+        workers = 1 if self._mode == "each" else self._count
+        return Budget(seconds, items, workers, _BATCHES.get(self._mode, id))
 
     def _send(self, kind: str, text: str) -> None:
         plugins = self._config.pluginmanager.get_plugins()
         interactor = next(one for one in plugins if type(one).__name__ == "WorkerInteractor")
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
 
-    def announce(self, blank: Delivery) -> None:
+    def announce(self, blank: Delivery, so_far: Callable[[], Delivery]) -> None:
         """So that the controller knows what is lost if this worker dies."""
+        self._so_far, self._snapshot_due = so_far, now() + _SNAPSHOT_SECONDS
         self._send("start", blank.to_text())
 
     def progress(self, progress: Callable[[], Progress]) -> None:
         if now() >= self._progress_due:
             self._progress_due = now() + _PROGRESS_SECONDS
             self._send("progress", json.dumps(progress()))
+        if now() >= self._snapshot_due:
+            self._snapshot_due = now() + _SNAPSHOT_SECONDS
+            self._send("so far", self._so_far().to_text())
 
     def deliver(self, delivery: Delivery, *, is_last: bool = False) -> None:
         self._send("last" if is_last else "result", delivery.to_text())
 
+    def heed_maxfail(self, session: pytest.Session, delivery: Delivery) -> None:
+        """A worker's pytest sees no report of ours, so -x wouldn't stop it."""
+        entry, most = delivery.entry, self._config.getoption("maxfail", 0)
+        is_sure = entry.failures and entry.settings.get("max_rate") is None
+        if (is_sure or entry.error) and verdict.judge(entry).outcome == "failed":
+            self._failed.add(delivery.key)
+            if most and (failures := session.testsfailed + len(self._failed)) >= most:
+                session.shouldfail = f"stopping after {failures} failures"
+
 
 class Controller:
     def __init__(
-        self, dsession: Any, display: Display, collect: Callable[[Delivery], None]
+        self, config: pytest.Config, display: Display, collect: Callable[[Delivery], None]
     ) -> None:
+        dsession: Any = config.pluginmanager.getplugin("dsession")
+        self._mode = config.getoption("dist")
+        self._specs: list[Any] = []
+        self._tests: int | None = None
         self._dsession, self._display, self._collect = dsession, display, collect
         self._running: dict[Any, tuple[Delivery, int]] = {}
         self._progress: dict[Any, Progress] = {}
+        self._so_far: dict[Any, Delivery] = {}
         self._shares: dict[int, list[Delivery]] = {}
         self._nodes: dict[int, Any] = {}
         self._published: set[int] = set()
@@ -70,34 +124,51 @@ class Controller:
         self._collected = dsession.worker_collectionfinish
         dsession.worker_collectionfinish = self._on_collected
 
-    def _on_collected(self, node: Any, ids: list[str], **details: Any) -> None:
-        self._collected(node=node, ids=ids, **details)
-        self._dsession._session.testscollected -= sum(" (share " in nodeid for nodeid in ids)
+    def brief(self, node: Any, briefing: dict[str, Any]) -> None:
+        """A crashed worker's replacement has its spec, and so takes its seat."""
+        seats = [id(spec) for spec in self._specs]
+        if id(node.gateway.spec) not in seats:
+            self._specs.append(node.gateway.spec)
+            seats.append(id(node.gateway.spec))
+        seat = seats.index(id(node.gateway.spec))
+        node.workerinput["raceprobe"] = briefing | {"dist": self._mode, "seat": seat}
+
+    def _on_collected(self, **details: Any) -> None:
+        self._collected(**details)
+        if self._tests is not None:  # the items that are further shares aren't tests
+            self._dsession._session.testscollected = self._tests
 
     def _on_logstart(self, node: Any, nodeid: str, location: Any) -> None:
-        self._display.clear()
         if not nodeid.startswith(_ADDRESS):
+            self._display.clear()
             self._logstart(node=node, nodeid=nodeid, location=location)
             return
         kind, (text, pid) = nodeid.removeprefix(_ADDRESS), location
-        if kind == "start":
+        if kind == "tests":
+            self._tests = int(text)
+        elif kind == "start":
             shutdown.install()
             self._running[node] = (Delivery.from_text(text), pid)
+        elif kind == "so far":
+            self._so_far[node] = Delivery.from_text(text)
         elif kind == "progress":
             self._progress[node] = Progress(*json.loads(text))
-            self._display.update(self._running[node][0].entry.nodeid, self._total_progress)
+            test = self._running[node][0]
+            self._display.update(test.entry.nodeid, lambda: self._progress_of(test))
         else:
             self._leaving |= {node} if kind == "last" else set()
             self._receive(node, Delivery.from_text(text))
 
-    def _total_progress(self) -> Progress:
-        parts = list(self._progress.values())
-        requested = [part.requested for part in parts if part.requested is not None]
-        left = [part.seconds_left for part in parts if part.seconds_left is not None]
+    def _progress_of(self, test: Delivery) -> Progress:
+        running = [
+            part for node, part in self._progress.items() if self._running[node][0].key == test.key
+        ]
+        done = [share.entry for share in self._shares.get(test.key, ())]
+        left = [part.seconds_left for part in running if part.seconds_left is not None]
         return Progress(
-            sum(part.trials for part in parts),
-            sum(requested) if len(requested) == len(parts) else None,
-            sum(part.failures for part in parts),
+            sum(part.trials for part in running) + sum(entry.trials for entry in done),
+            test.whole,
+            sum(part.failures for part in running) + sum(entry.failures for entry in done),
             max(left, default=None),
         )
 
@@ -118,16 +189,19 @@ class Controller:
     def _receive(self, node: Any, delivery: Delivery) -> None:
         self._running.pop(node, None)
         self._progress.pop(node, None)
+        self._so_far.pop(node, None)
         # Some --dist modes run a crashed item again. It has been reported as lost by then.
         if delivery.key not in self._published:
             shares = self._shares.setdefault(delivery.key, [])
-            shares.append(delivery)
+            if all(share.share != delivery.share for share in shares):
+                shares.append(delivery)
             self._nodes[delivery.key] = node
             if len(shares) == delivery.shares:
                 self._publish(delivery.key)
 
     def _publish(self, key: int) -> None:
         self._published.add(key)
+        self._display.clear()
         delivery, node = join(self._shares.pop(key)), self._nodes.pop(key)
         self._collect(delivery)
         where = {"nodeid": delivery.entry.nodeid, "location": tuple(delivery.location)}
@@ -142,14 +216,16 @@ class Controller:
         if status == pytest.ExitCode.INTERRUPTED:
             self._await_last_words()
         for node, (blank, _) in list(self._running.items()):
-            self._receive(node, replace(blank, entry=replace(blank.entry, stopped_by="interrupt")))
+            last = self._so_far.get(node, blank)  # no signal of ours reaches a remote worker
+            self._receive(node, replace(last, entry=replace(last.entry, stopped_by="interrupt")))
         for key, shares in list(self._shares.items()):
             first = shares[0]
             received = sum(share.entry.requested or 0 for share in shares)
             absent = None if first.whole is None else first.whole - received
             entry = Entry(first.entry.nodeid, requested=absent)
             if was_cut_short:
-                entry = replace(entry, stopped_by="interrupt")
+                has_failed = any(share.entry.stopped_by == "failures" for share in shares)
+                entry = replace(entry, stopped_by="failures" if has_failed else "interrupt")
             else:
                 entry = replace(entry, missing=absent or 0, lost=True)
             shares.append(replace(first, entry=entry, share=first.shares, teardown_error=None))

@@ -16,6 +16,8 @@ from pytest_raceprobe.report.remarks import (
 from pytest_raceprobe.report.stats import rate
 from pytest_raceprobe.report.trend import histories, latest_run
 
+_MESSAGE_LIMIT = 400
+
 
 def entry_lines(entry: Entry, extra: Sequence[Remark] = ()) -> list[str]:
     """One test's block in the summary, with any `extra` remarks below its rates."""
@@ -25,8 +27,14 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = ()) -> list[str]:
     lines += labelled([*_rates(entry), *extra, *entry_remarks(entry)], indent=2, width=10)
     for finding in entry.findings:
         lines += ["", f"  {words.one_line(finding.summary)}, {words.finding_count(finding)}"]
-        lines += labelled(finding_remarks(entry, finding), indent=4, width=8)
+        lines += labelled([*_message(finding), *finding_remarks(entry, finding)], indent=4, width=8)
     return lines
+
+
+def _message(finding: Finding) -> list[Remark]:
+    """pytest prints no traceback for an xfailed test, so this may be all that shows of it."""
+    first = words.printable(finding.message).strip().partition("\n")[0]
+    return [("message", words.shorten(first, _MESSAGE_LIMIT))] if first else []
 
 
 def finding_details(finding: Finding) -> list[str]:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.pause import Token
 from pytest_raceprobe.plan import NATURAL, Plan
 from pytest_raceprobe.progress import Progress
@@ -78,7 +78,12 @@ class Campaign:
             pass
         except KeyboardInterrupt as interrupt:
             self.interrupt = interrupt
+        except Exception as error:
+            self._entry = replace(self._entry, error=describe(error))
         return self._finish()
+
+    def so_far(self) -> Entry:
+        return replace(self._tally.fill(self._entry), seconds=round(now() - self._began, 3))
 
     def _run_and_explain(self) -> None:
         settings, brief = self._settings, self._brief
@@ -127,6 +132,7 @@ class Campaign:
             began = now()
             self._count(self._run(self._plan(next(self._indexes))))
             self._trial_seconds += now() - began
+            self._brief.on_progress(self._progress)
         return "trials"
 
     def _plan(self, index: int) -> Plan:
@@ -154,7 +160,8 @@ class Campaign:
             self._atlas.note_runtime(outcome.seconds)
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
-        self._brief.on_progress(self._progress)
+        if not self._is_counting:
+            self._brief.on_progress(self._progress)
         is_over = (result.skipped, result.gave_up) != (None, None) and self._is_counting
         if is_over or result.error is not None or result.interrupt is not None:
             self._stop(outcome)

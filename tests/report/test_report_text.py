@@ -24,6 +24,7 @@ def test_a_failing_tests_block():
           provoked  41/240  212 of 340 sites tried
 
           FileNotFoundError in rank1 at test_ckpt.py:7, 42 trials (1 natural)
+            message [Errno 2] No such file or directory: 'weights.pt'
             cause   rank0 paused 40 ms before test_ckpt.py:5  torch.save(torch.ones(3), path)
             replay  fails 20/20 with that pause, 0/20 without
                     pytest 'test_ckpt.py::test_checkpoint[forkserver]' --race-replay=TOKEN

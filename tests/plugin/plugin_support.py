@@ -1,0 +1,43 @@
+"""Shared by the tests of the plugin."""
+
+import textwrap
+
+PRELUDE = """
+import collections, os, pathlib, threading, time, unittest
+import pytest
+from pytest_raceprobe import Pause, jitter
+
+_calls = collections.Counter()
+
+def call():
+    '''How often the running test has called this, from 1.'''
+    name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+    _calls[name] += 1
+    return _calls[name]
+
+def log(name, line=""):
+    with open(pathlib.Path(__file__).parent / name, "a") as file:
+        file.write(f"{line}\\n")
+
+def wait_for(name):
+    deadline = time.monotonic() + 60
+    while not (pathlib.Path(__file__).parent / name).exists():
+        assert time.monotonic() < deadline, f"{name} never came"
+        time.sleep(0.005)
+"""
+
+
+def module(source):
+    return PRELUDE + textwrap.dedent(source)
+
+
+def counts(entry):
+    return entry["outcome"], entry["failures"], entry["trials"]
+
+
+def by_name(probed, read=counts):
+    return {one["nodeid"].rpartition("::")[2]: read(one) for one in probed.report["tests"]}
+
+
+def logged(project, name):
+    return (project.path / name).read_text().splitlines()
