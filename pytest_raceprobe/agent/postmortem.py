@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import os
 import sys
@@ -34,7 +35,13 @@ _TEXT_LIMIT = 20_000
 _HIGH_FD = 700
 _POLL_SECONDS = 0.05
 
+# In the others, ranks may rightly pass different shapes, or none.
+SAME_SHAPE_OPS = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather")
+_MOST_SHAPES = 5000
+
 _dump_fd: int | None = None
+_group_rank = 0
+_shapes_noted: tuple[object, int] = (None, 0)  # in which log, and how many
 
 
 def dump_to(path: str, *, crashes: bool) -> None:
@@ -117,6 +124,8 @@ def record_error(error: BaseException, origin: str) -> None:
     if probe is None or not probe.is_current() or get_ident() in probe.outsiders:
         return
     when = now()
+    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+        error = error.__context__  # as torch.multiprocessing.spawn ends a worker that raised
     with probe.unobserved() as actor:
         frames = error_frames(error)
         if isinstance(error, SystemExit):
@@ -146,7 +155,8 @@ def _answer_dump_requests(probe: Probe) -> None:
         requested = probe.board.counters[DUMP_REQUESTS]
         if requested != answered:
             answered = requested
-            record_collectives(probe)
+            if not record_collectives(probe):
+                probe.log.write(("group", requested))  # destroyed, so there's nothing to wait for
         sleep(_POLL_SECONDS)
 
 
@@ -159,6 +169,15 @@ def _listen() -> None:
     if _listener_pid != os.getpid():
         _listener_pid = os.getpid()
         start_new_thread(_listener, ())
+        atexit.register(_record_last_collectives)
+
+
+def _record_last_collectives() -> None:
+    """A rank that has left can't be asked, and a peer may yet fail for want of it."""
+    probe = state.probe
+    if probe is not None and _listener_pid == os.getpid() and probe.is_current():
+        with probe.unobserved():
+            record_collectives(probe)
 
 
 def _listener() -> None:
@@ -171,9 +190,32 @@ def _listener() -> None:
 def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     probe = state.probe
     if probe is not None and not probe.supervises:
-        probe.log.write(("group",))
+        probe.log.write(("group", 0))
         _listen()
     return original(*args, **kwargs)
+
+
+def _around_default_group(original: Callable[[Any], None], group: Any) -> None:
+    global _group_rank
+    if group is None:
+        _record_last_collectives()
+    elif hasattr(group, "rank"):
+        _group_rank = group.rank()
+    original(group)
+
+
+def _around_tensor_check(original: Callable[..., None], tensor: Any, *args: Any) -> None:
+    """gloo aborts a rank that's sent more than it expects, and its Flight Recorder is lost."""
+    global _shapes_noted
+    original(tensor, *args)
+    probe, op = state.probe, sys._getframe(2).f_code.co_name
+    if probe is not None and not probe.supervises and op in SAME_SHAPE_OPS:
+        count = _shapes_noted[1] + 1 if _shapes_noted[0] is probe.log else 1
+        _shapes_noted = (probe.log, count)
+        if count <= _MOST_SHAPES and type(tensor).__module__.startswith("torch"):
+            sizes = [size for size in tensor.shape if type(size) is int]
+            is_last = count == _MOST_SHAPES
+            probe.log.write(("shape", _group_rank, op, str(tensor.dtype), sizes, is_last))
 
 
 def _around_thread_error(original: Callable[[Any], None], args: Any) -> None:
@@ -193,6 +235,7 @@ def _around_exit(original: Callable[[int], None], status: int) -> None:
         if probe.at_work:
             frames = stack_frames(sys._getframe())
             probe.log.write(("exit", probe.process, f"os._exit({status})", frames, now()))
+        _record_last_collectives()
         probe.finish()
     original(status)
 
@@ -204,14 +247,16 @@ def watch_threads(patches: Patches) -> None:
 
 
 def watch_groups(patches: Patches) -> None:
-    patches.when_imported(
-        torch_hooks.C10D,
-        lambda c10d: patches.wrap(c10d, "_new_process_group_helper", _around_new_group),
-    )
+    def patch(c10d: Any) -> None:
+        patches.wrap(c10d, "_new_process_group_helper", _around_new_group)
+        patches.wrap(c10d, "_update_default_pg", _around_default_group)
+        patches.wrap(c10d, "_check_single_tensor", _around_tensor_check)
+
+    patches.when_imported(torch_hooks.C10D, patch)
 
 
 def watch_child(probe: Probe, patches: Patches) -> None:
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
     if _listener_pid == probe.pid:
-        probe.log.write(("group",))
+        probe.log.write(("group", 0))

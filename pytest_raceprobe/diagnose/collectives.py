@@ -1,15 +1,16 @@
 """Lines up each rank's collectives, and names the first place where they disagree."""
 
+import contextlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pytest_raceprobe.agent.postmortem import SAME_SHAPE_OPS
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.report.model import Collective
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 3, 4
-# In the others, ranks may rightly pass different shapes, or none.
-_SAME_SHAPE_OPS = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather")
 
 
 class Disagreement(NamedTuple):
@@ -33,45 +34,93 @@ def _entries(dumps: Sequence[bytes]) -> Iterator[dict[str, Any]]:
 
 def _members(dumps: Sequence[bytes], group: str) -> set[int]:
     for dump in dumps:
-        try:
-            return set(json.loads(json.loads(dump)["pg_config"][group]["ranks"]))
-        except (ValueError, KeyError, TypeError):
-            continue
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if ranks := json.loads(json.loads(dump)["pg_config"][group]["ranks"]):
+                return set(ranks)
     return set()
+
+
+class _GroupId(NamedTuple):
+    name: str
+    backend: str
+    generation: int  # a process that destroys its group and makes another uses the name again
+
+
+def _issued(evidence: Evidence, pid: int, since_ns: int) -> Iterator[tuple[_GroupId, Collective]]:
+    rank, dumps = evidence.flight_records[pid]
+    generations: dict[tuple[str, str], list[object]] = {}
+    for entry in _entries(dumps):
+        if entry.get("is_p2p") or entry.get("time_created_ns", since_ns) < since_ns:
+            continue
+        backend, _, op = entry["profiling_name"].partition(":")
+        name, description = entry["process_group"]
+        instances = generations.setdefault((name, backend), [])
+        if entry.get("pg_id") not in instances:
+            instances.append(entry.get("pg_id"))
+        generation = instances.index(entry.get("pg_id"))
+        label = "default" if description == "default_pg" else name
+        label += "" if backend == "gloo" else f" ({backend})"
+        label += f" #{generation + 1}" if generation else ""
+        thread = evidence.threads.get((pid, int(entry.get("thread_id") or 0)), "")
+        # A child that the test started itself may have any name.
+        thread = thread.replace(evidence.processes[pid].name, f"rank{rank}", 1)
+        shapes = ", ".join(
+            f"{dtype.lower()}{size}"
+            for size, dtype in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
+        )
+        position, finished = entry["collective_seq_id"], bool(entry.get("retired"))
+        collective = Collective(rank, label, position, op, shapes, thread, finished)
+        yield _GroupId(name, backend, generation), collective
 
 
 def line_up(evidence: Evidence, since_ns: int) -> Lineup:
     """`since_ns` leaves out what a kept rank, or a forked one's parent, did before this trial."""
-    groups: dict[tuple[str, str], list[Collective]] = {}
-    members: dict[tuple[str, str], set[int]] = {}
-    for pid, (rank, dumps) in evidence.flight_records.items():
-        for entry in _entries(dumps):
-            if entry.get("is_p2p") or entry.get("time_created_ns", since_ns) < since_ns:
-                continue
-            backend, _, op = entry["profiling_name"].partition(":")
-            name, description = entry["process_group"]
-            label = "default" if description == "default_pg" else name
-            thread = evidence.threads.get((pid, int(entry.get("thread_id") or 0)), "")
-            shapes = ", ".join(
-                f"{dtype.lower()}{size}"
-                for size, dtype in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
-            )
-            label += "" if backend == "gloo" else f" ({backend})"
-            position = entry["collective_seq_id"]
-            finished = bool(entry.get("retired"))
-            collective = Collective(rank, label, position, op, shapes, thread, finished)
-            groups.setdefault((name, backend), []).append(collective)
-            if (name, backend) not in members:
-                everyone = {rank for rank, _ in evidence.flight_records.values()}
-                members[name, backend] = _members(dumps, name) or (
-                    everyone if name == "0" else set()
-                )
+    # A test may start one set of ranks after another, each with a default group of its own.
+    latest = {
+        evidence.flight_records[pid][0]: pid
+        for pid in sorted(evidence.flight_records, key=lambda pid: evidence.processes[pid].began)
+        if not _is_replaced(evidence, pid)
+    }
+    if (aborted := _shapes_before_abort(evidence)) is not None:
+        return aborted
+    groups: dict[_GroupId, list[Collective]] = {}
+    members: dict[_GroupId, set[int]] = {}
+    for pid in latest.values():
+        for group, collective in _issued(evidence, pid, since_ns):
+            groups.setdefault(group, []).append(collective)
+            if group not in members:
+                listed = _members(evidence.flight_records[pid][1], group.name)
+                # Of a rank that crashed or holds the GIL, nothing is known: it isn't absent.
+                members[group] = set(latest) if group.name == "0" else listed & set(latest)
     found = [compare(issued, members[group]) for group, issued in groups.items()]
     disagreements = [lineup.disagreement for lineup in found if lineup.disagreement]
     return Lineup(
         tuple(collective for lineup in found for collective in lineup.shown),
         min(disagreements, key=lambda one: one.key is None, default=None),
     )
+
+
+def _shapes_before_abort(evidence: Evidence) -> Lineup | None:
+    """Positions here count only the ops whose shapes must agree."""
+    shapes = {
+        pid: noted for pid, noted in evidence.shapes.items() if not _is_replaced(evidence, pid)
+    }
+    for crash in evidence.incidents:
+        if crash.name == "SIGABRT" and not crash.frames and crash.pid in shapes:
+            for position in range(len(shapes[crash.pid]), 0, -1)[:_SHOWN_AFTER]:
+                calls = sorted(one[position - 1] for one in shapes.values() if len(one) >= position)
+                row = [
+                    Collective(rank, "default", position, op, tensor) for rank, op, tensor in calls
+                ]
+                if len({one.op for one in row}) == 1 and (found := _crossing(row, row)):
+                    return Lineup(tuple(row), found)
+    return None
+
+
+def _is_replaced(evidence: Evidence, pid: int) -> bool:
+    """It had ended before the last process that made a group began."""
+    began = [evidence.processes[one].began for one in (*evidence.answered, pid)]
+    return evidence.ended.get(pid, math.inf) < max(began)
 
 
 def compare(issued: Sequence[Collective], members: set[int]) -> Lineup:
@@ -101,7 +150,7 @@ def _crossing(row: Sequence[Collective], issued: Sequence[Collective]) -> Disagr
     where = f"collective {one.position} of group {one.group}"
     for other in row[1:]:
         ops = " and ".join(sorted({one.op, other.op}))
-        shapes_differ = one.shapes != other.shapes and one.op in _SAME_SHAPE_OPS
+        shapes_differ = one.shapes != other.shapes and one.op in SAME_SHAPE_OPS
         if one.op == other.op and not shapes_differ and not _swapped_threads(one, other, issued):
             continue
         detail = f"{where}: {_describe(one)}, but {_describe(other)}"

@@ -76,6 +76,7 @@ class Evidence:
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # by pid and ident
     lives: dict[str, list[float]] = field(default_factory=dict)  # start, and end if it ended
+    ended: dict[int, float] = field(default_factory=dict)  # by pid, since names come round again
     children: dict[int, tuple[str, bool]] = field(default_factory=dict)  # name, and is it Python
     functions: dict[tuple[str, str], Function] = field(default_factory=dict)
     visits: list[Visit] = field(default_factory=list)
@@ -83,6 +84,7 @@ class Evidence:
     dwells: list[Dwell] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     flight_records: dict[int, tuple[int, list[bytes]]] = field(default_factory=dict)  # by pid
+    shapes: dict[int, list[tuple[int, str, str]]] = field(default_factory=dict)  # rank, op, tensor
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
     on_cuda: set[str] = field(default_factory=set)
@@ -126,6 +128,8 @@ class Evidence:
                 self.lives[actor] = self.lives.get(actor, [time])[:1]
             case "end", [actor, time]:
                 self.lives[actor] = [self.lives.get(actor, [time])[0], time]
+                if pid in self.processes and self.processes[pid].name == actor:
+                    self.ended[pid] = time
             case "woke", [actor, began, waited]:
                 for index in reversed(range(len(self.pauses))):
                     if self.pauses[index].time == began:
@@ -139,8 +143,13 @@ class Evidence:
                 self.incidents.append(Incident("exit", actor, how, "", frames, "", time, pid))
             case "child", [name, child, is_python]:
                 self.children[child] = (name, is_python)
-            case "group", []:
-                self.answered.setdefault(pid, 0)
+            case "group", [request]:
+                self.answered[pid] = max(request, self.answered.get(pid, 0))
+            case "shape", [rank, op, dtype, sizes, is_last]:
+                tensor = f"{dtype.removeprefix('torch.')}{sizes}"
+                self.shapes.setdefault(pid, []).append((rank, op, tensor))
+                if is_last:
+                    del self.shapes[pid]  # no telling what it issued after these
             case "collectives", [rank, dumps, request]:
                 self.flight_records[pid] = (rank, dumps)
                 self.answered[pid] = request

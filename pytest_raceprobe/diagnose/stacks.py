@@ -75,11 +75,22 @@ def test_frames(frames: Frames) -> Frames:
     """Without our own frames, what a forked child inherited, or pytest's way down to the test."""
     start = 0
     for index, (file, _, function) in enumerate(frames):
-        if function in ("call_as_test", "_bootstrap_inner") or file.endswith("pluggy/_callers.py"):
+        if function in ("call_as_test", "_bootstrap_inner") or "/pluggy/" in file:
             start = index + 1
         elif any(launcher in file for launcher in _LAUNCHERS) and index + 1 < len(frames):
             start = index + 1 if frames[index + 1][2] in ("wrapper", "_bootstrap") else start
     return [frame for frame in frames[start:] if not source.is_harness(frame[0])]
+
+
+def format_frames(frames: Frames) -> list[str]:
+    return [
+        f'  File "{file}", line {line}, in {function}\n    {source.line_text(file, line)}'
+        for file, line, function in test_frames(frames)
+    ]
+
+
+def _in_counting_order(name: str) -> list[str | int]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 class Locator:
@@ -120,6 +131,10 @@ class Locator:
             if frames or stack.native:
                 alike.setdefault(frames, []).append(stack)
         return tuple(
-            Stack(tuple(dict.fromkeys(stack.actor for stack in same)), frames, same[0].native)
+            Stack(
+                tuple(sorted({stack.actor for stack in same}, key=_in_counting_order)),
+                frames,
+                next((stack.native for stack in same if stack.native), ()),
+            )
             for frames, same in alike.items()
         )

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.collectives import line_up
@@ -40,7 +40,8 @@ class Failure:
 class Hang:
     limit: float
     stacks: Sequence[ThreadStack]
-    notes: Sequence[str] = field(default=())
+    notes: Sequence[str] = ()
+    incidents: Sequence[Incident] = ()  # up to then: later ones come of our ending its processes
 
 
 def is_echo(text: str) -> bool:
@@ -148,8 +149,11 @@ class Diagnostician:
         began: tuple[float, int],
     ) -> Finding:
         """`peers` are stacks taken after a failure; `began` is by the monotonic and wall clocks."""
-        rank_pids = evidence.processes if hang else failure.rank_pids if failure else ()
-        suspects = self.suspects(evidence, rank_pids)
+        if hang is not None:
+            suspects = [one for one in hang.incidents if self.identify(one) not in self._harmless]
+            suspects.sort(key=lambda incident: incident.time)
+        else:
+            suspects = self.suspects(evidence, failure.rank_pids if failure else ())
         if failure is not None and hang is None:
             crashed = {one.pid for one in suspects if one.origin in ("crash", "exit")}
             suspects += [death for death in failure.deaths if death.pid not in crashed]
@@ -163,15 +167,16 @@ class Diagnostician:
         if cause is not None:
             notes += self._echoes(cause, suspects, evidence)
         lineup = line_up(evidence, began[1])
+        was_missed = hang is not None or finding.kind == "hang" or _any_echo(suspects)
         if (found := lineup.disagreement) and found.key:
             notes[:0] = [found.detail, f"it showed as: {finding.summary}"]
             finding = replace(finding, id=_digest(found.key), summary=found.summary)
-        elif found and finding.kind == "hang":
+        elif found and was_missed:
             notes.insert(0, found.detail)
         if evidence.contexts:
             owner, method = evidence.contexts[0]
             notes.insert(0, context_advice(owner, method))
-        has_story = finding.kind == "hang" or hang is not None or (found and found.key)
+        has_story = was_missed or (found and found.key)
         return replace(
             finding,
             expected=failure.expected if failure else False,
@@ -218,7 +223,8 @@ class Diagnostician:
         places: dict[str, list[str]] = {}
         for actor, frame in self._stuck(hang.stacks):
             places.setdefault(f"{self.locator.short(frame[0])}:{frame[1]}", []).append(actor)
-        shown = [pair for pair in places.items() if pair[1] != ["main"]] or list(places.items())
+        others = {place: [one for one in at if one != "main"] for place, at in places.items()}
+        shown = [pair for pair in others.items() if pair[1]] or list(places.items())
         where = "; ".join(f"{_some(actors)} at {place}" for place, actors in shown[:3])
         return Finding(
             id=self.identify_hang(hang.stacks),
@@ -259,6 +265,10 @@ class Diagnostician:
         return tuple(spans)
 
 
+def _any_echo(incidents: Sequence[Incident]) -> bool:
+    return any(is_echo(f"{one.name} {one.message}") for one in incidents)
+
+
 def _first_cause(
     suspects: Sequence[Incident], failure: Failure | None, *, hung: bool
 ) -> Incident | None:
@@ -277,10 +287,13 @@ def _first_cause(
         # An exit with status 0 that nobody noticed is just how that process ends.
         exits = [one for one in exits if one.pid in rank_pids or one.name not in _CLEAN_EXITS]
         exits = [one for one in exits if one.name not in _CLEAN_EXITS[1:]]
+    # One that leaves with a failing status explains what follows, as an exception would.
+    clear = [one for one in errors if not echoes(one) and not is_group_timeout(one.message)]
+    clear += [one for one in exits if one.name not in _CLEAN_EXITS and one.time]
     ranked = [
         # C++ aborts when a peer has gone, so an abort may be an echo too.
         *(one for one in crashes if one.name != "SIGABRT"),
-        *(one for one in errors if not echoes(one) and not is_group_timeout(one.message)),
+        *sorted(clear, key=lambda one: one.time),
         *exits,
         *crashes,
         *sorted(errors, key=echoes),

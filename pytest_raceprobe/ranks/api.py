@@ -1,18 +1,21 @@
 """The `ranks` fixture."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from pytest_raceprobe import values
+from pytest_raceprobe.diagnose.stacks import format_frames
 from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks.crew import Crew
-from pytest_raceprobe.ranks.failure import format_frames, outputs, rank_failure
-from pytest_raceprobe.ranks.results import RankResult
+from pytest_raceprobe.ranks.failure import outputs, rank_failure
+from pytest_raceprobe.ranks.results import RankFailure, RankResult
 from pytest_raceprobe.ranks.shipping import Unsendable
 from pytest_raceprobe.ranks.team import Team
 from pytest_raceprobe.ranks.worker import Job
@@ -60,11 +63,13 @@ class Ranks:
             )
         if isinstance(args, str | bytes) or not isinstance(args, Iterable):
             raise UsageError(f"ranks.spawn takes a tuple as args: write args=({args!r},)")
+        if not isinstance(kwargs, Mapping | None):
+            raise UsageError(f"ranks.spawn takes a dict as kwargs, not {kwargs!r}")
         job = Job(fn, tuple(args), dict(kwargs or {}))
         try:
             team = self._crew.launch(self._trial, job, self._size(world_size), _as_text(env))
         except Unsendable as error:
-            raise UsageError(error.explain(job, self.start_method)) from None
+            raise UsageError(error.explain(job, can_fork=not self._crew.settings.reuse)) from None
         except RuntimeError as error:
             for context in self._trial.evidence().contexts[:1]:
                 error.add_note(context_advice(*context))
@@ -81,7 +86,11 @@ class Ranks:
     ) -> list[RankResult]:
         """Run source text, or the file at a Path, in a new interpreter per rank, to a full exit."""
         __tracebackhide__ = True
-        team = self._crew.launch_script(self._trial, source, self._size(world_size), _as_text(env))
+        size = self._size(world_size)
+        try:
+            team = self._crew.launch_script(self._trial, source, size, _as_text(env))
+        except Unsendable as error:
+            raise UsageError(f"the initializer can't be pickled for a script: {error}") from None
         return self._finish(team, check)
 
     def _size(self, world_size: int | None) -> int:
@@ -91,15 +100,22 @@ class Ranks:
 
     def _finish(self, team: Team, check: bool) -> list[RankResult]:
         __tracebackhide__ = True
+        trial = self._trial
+        trial.waits_for_ranks = threading.current_thread() is threading.main_thread()
         try:
-            first = team.supervise(self._trial, check=check)
+            first = team.supervise(trial, check=check)
             results = [member.take_result() for member in team.members]
+            if not team.is_kept:
+                team.close()
         except BaseException as error:
-            self._show_where_ranks_were(team, error)
-            team.close()
+            with contextlib.closing(team):
+                self._show_where_ranks_were(team, error)
             raise
-        if not team.is_kept:
-            team.close()
+        finally:
+            trial.waits_for_ranks = False
+        if trial.hang is not None:
+            _echo(results)
+            raise RankFailure("the trial ran out of time, so its ranks were ended", 0, results)
         for member in team.members:
             for text in member.report.thread_errors if member.report else ():
                 self._crew.host.warn(text)
@@ -117,11 +133,13 @@ class Ranks:
         for stack in self._trial.snapshot() if self._trial.hang is None else ():
             if stack.pid and (lines := format_frames(stack.frames)):
                 error.add_note("\n".join([f"{stack.actor} was at:", *lines]))
-        for section in outputs([member.take_result() for member in team.members]):
+        for section in outputs([member.take_output() for member in team.members]):
             print(section)
 
 
 def _as_text(env: Mapping[str, object] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise UsageError(f"env takes a dict of variables, such as {{'DEBUG': '1'}}, not {env!r}")
     return {name: str(value) for name, value in (env or {}).items()}
 
 

@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from pytest_raceprobe.agent import source, torch_hooks
+from pytest_raceprobe.agent import environ, source
 from pytest_raceprobe.agent.board import SPAWNED
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.ranks import gpus, group, server, shipping, worker
+from pytest_raceprobe.ranks import gpus, group, preload, server, shipping, worker
 from pytest_raceprobe.ranks.member import Member
 from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
 from pytest_raceprobe.ranks.settings import RankSettings
@@ -25,6 +25,7 @@ from pytest_raceprobe.trial.live import Trial
 
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _ON_LOOPBACK = {f"{prefix}_SOCKET_IFNAME": _INTERFACE for prefix in ("GLOO", "NCCL", "TP")}
+_SET_BY_US = (*preload.PER_RANK, "OMP_NUM_THREADS", environ.VARIABLE)
 _GROUP_TIMEOUT_MARGIN = 10.0
 _SCRIPT_BOOT = "__import__('pytest_raceprobe.ranks.worker').ranks.worker.run_script({fd}, {path!r})"
 
@@ -44,6 +45,7 @@ class Crew:
         self.settings, self.host = settings, host
         self.gpus = 0
         self._kept: tuple[object, Team] | None = None
+        self._kept_environment: dict[str, str] = {}  # ours, as the kept ranks last heard of it
 
     def choose_backend(self, gpus_asked: int) -> None:
         """Settles "auto", and how many GPUs to lease."""
@@ -133,24 +135,35 @@ class Crew:
         if self._kept is None or self._kept[0] != key or not _is_intact(self._kept[1]):
             self.discard()
             self._kept = (key, self._start(trial, None, world_size, env))
+            self._kept_environment = dict(os.environ)
         team = self._kept[1]
+        surroundings = (os.getcwd(), self._environment_changes(env))
         trial.board.counters[SPAWNED] = 1
         team.await_group()
         for member, data in zip(team.members, packed, strict=True):
             if not member.raised:
                 member.report = None
-                member.send(pickle.dumps((trial.probe.address(member.name, "rank"), data)))
+                address = trial.probe.address(member.name, "rank")
+                member.send(pickle.dumps((address, *surroundings, data)))
         return team
+
+    def _environment_changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
+        """A fixture may set a variable anew in each trial, as to its own tmp_path."""
+        before, current = self._kept_environment, dict(os.environ)
+        self._kept_environment = current
+        changed = {name for name, _ in before.items() ^ current.items()}
+        return {name: current.get(name) for name in changed - {*env, *_SET_BY_US}}
 
     def _start(
         self, trial: Trial, job: worker.Job | None, world_size: int, env: Mapping[str, str]
     ) -> Team:
         __tracebackhide__ = True
         method = self.settings.start_method
-        if method == "fork" and self.gpus and torch_hooks.cuda_in_use():
+        if method == "fork" and self.gpus and group.fork_breaks_cuda():
             raise UsageError(
-                "CUDA was initialised in pytest's process, and can't be used after a fork: use "
-                'start_method="forkserver" or "spawn", or keep CUDA calls inside the ranks'
+                "CUDA was initialised in pytest's process (torch.cuda.is_available() is enough), "
+                'and can\'t be used after a fork: use start_method="forkserver" or "spawn", or '
+                "keep CUDA calls inside the ranks"
             )
         team, setup_of = self._new_team(trial, world_size, env, is_kept=job is None)
         parcel = shipping.Parcel((self.settings.initializer, job))

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.diagnose.collectives import line_up
-from pytest_raceprobe.diagnose.evidence import Frames, Incident
-from pytest_raceprobe.diagnose.stacks import signal_name, test_frames
+from pytest_raceprobe.diagnose.evidence import Incident
+from pytest_raceprobe.diagnose.stacks import format_frames, signal_name
 from pytest_raceprobe.diagnose.symptom import context_advice, is_echo, is_group_timeout
 from pytest_raceprobe.ranks.member import Member
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
+from pytest_raceprobe.ranks.worker import Raised
 from pytest_raceprobe.trial.live import Trial
 
 _OUTPUT_SHOWN = 3000
@@ -25,6 +25,11 @@ def rank_failure(
     }
     endings = deaths | {
         one.pid: one for one in evidence.incidents if one.origin in ("crash", "exit")
+    }
+    endings |= {
+        one.pid: one
+        for one in evidence.incidents
+        if one.origin == "process" and one.pid in deaths and endings[one.pid].origin == "status"
     }
     sections = [_headline(first, endings.get(first.pid))]
     message = f"{first.raised.name} {first.raised.message}" if first.raised else ""
@@ -61,23 +66,22 @@ def death(member: Member) -> Incident:
 
 def _headline(first: Member, ending: Incident | None) -> str:
     if first.raised is not None:
-        summary = first.raised.message.partition("\n")[0]
-        return f"{first.name} raised {first.raised.name}: {summary}\n\n{first.raised.text.rstrip()}"
+        return _exception(first.name, first.raised)
     assert ending is not None
     late = ", after its function had returned" if first.report else ""
     return _ending(first.name, ending, late)
 
 
+def _exception(name: str, error: Raised | Incident) -> str:
+    summary = error.message.partition("\n")[0]
+    return f"{name} raised {error.name}: {summary}\n\n{error.text.rstrip()}"
+
+
 def _ending(name: str, ending: Incident, when: str = "") -> str:
+    if ending.origin == "process":  # a script's
+        return _exception(name, ending)
     verb = {"crash": "died of", "exit": "left through", "status": "ended with"}[ending.origin]
     return "\n".join([f"{name} {verb} {ending.name}{when}", *format_frames(ending.frames)])
-
-
-def format_frames(frames: Frames) -> list[str]:
-    return [
-        f'  File "{file}", line {line}, in {function}\n    {source.line_text(file, line)}'
-        for file, line, function in test_frames(frames)
-    ]
 
 
 def outputs(results: Sequence[RankResult]) -> list[str]:

@@ -71,6 +71,10 @@ def _lease_dir() -> str:
     return folder
 
 
+def _file_name(gpu: Gpu) -> str:
+    return gpu.uuid.replace("/", "_")
+
+
 def _try_lease(gpus: Sequence[Gpu], count: int, locks: contextlib.ExitStack) -> list[Gpu]:
     import filelock
 
@@ -80,7 +84,7 @@ def _try_lease(gpus: Sequence[Gpu], count: int, locks: contextlib.ExitStack) -> 
         attempt.enter_context(filelock.FileLock(f"{_lease_dir()}/turn.lock", mode=0o666))
         held = attempt.enter_context(contextlib.ExitStack())
         for gpu in gpus:
-            path = f"{_lease_dir()}/{gpu.uuid.replace('/', '_')}.lock"
+            path = f"{_lease_dir()}/{_file_name(gpu)}.lock"
             with contextlib.suppress(filelock.Timeout):
                 held.enter_context(filelock.FileLock(path, timeout=0, mode=0o666))
                 taken.append(gpu)
@@ -109,6 +113,8 @@ def lease(count: int) -> Iterator[list[Gpu]]:
             ) from None
         # By UUID, since CUDA and nvidia-smi may number the devices differently.
         ours = {_VISIBLE: ",".join(gpu.uuid for gpu in leased), GPU_COUNT_VARIABLE: str(count)}
+        # A run started under this lease shares it out, where it would else wait for it for ever.
+        ours[_LEASE_DIR_VARIABLE] = f"{_lease_dir()}/within-{_file_name(leased[0])}"
         with environment(ours):
             yield leased
 

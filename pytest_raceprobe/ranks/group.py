@@ -1,9 +1,12 @@
 """A rank's device and process group. Only these functions import torch."""
 
+import contextlib
 import os
 import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
+
+from pytest_raceprobe.agent import state
 
 GPU_COUNT_VARIABLE = "RACEPROBE_GPUS"
 
@@ -43,6 +46,20 @@ def reseed() -> None:
         sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+
+
+def fork_breaks_cuda() -> bool:
+    """Even counting devices can start the driver, which torch lets on only in a forked child."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or cuda.is_initialized():
+        return cuda is not None
+    if not cuda._is_compiled():
+        return False
+    with state.probe.unobserved() if state.probe else contextlib.nullcontext():
+        pid = os.fork()
+        if pid == 0:
+            os._exit(int(cuda._is_in_bad_fork()))
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def set_device() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.agent.follow import IDENTITY
+from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks import server, worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
@@ -30,6 +31,7 @@ class Member:
         self.report: worker.Report | None = None
         self.exitcode: int | None = None
         self.was_ended = False  # by us
+        self._is_dismissed = False
         self._process: Any = None
         self._value = b""
         self._began = self._ended = now()
@@ -124,6 +126,12 @@ class Member:
             if self.channel is not None:
                 self.channel.send_bytes(message)
 
+    def dismiss(self) -> None:
+        """Let it leave, if it has raised."""
+        if self.raised and not self._is_dismissed:
+            self._is_dismissed = True
+            self.send(worker.GO)
+
     @property
     def raised(self) -> worker.Raised | None:
         return self.report and self.report.raised
@@ -143,6 +151,18 @@ class Member:
                 with contextlib.suppress(OSError):
                     send(self.pid, signal.SIGKILL)
 
+    def take_output(self) -> RankResult:
+        return RankResult(self.rank, stdout=self.stdout.take(), stderr=self.stderr.take())
+
+    def _unpack(self, packed: bytes) -> Any:
+        __tracebackhide__ = True
+        try:
+            return pickle.loads(packed) if packed else None
+        except Exception as error:
+            raise UsageError(
+                f"what {self.name} returned can't be unpickled here ({error!r}). Return plain data"
+            ) from None
+
     def take_result(self) -> RankResult:
         report, packed = self.report, self._value
         self._value = b""
@@ -153,7 +173,7 @@ class Member:
                 exception = pickle.loads(raised.pickled or b"")
         return RankResult(
             self.rank,
-            pickle.loads(packed) if packed else None,
+            self._unpack(packed),
             exception,
             0 if self.exitcode is None and report else self.exitcode,
             self.stdout.take(),

@@ -1,14 +1,17 @@
 """Gets functions, arguments and the test's own modules to a rank that wasn't forked."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import io
 import marshal
+import multiprocessing
+import os
 import pickle
 import sys
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, cast
 
 import cloudpickle
@@ -26,6 +29,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is CodeType:  # cloudpickle may drop the file name, which sites and stacks need
+            return marshal.loads, (marshal.dumps(obj),)
         reducer = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
         if reducer is None or kind.__module__ in ("builtins", "functools"):
             return super().reducer_override(obj)
@@ -37,17 +42,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Unsendable(Exception):
-    def explain(self, job: Any, start_method: str) -> str:
+    def explain(self, job: Any, *, can_fork: bool) -> str:
         named = {f"args[{index}]": value for index, value in enumerate(job.args)} | dict(job.kwargs)
-        culprits = (
-            f"{name} (a {type(value).__name__})" for name, value in named.items() if _fails(value)
-        )
+        culprits = (_describe(name, value) for name, value in named.items() if _fails(value))
         culprit = next(culprits, "the function or the initializer, or something that it refers to,")
         return (
             f"{culprit} can't be pickled, so it can't be sent to the ranks: {self}. Make it "
             "inside the rank, or use ranks.context for locks and queues"
-            + ("" if start_method == "fork" else ', or start_method="fork"')
+            + (', or start_method="fork"' if can_fork else ", and drop reuse")
         )
+
+
+def _describe(name: str, value: object) -> str:
+    """Down to the attribute, where the value is a test method's instance or the like."""
+    for holder in value.args if isinstance(value, functools.partial) else (value,):
+        for attribute, part in getattr(holder, "__dict__", {}).items():
+            if _fails(part):
+                owner = type(holder).__name__ + ("" if holder is not value else f" in {name}")
+                return f"the attribute {attribute} (a {type(part).__name__}) of the {owner}"
+    return f"{name} (a {type(value).__name__})"
 
 
 def _fails(value: object) -> bool:
@@ -99,18 +112,30 @@ class ModuleFinder:
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
+        # Every Process inherits this, and a new interpreter unpickles it before its target.
+        multiprocessing.current_process()._config["raceprobe_modules"] = self  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _installed_finder, (self._modules,)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in self._modules:
             return importlib.util.spec_from_file_location(
                 name, self._modules[name].path, loader=cast(Any, self)
             )
-        if any(known.startswith(f"{name}.") for known in self._modules):
-            others = (finder for finder in sys.meta_path if not isinstance(finder, ModuleFinder))
-            found = (finder.find_spec(name, path, target) for finder in others)
-            made_up = importlib.machinery.ModuleSpec(name, None, is_package=True)
-            return next(filter(None, found), made_up)
-        return None
+        member = next((known for known in self._modules if known.startswith(f"{name}.")), None)
+        if member is None:
+            return None
+        folder = self._modules[member].path
+        for _ in range(member.count(".") - name.count(".") + self.is_package(member)):
+            folder = os.path.dirname(folder)
+        if os.path.isfile(f"{folder}/__init__.py"):
+            return importlib.util.spec_from_file_location(name, f"{folder}/__init__.py")
+        others = (finder for finder in sys.meta_path if not isinstance(finder, ModuleFinder))
+        found = (finder.find_spec(name, path, target) for finder in others)
+        made_up = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        made_up.submodule_search_locations = [folder]
+        return next(filter(None, found), made_up)
 
     def is_package(self, name: str) -> bool:
         return self._modules[name].path.endswith("__init__.py")
@@ -120,3 +145,9 @@ class ModuleFinder:
 
     def exec_module(self, module: ModuleType) -> None:
         exec(marshal.loads(self._modules[module.__name__].code), module.__dict__)
+
+
+def _installed_finder(modules: Mapping[str, Compiled]) -> ModuleFinder:
+    finder = ModuleFinder(modules)
+    finder.install()
+    return finder

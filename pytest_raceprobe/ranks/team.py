@@ -83,7 +83,7 @@ class Team:
         if self._skippers() or (self._failed and (check or self._awaits_group)):
             return True
         for member in self._failed:
-            member.send(worker.GO)
+            member.dismiss()
         return all(self._is_done(member) for member in self.members)
 
     def _is_done(self, member: Member) -> bool:
@@ -112,7 +112,7 @@ class Team:
             if not member.raised:
                 member.kill()
         for member in self.members:
-            member.send(worker.GO)
+            member.dismiss()
         self.pump(self._all_gone, _GRACE_SECONDS / 2)
         for member in self.members:
             member.kill()

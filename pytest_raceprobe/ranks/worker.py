@@ -1,5 +1,6 @@
 """What runs inside a rank."""
 
+import atexit
 import contextlib
 import inspect
 import os
@@ -18,7 +19,13 @@ from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
 
 # A rank says HELLO once it has loaded the test, and READY once it has its group.
 HELLO, READY, GO, QUIT = b"hello", b"ready", b"go", b"quit"
-_VERDICTS = {"Skipped": "skip", "SkipTest": "skip", "XFailed": "xfail"}
+# pytest's outcomes say that they are builtins, to read well in a traceback.
+_VERDICTS = {
+    "builtins.Skipped": "skip",
+    "_pytest.outcomes.Skipped": "skip",
+    "unittest.case.SkipTest": "skip",
+    "_pytest.outcomes.XFailed": "xfail",
+}
 
 
 class Job(NamedTuple):
@@ -70,8 +77,8 @@ def run_rank(
         _serve(setup, channel)
     elif (failure := _work(setup, channel, lambda: job)) is not None:
         _leave(channel, failure)
-    # Saves 20 ms: a forked rank leaves by os._exit, which has no destructors for gloo to upset.
-    if setup.group and (setup.group.backend != "gloo" or setup.start_method == "spawn"):
+    # Not gloo's, to save 20 ms: a forked rank's os._exit runs no destructors for it to upset.
+    if setup.group and setup.group.backend != "gloo" and setup.start_method != "spawn":
         group.leave_group()
 
 
@@ -127,6 +134,8 @@ def _prepare(setup: Setup, channel: Connection, initializer: Callable[..., objec
     group.set_device()
     if setup.group is not None:
         group.join_group(setup.group, setup.rank, setup.world_size)
+        if setup.start_method == "spawn":
+            atexit.register(group.leave_group)  # after the test's own threads and exit handlers
         # A rank that finished and left while a peer was still connecting would fail that peer.
         channel.send_bytes(READY)
         channel.recv_bytes()
@@ -144,14 +153,20 @@ def _needs_argument(function: Callable[..., object]) -> bool:
 
 def _serve(setup: Setup, channel: Connection) -> None:
     while (message := channel.recv_bytes()) != QUIT:
-        address, packed = pickle.loads(message)
+        address, folder, changes, packed = pickle.loads(message)
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        os.chdir(folder)
         probe.join(address)
         if (failure := _work(setup, channel, lambda: pickle.loads(packed))) is not None:  # noqa: B023
             _leave(channel, failure)
 
 
 def _work(setup: Setup, channel: Connection, load: Callable[[], Job]) -> BaseException | None:
-    began = now()
+    began, pid = now(), os.getpid()
     try:
         function, args, kwargs = load()
         arguments = (setup.rank, *args)
@@ -163,8 +178,12 @@ def _work(setup: Setup, channel: Connection, load: Callable[[], Job]) -> BaseExc
             import asyncio
 
             value = asyncio.run(value)
+        if os.getpid() != pid:
+            raise SystemExit
         packed = _pack_value(value)
     except BaseException as error:
+        if os.getpid() != pid:
+            raise  # a child that the function forked has come back here, and isn't the rank
         is_return = isinstance(error, SystemExit) and not error.code
         if is_return:
             postmortem.record_error(error, "process")
@@ -187,9 +206,8 @@ def _pack_value(value: object) -> bytes:
 
 def _describe(error: BaseException) -> Raised:
     name = type(error).__name__
-    verdict = next(
-        (_VERDICTS[c.__name__] for c in type(error).__mro__ if c.__name__ in _VERDICTS), None
-    )
+    kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__)
+    verdict = next((_VERDICTS[kind] for kind in kinds if kind in _VERDICTS), None)
     if verdict is None:
         postmortem.record_error(error, "process")
     pickled = None

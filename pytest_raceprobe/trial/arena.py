@@ -96,7 +96,11 @@ class Arena:
         self._seen_pids = current
         kept = {process for process in left if process.pid in self._kept_ranks}
         left -= processes.with_descendants(kept) if left > kept else kept
+        if not left:
+            return set(), set()
         left = processes.wait_gone(left, self._grace if spare else 0)
+        # One that has just gone may have left a child behind, as a daemon's first fork does.
+        left |= processes.marked(self.root, set(psutil.pids()) - current, epoch)
         if not left:
             return set(), set()
         self._grace = 0.02  # they weren't just about to exit, so don't wait as long next time

@@ -32,17 +32,20 @@ _PROGRAM = """
 import os, sys
 if os.fork():
     os._exit(0)
-sys.path[:0] = sys.argv[4:]
+sys.path[:0] = sys.argv[5:]
 from pytest_raceprobe.trial.janitor import serve
-serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+serve(*map(int, sys.argv[1:4]), sys.argv[4])
 """
+# How execnet starts a worker, which takes over five seconds to notice that its controller died.
+_WORKER_BOOT = "exec(eval(sys.stdin.readline()))"
 
 
 class Janitor:
     def __init__(self, root: str) -> None:
         self._line, theirs = socket.socketpair()
         homes = [os.path.dirname(os.path.dirname(file)) for file in (PACKAGE_DIR, psutil.__file__)]
-        arguments = [str(theirs.fileno()), str(os.getpid()), root, *homes]
+        controller = os.getppid() if any(_WORKER_BOOT in word for word in sys.orig_argv) else 0
+        arguments = [*map(str, (theirs.fileno(), os.getpid(), controller)), root, *homes]
         with theirs:
             subprocess.run(
                 [sys.executable, "-I", "-S", "-c", _PROGRAM, *arguments],
@@ -60,7 +63,7 @@ class Janitor:
             self._line.recv(1)  # ends as its process does
 
 
-def serve(line: int, owner_pid: int, root: str) -> None:
+def serve(line: int, owner_pid: int, controller_pid: int, root: str) -> None:
     with contextlib.suppress(psutil.Error, OSError):
         owner, board = psutil.Process(owner_pid), Board(root)
         # Forked children hold the line open too, so its closing can't be relied on.
@@ -69,11 +72,25 @@ def serve(line: int, owner_pid: int, root: str) -> None:
                 if os.read(line, 1):
                     os._exit(0)
                 break
+            if controller_pid and owner.ppid() != controller_pid:
+                controller_pid = 0
+                owner.terminate()
             _check_alarm(owner, board)
     processes.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
     processes.sweep(root)
     shutil.rmtree(root, ignore_errors=True)
+
+
+def _describe(dump: str) -> str:
+    from pytest_raceprobe.diagnose import stacks  # here, since nearly no run gets this far
+
+    threads = [stacks.test_frames(thread.frames) for thread in stacks.parse_dump(dump)]
+    return "".join(
+        "\n".join(["A thread was at:", *stacks.format_frames(frames), ""])
+        for frames in threads
+        if frames
+    )
 
 
 def _check_alarm(owner: psutil.Process, board: Board) -> None:
@@ -88,7 +105,7 @@ def _check_alarm(owner: psutil.Process, board: Board) -> None:
         owner.send_signal(STACK_SIGNAL)
         time.sleep(0.3)
         with open(f"{board.root}/{OWN_DUMP}", errors="replace") as dump:
-            stacks = dump.read()
+            stacks = _describe(dump.read())
         try:
             print(
                 "\nraceprobe: a trial hangs in native code that holds the GIL, so this run can't "

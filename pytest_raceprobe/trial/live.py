@@ -41,6 +41,7 @@ class Trial:
         self.hang: Hang | None = None
         self.peers: list[ThreadStack] = []  # where the other ranks stood when one failed
         self.interruptible = True
+        self.waits_for_ranks = False
         self.phase_began = self.began
         self._stops = 0
         self._log = MemoryLog()
@@ -141,7 +142,7 @@ class Trial:
                     evidence.threads.get((pid, ident), f"{name}/thread"), frames, pid, ident
                 )
                 for ident, _, frames in parse_dump(text)
-                if not any(function == "_listener" for _, _, function in frames)
+                if not frames or (frames[0][0], frames[0][2]) != (postmortem.__file__, "_listener")
             ]
         return stacks
 
@@ -170,7 +171,7 @@ class Trial:
                 names = [function for _, _, function in frames]
                 if "_on_interrupt" in names:
                     del frames[names.index("_on_interrupt") :]
-                stacks.append(ThreadStack(name, frames, is_older=actor is None))
+                stacks.append(ThreadStack(name, frames, 0, ident, is_older=actor is None))
         return stacks
 
     def _ask(self, asked: set[psutil.Process], dumps: dict[int, str]) -> dict[int, str]:

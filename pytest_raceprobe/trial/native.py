@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 
+_PROGRAM = "py-spy"
 _MOST_PROCESSES = 4
 _MOST_FRAMES = 12
 _WAIT_SECONDS = 10
@@ -16,11 +17,17 @@ _WAIT_SECONDS = 10
 
 def add_native_frames(stacks: Sequence[ThreadStack]) -> list[ThreadStack]:
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    program = shutil.which("py-spy", path=folders)
+    program = shutil.which(_PROGRAM, path=folders)
     if program is None:
         return list(stacks)
-    pids = list(dict.fromkeys(stack.pid for stack in stacks if stack.pid))[:_MOST_PROCESSES]
-    native = {(pid, ident): frames for pid in pids for ident, frames in _dump(program, pid).items()}
+    # One process for each different stack, and this one only if the trial has no other.
+    samples = {tuple(stack.frames): stack.pid for stack in reversed(stacks) if stack.pid}
+    pids = sorted(set(samples.values()))[:_MOST_PROCESSES] or [0]
+    native = {
+        (pid, ident): frames
+        for pid in pids
+        for ident, frames in _dump(program, pid or os.getpid()).items()
+    }
     return [stack._replace(native=native.get((stack.pid, stack.ident), ())) for stack in stacks]
 
 

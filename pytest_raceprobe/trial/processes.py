@@ -13,6 +13,7 @@ from pytest_raceprobe.agent.environ import VARIABLE
 
 _CLOCK_SLACK_SECONDS = 2.0
 _DEATH_WAIT_SECONDS = 5.0
+_EXEC_SECONDS = 0.2
 _HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
 _sleep = time.sleep  # bound now, since tests mock it
 
@@ -54,16 +55,24 @@ def registered(root: str, names: Iterable[str]) -> set[psutil.Process]:
 def marked(root: str, pids: Iterable[int], epoch: int | None = None) -> set[psutil.Process]:
     """Those whose environment says that a trial started them, whoever their parent is by now."""
     found = set()
+    deadline = now() + _EXEC_SECONDS
     for pid in pids:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            address = process.environ().get(VARIABLE, "")
+            # It has none for a moment in the middle of an exec.
+            while not (environment := process.environ()) and _is_busy(process) and now() < deadline:
+                _sleep(0.001)
+            address = (environment or process.environ()).get(VARIABLE, "")
             is_ours = address.endswith(f"|{root}") and address.startswith(
                 f"{epoch}|" if epoch else ""
             )
             if is_ours and is_running(process) and not is_helper(process):
                 found.add(process)
     return found
+
+
+def _is_busy(process: psutil.Process) -> bool:
+    return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 def with_descendants(processes: Collection[psutil.Process]) -> set[psutil.Process]:

@@ -4,9 +4,11 @@ import _thread
 import contextlib
 import ctypes
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -24,7 +26,7 @@ _TICK_SECONDS = 0.1
 _ALARM_MARGIN = 2.0
 _DIAGNOSIS_SECONDS = 60.0
 _SECONDS_BETWEEN_INTERRUPTS = 1.0
-_MOST_INTERRUPTS = 6
+_INTERRUPTS_BEFORE_FORCE, _MOST_INTERRUPTS = 3, 6
 _TEARDOWN_SECONDS = 3.0
 _sleep = time.sleep  # bound now, since tests mock it
 
@@ -53,6 +55,7 @@ class Watchdog:
         self._signals = threading.current_thread() is threading.main_thread()
         self._interrupts = 0
         self._last_interrupt = 0.0
+        self._earlier_trace, self._has_traced = sys.gettrace(), False
 
     def start(self) -> None:
         if self._signals:
@@ -78,8 +81,12 @@ class Watchdog:
     def release(self, trial: Trial) -> None:
         """After this, `trial.hang` is final."""
         trial.interruptible = False
+        trial.phase_began = now()
         with self._verdict:
             self._trial = None
+        if self._has_traced:
+            self._has_traced = False
+            sys.settrace(self._earlier_trace)
 
     def _set_alarm(self, trial: Trial, seconds: float) -> None:
         if self._signals:
@@ -112,6 +119,7 @@ class Watchdog:
         return _TICK_SECONDS
 
     def _examine(self, trial: Trial, elapsed: float) -> Hang | None:
+        began = now()
         running = trial.arena.running(trial.epoch)
         stopped = [process.pid for process in running if is_stopped(process)]
         is_patient = elapsed < trial.longest and not stopped
@@ -119,6 +127,7 @@ class Watchdog:
         watched = {*running, psutil.Process()} if trial.hosts_test else running
         busy = (is_patient or is_learned) and is_working(watched)
         stacks: list[ThreadStack] = []
+        evidence = trial.evidence()
         # Walking the stack of a running thread can crash its process, so not without cause.
         if not (is_patient and busy) or any(self._known_hangs.values()):
             stacks = trial.snapshot()
@@ -130,10 +139,13 @@ class Watchdog:
             return None
         if identity not in self._known_hangs:
             stacks = add_native_frames(stacks)
+        if is_learned and not stopped and trial.phase_began > began:
+            trial.allowed = elapsed + self._limit.seconds  # it moved on as we looked
+            return None
         self._known_hangs[identity] = busy
-        names = trial.evidence().processes
+        names = evidence.processes
         notes = [f"{names[pid].name} was stopped (SIGSTOP)" for pid in stopped if pid in names]
-        return Hang(trial.allowed, stacks, notes)
+        return Hang(trial.allowed, stacks, notes, evidence.incidents)
 
     def _unstick(self, trial: Trial) -> None:
         if trial.phase_began > self._last_interrupt and self._interrupts:
@@ -147,14 +159,19 @@ class Watchdog:
             self._on_wedged(trial)
         self._interrupts += 1
         self._last_interrupt = now()
+        # The wait for ranks ends as they do, and an exception could cut its clean-up short.
+        gets_out = self._interrupts == 1 and trial.waits_for_ranks
         processes.kill(trial.arena.running(trial.epoch))
-        if self._signals:
+        if gets_out:
+            return
+        # Late on, in case the test has blocked the signal or taken it over.
+        if self._signals and self._interrupts != _MOST_INTERRUPTS - 1:
             with contextlib.suppress(OSError):
                 signal.pthread_kill(self._main, INTERRUPT_SIGNAL)
         elif trial.interruptible:
             raise_in_thread(self._main, self._interrupt)
 
-    def _on_interrupt(self, *_: Any) -> None:
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
         trial = self._trial
         if trial is None or not trial.interruptible:
@@ -167,4 +184,22 @@ class Watchdog:
         elif trial.phase_began > self._last_interrupt:
             return  # killing its children was enough
         if trial.hang is not None:
+            if self._interrupts >= _INTERRUPTS_BEFORE_FORCE:
+                self._raise_again_where_caught(trial, frame)
             raise self._interrupt("the trial ran out of time")
+
+    def _raise_again_where_caught(self, trial: Trial, frame: FrameType | None) -> None:
+        """For a retry loop with a bare `except`, which only an exception in its handler leaves."""
+
+        def raise_again(_: FrameType, event: str, argument: object) -> Any:
+            if event == "line" and trial.interruptible:
+                raise self._interrupt("the trial ran out of time")
+            return raise_again
+
+        while frame is not None and "/pluggy/" not in frame.f_code.co_filename:
+            if self._diagnostician.locator.is_own(frame.f_code.co_filename):
+                frame.f_trace = raise_again
+                self._has_traced = True
+                sys.settrace(lambda *_: None)
+                return
+            frame = frame.f_back

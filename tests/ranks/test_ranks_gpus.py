@@ -1,0 +1,214 @@
+"""Selection and leasing of GPUs, with real processes over a stand-in nvidia-smi."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.ranks import gpus
+
+UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
+INSTALLED = [gpus.Gpu(uuid, "Stand-in") for uuid in UUIDS]
+HOLDER = """
+import sys
+from pytest_raceprobe.ranks import gpus
+with gpus.lease(int(sys.argv[1])) as leased:
+    print(",".join(gpu.uuid for gpu in leased), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(autouse=True)
+def three_gpus(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\n" + "".join(f"echo '{uuid}, Stand-in'\n" for uuid in UUIDS))
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("RACEPROBE_LEASE_DIR", str(tmp_path / "leases"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def holder():
+    started = []
+
+    def start(count):
+        command = [sys.executable, "-c", HOLDER, str(count)]
+        pipe = subprocess.PIPE
+        started.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (None, [0, 1, 2]),
+        ("", []),
+        ("-1", []),
+        ("2, 0", [2, 0]),
+        ("1,7,0", [1]),
+        ("0,0", []),
+        ("GPU-bb,GPU-aa11", [2, 0]),
+        ("GPU-aa", []),
+        ("NoDevFiles", []),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(visible, expected):
+    assert gpus.select(INSTALLED, visible) == [INSTALLED[index] for index in expected]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(["0", "1", "5", "-1", "", "²", "GPU-", *UUIDS]) | st.text("0G, ")))
+def test_any_selection_is_of_distinct_installed_gpus(words):
+    chosen = gpus.select(INSTALLED, ",".join(words))
+    assert len(set(chosen) & set(INSTALLED)) == len(chosen)
+
+
+def test_a_lease_is_all_or_nothing_and_dies_with_its_holder(holder):
+    first = holder(2)
+    assert first.stdout.readline() == "GPU-aa11,GPU-aa22\n"
+    waiting = holder(2)
+    with gpus.lease(1) as leased:  # which the one that waits must not be sitting on
+        assert leased == INSTALLED[2:]
+        assert waiting.poll() is None
+        first.kill()
+        assert waiting.stdout.readline() == "GPU-aa11,GPU-aa22\n"
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ
+
+
+def test_a_run_under_a_lease_shares_it_out(holder):
+    with gpus.lease(2):
+        assert {holder(1).stdout.readline(), holder(1).stdout.readline()} == {
+            "GPU-aa11\n",
+            "GPU-aa22\n",
+        }
+
+
+def test_an_unusable_lease_folder_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("RACEPROBE_LEASE_DIR", str(tmp_path / "nvidia-smi" / "leases"))
+    with pytest.raises(UsageError, match="RACEPROBE_LEASE_DIR"), gpus.lease(1):
+        pass
+
+
+def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
+    source = """
+        import os, subprocess, sys
+        import pytest
+
+        def visible(rank=None):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+        @pytest.mark.ranks(3, gpus=2, start_method=["fork", "spawn", "forkserver"])
+        def test_ranks(ranks):
+            assert {result.value for result in ranks.spawn(visible)} == {"GPU-bb33,GPU-aa11"}
+
+        @pytest.mark.raceprobe(2, gpus=1)
+        def test_own_child():
+            assert subprocess.check_output("echo $CUDA_VISIBLE_DEVICES", shell=True) == b"GPU-bb33\\n"
+
+        def test_afterwards(ranks):
+            assert ranks.spawn(visible)[0].value == visible() == "2,0"
+            assert "torch" not in sys.modules
+
+        @pytest.mark.ranks(2, gpus=3)
+        def test_too_few(ranks): ...
+
+        @pytest.mark.raceprobe(gpus=3)
+        def test_too_few_probed(): ...
+    """
+    run = project.run(source, "-rs")
+    run.result.assert_outcomes(passed=5, skipped=2)
+    assert "needs 3 GPUs, and 2 can be seen (CUDA_VISIBLE_DEVICES='2,0')" in run.out
+    run = project.run(None, "--race-require-gpu", "-k", "too_few")
+    outcomes = run.result.parseoutcomes()
+    assert outcomes.get("failed", 0) + outcomes.get("errors", 0) == 2
+    assert "--race-require-gpu forbids a skip" in run.out
+
+
+def test_waiting_for_a_lease_is_not_trial_time(project, holder):
+    assert (busy := holder(3)).stdout.readline()
+    run = project.run(f"""
+        import os, threading
+        import pytest
+
+        threading.Timer(2, os.kill, ({busy.pid}, 9)).start()
+
+        @pytest.mark.raceprobe(3, gpus=1, timeout=0.5, duration="1s", jitter="off")
+        def test_it(): ...
+    """)
+    assert (run.entry["outcome"], run.entry["trials"]) == ("passed", 3)
+    assert max(map(int, run.entry["times"])) < 4 * 9  # 2 ** 9 ms
+
+
+def test_xdist_workers_never_share_a_gpu(project):
+    pytest.importorskip("xdist")
+    source = """
+        import os, time
+        import pytest
+
+        @pytest.mark.raceprobe(4, gpus=2, jitter="off")
+        @pytest.mark.parametrize("copy", range(3))
+        def test_it(copy):
+            mine = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+            [os.mkdir(uuid) for uuid in mine]
+            time.sleep(0.02)
+            [os.rmdir(uuid) for uuid in mine]
+    """
+    project.run(source, "-n2", plugins=["xdist"]).result.assert_outcomes(passed=3)
+
+
+@pytest.mark.torch
+def test_backends_devices_and_a_fork_after_cuda(project):
+    run = project.run("""
+        import pytest, torch, torch.distributed as dist
+        from pytest_raceprobe import device
+
+        @pytest.mark.ranks(3, gpus=2, start_method="fork")
+        def test_device(ranks):
+            devices = [str(result.value) for result in ranks.spawn(lambda rank: device())]
+            assert devices == ["cuda:0", "cuda:1", "cuda:0"]
+
+        def test_no_lease():
+            assert device() == torch.device("cpu")
+
+        @pytest.fixture
+        def has_nccl(monkeypatch):
+            monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+
+        @pytest.mark.ranks([3, 4], backend="auto", start_method="fork")
+        def test_auto(has_nccl, ranks):
+            assert ranks.backend == ("nccl" if ranks.world_size == 3 else "gloo")
+
+        @pytest.mark.ranks(4, backend=["nccl", "cpu:gloo,cuda:nccl"], start_method="fork")
+        def test_too_few(ranks): ...
+
+        @pytest.mark.ranks(2, backend="auto", gpus=4, start_method="fork")
+        def test_auto_asks_for_too_many(ranks): ...
+
+        @pytest.mark.ranks(2, backend="nccl", gpus=1, start_method="fork")
+        def test_shared_gpu(ranks): ...
+
+        @pytest.mark.ranks(1, gpus=1, start_method="fork")
+        def test_initialised(ranks, monkeypatch):
+            monkeypatch.setattr(torch.cuda, "_initialized", True)
+            ranks.spawn(print)
+
+        @pytest.mark.ranks(1, gpus=1, start_method="fork")
+        def test_only_counted(ranks, monkeypatch):
+            monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+            monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+            ranks.spawn(print)
+    """)
+    run.result.assert_outcomes(passed=4, skipped=3, errors=1, failed=2)
+    assert "NCCL needs a GPU for each rank" in run.out
+    run.result.stdout.fnmatch_lines(["CUDA was initialised in pytest's process*forkserver*"] * 2)
