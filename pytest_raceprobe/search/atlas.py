@@ -3,14 +3,17 @@
 import itertools
 import math
 import random
+import re
 import statistics
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from pytest_raceprobe.agent.actors import matches
 from pytest_raceprobe.agent.source import OWN
 from pytest_raceprobe.diagnose.evidence import Evidence, Function, Visit
-from pytest_raceprobe.plan import Place, Site
+from pytest_raceprobe.plan import Hold, Place, Site
 from pytest_raceprobe.search.appeal import appeal
 from pytest_raceprobe.search.schedule import Part
 
@@ -169,9 +172,30 @@ class Atlas:
     def trail(self, actor: str, place: Place) -> Sequence[Visit]:
         """The sites that `actor` passed, in order, in a survey in which it came to `place`."""
         for trails in self.trails:
-            if any(visit.site.place == place for visit in trails.get(actor, ())):
-                return trails[actor]
+            for name, trail in trails.items():
+                if matches(actor, name) and any(visit.site.place == place for visit in trail):
+                    return trail
         return ()
+
+    def locate(self, hold: Hold) -> tuple[Sequence[Visit], int | None]:
+        """A trail through a pause's site, and the step in it that comes nearest."""
+        trail = self.trail(hold.actor, hold.place)
+        same = [step for step, visit in enumerate(trail) if visit.site.place == hold.place]
+        wanted = hold.visit or 1
+        return trail, min(same, key=lambda at: abs(trail[at].site.visit - wanted), default=None)
+
+    def for_siblings(self, hold: Hold) -> Hold | None:
+        """The same pause for every rank, or every copy of a thread, if others run that function."""
+        pattern = re.sub(r"^rank\d+", "rank*", re.sub(r"#\d+$", "", hold.actor))
+        if not pattern.startswith("rank*"):
+            pattern += "*"
+        rivals = {
+            site.actor
+            for site in self.by_scope.get(scope(hold.place), ())
+            if site.place[:2] == hold.place[:2] and matches(pattern, site.actor)
+        }
+        is_new = "*" not in hold.actor and rivals - {hold.actor}
+        return replace(hold, actor=pattern) if is_new else None
 
 
 def scope(place: Place) -> tuple[str, str]:

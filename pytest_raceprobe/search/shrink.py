@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
+
+from pytest_raceprobe.plan import Plan
 
 T = TypeVar("T")
 
@@ -22,6 +25,10 @@ def ddmin(items: Sequence[T], fails: Callable[[tuple[T, ...]], bool]) -> tuple[T
         else:
             chunks *= 2
     return kept
+
+
+def fewest_holds(plan: Plan, fails: Callable[[Plan], bool]) -> Plan:
+    return replace(plan, holds=ddmin(plan.holds, lambda kept: fails(replace(plan, holds=kept))))
 
 
 def last_true(count: int, holds: Callable[[int], bool]) -> int:

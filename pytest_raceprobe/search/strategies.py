@@ -33,10 +33,12 @@ class Search:
         self._atlas, self._max_ms = atlas, max_pause_ms
         self._planned = 0
         self._starved: Counter[str] = Counter()
+        self._delayed: Counter[str] = Counter()
         # The opening: what finds the most for the least, in case the run is short.
         self._deck: list[Strategy] = [
             *(self._starve, self._single, self._lockstep, self._starve, self._single),
             *(self._survey, self._single, self._widen, self._single, self._lockstep_in_library),
+            *(self._starve, self._single, self._very_long),
         ]
         self._deck.reverse()
 
@@ -115,17 +117,21 @@ class Search:
         sites = {self._atlas.draw(rng): None for _ in range(rng.choice((1, 2, 4, 8)))}
         return Plan(holds=tuple(self._hold(site, self._long_ms(rng)) for site in sites))
 
+    def _victim(self, rng: random.Random, turns: Counter[str]) -> str:
+        """Each in turn, and last the main thread, which mostly starts the others and waits."""
+        victim = min(
+            self._atlas.by_actor, key=lambda name: turns[name] + rng.random() + (name == "main")
+        )
+        turns[victim] += 1
+        return victim
+
     def _starve(self, rng: random.Random) -> Plan:
         """One victim gives way at every turn, as in rr's chaos mode. Whatever it must do before
         another actor does something else, it does after."""
         atlas = self._atlas
         if not atlas.by_actor:
             return self._single(rng)
-        victim = min(
-            atlas.by_actor,
-            key=lambda name: self._starved[name] + rng.random() + (name == "main") / 2,
-        )
-        self._starved[victim] += 1
+        victim = self._victim(rng, self._starved)
         quiet = self._quiet_ms(rng)
         count = self._affordable(quiet)
         own = [site for site in atlas.by_actor[victim].sites if atlas.is_own(site)]
@@ -156,9 +162,11 @@ class Search:
     def _very_long(self, rng: random.Random) -> Plan:
         """For whatever runs on a timer."""
         atlas = self._atlas
-        sites = (atlas.own if atlas.own.sites else atlas.library).sample(rng, 4)
-        site = min(sites, key=lambda site: site.actor == "main")
-        return Plan(holds=(self._hold(site, self._max_ms * rng.uniform(0.3, 1)),))
+        pool = atlas.by_actor[self._victim(rng, self._delayed)] if atlas.by_actor else None
+        sites = [site for site in pool.sites if atlas.is_own(site)] or pool.sites if pool else []
+        # The earlier, the more of what the actor does comes late.
+        site = rng.choice(sites[: rng.choice((1, 3, None))]) if sites else atlas.draw(rng)
+        return Plan(holds=(self._hold(site, self._max_ms * rng.uniform(0.6, 1)),))
 
     def _shared_site(self, rng: random.Random) -> Site:
         atlas = self._atlas

@@ -12,7 +12,8 @@ from pytest_raceprobe.pause import Pause, Token
 from pytest_raceprobe.plan import NATURAL, Hold, Plan
 from pytest_raceprobe.report.model import BlamedPause, Counts, Finding, Replay
 from pytest_raceprobe.search.atlas import Atlas
-from pytest_raceprobe.search.explain import Cause, Explainer, Run
+from pytest_raceprobe.search.explain import Cause, Explainer
+from pytest_raceprobe.search.lab import Run, rounded
 from pytest_raceprobe.settings import PINNED_TRIALS, Settings
 from pytest_raceprobe.trial.supervisor import Subject, Supervisor
 from pytest_raceprobe.trial.tally import Group, Tally
@@ -85,7 +86,8 @@ class Inquest:
         def run(plan: Plan) -> Run:
             outcome = self.run(plan)
             is_hit = outcome.finding is not None and outcome.finding.id == group.finding.id
-            return Run(is_hit, outcome.finding is not None, outcome.seconds)
+            paused_ms = outcome.evidence.paused_seconds * 1000
+            return Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms)
 
         rng = random.Random(self.seed)
         max_ms = self.settings.max_pause * 1000
@@ -125,7 +127,7 @@ class Inquest:
             tuple(map(self._pin, holds)),
             cause.plan.switch_interval,
             cause.plan.one_cpu,
-            timeout=float(f"{limit.seconds:.2g}") if group.hung else None,
+            timeout=rounded(limit.seconds) if group.hung else None,
             isolate=self.settings.isolate,
         )
         pairs = failures = control = 0
@@ -178,7 +180,7 @@ class Inquest:
     def _pin(self, hold: Hold) -> Pause:
         at = self.atlas.functions[hold.place[:2]].spell(hold.place)
         is_once = hold.visit == 1 and self.atlas.most_visits.get(hold.place) == 1
-        ms = float(f"{hold.ms:.2g}")
+        ms = rounded(hold.ms)
         return Pause(
             actor=hold.actor,
             at=at,

@@ -1,0 +1,80 @@
+import fnmatch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_raceprobe.agent import environ, source
+from pytest_raceprobe.agent.actors import matches
+from pytest_raceprobe.agent.board import Board
+from pytest_raceprobe.agent.log import FileLog, read_log
+
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+PIECES = ["a", "b", "1", "/", "#", "*", "?", "[ab]", "[!a]", "[0-9]"]
+
+
+@quick
+@given(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), st.text("ab1/#", max_size=6))
+def test_globs_mean_what_they_do_to_fnmatch(pattern, name):
+    assert matches(pattern, name) == fnmatch.fnmatchcase(name, pattern)
+
+
+@quick
+@given(texts=st.lists(st.sampled_from(["a()", "b()", "a() ", "x = '::'", "é"]), max_size=6))
+def test_a_spelled_line_is_found_after_lines_are_added_above(tmp_path_factory, texts):
+    folder = tmp_path_factory.mktemp("spelling")
+    before, after = str(folder / "before.py"), str(folder / "after.py")
+    (folder / "before.py").write_text("\n".join(texts), encoding="utf-8")
+    (folder / "after.py").write_text("\n".join(["a()", "# new", *texts]), encoding="utf-8")
+    lines = range(1, len(texts) + 1)
+    for line in lines:
+        spelling = source.spell_line(before, lines, line)
+        assert source.find_line(after, [one + 2 for one in lines], spelling) == line + 2
+
+
+def test_a_module_is_named_by_its_packages(tmp_path):
+    (tmp_path / "pkg" / "sub").mkdir(parents=True)
+    (tmp_path / "pkg" / "__init__.py").touch()
+    (tmp_path / "pkg" / "sub" / "__init__.py").touch()
+    assert source.module_name(str(tmp_path / "pkg" / "sub" / "mod.py")) == "pkg.sub.mod"
+    assert source.module_name(str(tmp_path / "pkg" / "__init__.py")) == "pkg"
+    assert source.same_module("tests.test_x", "test_x")
+    assert not source.same_module("my_test_x", "test_x")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("/usr/bin/python3 -u tools/serve.py --port 1", "serve"),
+        ("python -m http.server", "http.server"),
+        ("python -c pass other.py", "python"),
+        ("/bin/sleep 5", "sleep"),
+    ],
+)
+def test_a_command_is_named_by_what_it_runs(command, name):
+    assert environ.program_name(command.split()) == name
+
+
+@pytest.mark.parametrize("env", [{}, {"PYTHONPATH": "a:b"}])
+def test_marking_an_environment_is_undone(env):
+    marked = environ.for_child(env, "address")
+    assert marked[environ.VARIABLE] == "address"
+    environ.unmark(marked)
+    assert marked == env
+
+
+@quick
+@given(wishes=st.lists(st.tuples(st.integers(), st.floats(0, 1)), max_size=20))
+def test_pauses_never_add_up_to_more_than_the_budget(tmp_path_factory, wishes):
+    board = Board(str(tmp_path_factory.mktemp("board")), create=True)
+    granted = sum(board.reserve(spender, seconds, 1.0) for spender, seconds in wishes)
+    assert granted == pytest.approx(min(1.0, sum(seconds for _, seconds in wishes)))
+
+
+def test_a_full_log_keeps_what_fitted(tmp_path):
+    path = str(tmp_path / "log")
+    log = FileLog(path)
+    log.write(("first",))
+    log.write(("x" * (20 << 20),))
+    log.write(("last",))
+    assert read_log(path) == [("first",), ("last",)]

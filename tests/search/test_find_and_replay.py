@@ -1,0 +1,128 @@
+"""From an unmodified racy test to a cause, a replay and a regression test."""
+
+import shlex
+import shutil
+
+import pytest
+
+# It fails if the writer is held up for longer than the reader's work, and never otherwise: the
+# reader gives way until the writer is either done or paused.
+RACY = """
+import threading
+import pytest
+from pytest_raceprobe import Pause
+from settle import settle
+
+def publish(store):
+    value = 41 + 1
+    store["answer"] = value
+
+MARK
+def test_it():
+    store = {}
+    writer = threading.Thread(target=publish, args=(store,))
+    writer.start()
+    settle(writer)
+    try:
+        assert "answer" in store
+    finally:
+        writer.join()
+"""
+# Stands in for the luck that makes a race rare, so that this test doesn't depend on any.
+SETTLE = """
+import sys, time
+
+def settle(thread):
+    while thread.is_alive():
+        frame = sys._current_frames().get(thread.ident)
+        while frame is not None:
+            if frame.f_code.co_name == "_pause":
+                return
+            frame = frame.f_back
+        time.sleep(0.0002)
+"""
+BLAMED = 'test_it::publish::store["answer"] = value'
+
+
+@pytest.fixture
+def racy(project, monkeypatch):
+    project.write(SETTLE, "site-packages/settle.py")
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"))
+    project.write(RACY.replace("MARK", ""))
+    return project
+
+
+def test_the_cause_is_named_and_replays_after_a_move_and_an_edit(racy):
+    probed = racy.run(None, "--race-trials=40", "--race-seed=1", "--race-focus=test_it")
+    assert probed.entry["natural"]["failures"] == 0
+    finding = probed.finding
+    assert finding["summary"] == "AssertionError in main at test_it.py:17"
+    [pause] = finding["pauses"]
+    assert (pause["actor"], pause["at"], pause["line"]) == ("main/publish", BLAMED, 8)
+    replay = finding["replay"]
+    assert (replay["trials"], replay["control"]["failures"]) == (20, 0)
+    assert replay["failures"] >= 16
+    assert replay["command"] in probed.out
+    assert replay["pinned"] in probed.out
+
+    moved = racy.path / "elsewhere" / "test_it.py"
+    moved.parent.mkdir()
+    shutil.move(racy.path / "test_it.py", moved)
+    edited = RACY.replace("    value =", "    unrelated = 1\n    value =")
+    moved.write_text("# moved down\n" * 3 + edited.replace("MARK", "@pytest.mark.xfail"))
+    replayed = racy.run(None, moved, shlex.split(replay["command"])[-1])
+    assert replayed.entry["outcome"] == "failed"
+    assert replayed.entry["natural"]["trials"] == 0
+    assert replayed.entry["provoked"]["trials"] == 20
+    assert replayed.entry["failures"] >= 16
+
+    pinned = edited.replace("MARK", f"@pytest.mark.raceprobe({replay['pinned']})")
+    moved.write_text(pinned)
+    assert racy.run(None, moved).entry["failures"] >= 16
+    moved.write_text(pinned.replace("settle(writer)", "writer.join()"))
+    assert racy.run(None, moved).entry["outcome"] == "passed"
+    moved.write_text(pinned.replace('    store["answer"] = value', "    store.update(answer=1)"))
+    gone = racy.run(None, moved)
+    assert gone.entry["outcome"] == "failed"
+    assert "no trial reached the pinned pause" in gone.out
+
+
+def test_explain_0_runs_only_the_trials(project):
+    probed = project.run(
+        """
+        calls = []
+
+        def test_it():
+            calls.append(1)
+            open("calls", "w").write(str(len(calls)))
+            assert len(calls) % 2 == 0
+        """,
+        *("--race-trials=10", "--race-explain=0"),
+    )
+    assert probed.finding["replay"] is None
+    assert (project.path / "calls").read_text() == "10"
+
+
+def test_failures_that_no_pause_causes_are_said_to_be_so(project):
+    probed = project.run(
+        """
+        import itertools, threading
+
+        def test_always():
+            assert False
+
+        calls = itertools.count(1)
+
+        def test_by_count():
+            thread = threading.Thread(target=print)
+            thread.start()
+            thread.join()
+            assert next(calls) % 3
+        """,
+        *("--race-trials=15", "--race-explain=2s", "--race-max-pause=5ms", "--race-seed=1"),
+    )
+    [always], [by_count] = (probed[name]["findings"] for name in ("test_always", "test_by_count"))
+    assert "fails as often without pauses" in always["explanation"]
+    assert "no plan of pauses" in by_count["explanation"]
+    assert always["pauses"] == by_count["pauses"] == []
+    assert probed["test_by_count"]["failures"] == 5
