@@ -52,6 +52,9 @@ def _is_in_a_trial() -> bool:
 
 def _activate(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
+        from pytest_raceprobe.plugin import internals
+
+        internals.stop_rewriting("pytest_raceprobe", config)
         from pytest_raceprobe.plugin.run import Run
 
         config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))

@@ -226,6 +226,13 @@ def is_rewritten(module: ModuleType) -> bool:
     return isinstance(getattr(module, "__loader__", None), rewrite.AssertionRewritingHook)
 
 
+def stop_rewriting(package: str, config: Any) -> None:
+    """pytest rewrites every plugin's asserts: at each start, where it can't cache the result."""
+    hook = config.pluginmanager.rewrite_hook
+    if isinstance(hook, rewrite.AssertionRewritingHook):
+        hook._must_rewrite -= {name for name in hook._must_rewrite if name.split(".")[0] == package}
+
+
 def compile_as_pytest_does(path: str, config: pytest.Config) -> bytes:
     text = Path(path).read_bytes()
     tree = ast.parse(text, path)

@@ -130,8 +130,9 @@ class Campaign:
             if self._tally.trials and self._seconds_left() <= 0:
                 return "time"
             began = now()
-            self._count(self._run(self._plan(next(self._indexes))))
-            self._trial_seconds += now() - began
+            outcome = self._run(self._plan(next(self._indexes)))
+            self._count(outcome)
+            self._trial_seconds += now() - began - outcome.suspended
             self._brief.on_progress(self._progress)
         return "trials"
 

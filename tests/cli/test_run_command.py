@@ -83,7 +83,8 @@ def test_a_token_is_replayed_in_a_script(project, probe):
 
 def test_sigterm_keeps_the_counts(project):
     script = "echo >> count; [ $(wc -l < count) -lt 3 ] || { touch stuck; sleep 600; }"
-    with subprocess.Popen([*RUN, "--", "sh", "-c", script], stdout=subprocess.PIPE) as process:
+    command = [*RUN, "--race-timeout=2m", "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         deadline = time.monotonic() + 60
         while not os.path.exists("stuck") and time.monotonic() < deadline:
             time.sleep(0.02)

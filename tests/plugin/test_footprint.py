@@ -38,6 +38,17 @@ def test_an_unused_plugin_changes_nothing_and_loads_next_to_nothing(project):
     assert used.outlines[:-1] == unused.outlines[:-1]
 
 
+def test_a_probed_run_rewrites_the_tests_asserts_but_not_the_plugins(project):
+    source = """
+        import sys
+
+        def test_it():
+            assert "@pytest_ar" in globals()
+            assert "@pytest_ar" not in vars(sys.modules["pytest_raceprobe.trial.campaign"])
+    """
+    project.run(source, "--race-trials=1").result.assert_outcomes(passed=1)
+
+
 def test_a_projects_own_ranks_fixture_is_left_alone(project):
     probed = project.run(
         """

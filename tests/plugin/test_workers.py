@@ -152,8 +152,15 @@ STUCK_IN_THE_FOURTH = """
 
 def interrupt(project, workers, send):
     project.write(module(ONCE + STUCK_IN_THE_FOURTH))
-    command = project.command(*workers, "--race-trials=20", "--race-jitter=off", plugins=["xdist"])
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+    options = ("--race-trials=20", "--race-jitter=off", "--race-timeout=2m")
+    with subprocess.Popen(
+        project.command(*workers, *options, plugins=["xdist"]),
+        stdout=subprocess.PIPE,
+        text=True,
+        process_group=0,
+        # A shell's background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         deadline = time.monotonic() + 60
         while len(list(project.path.rglob("gw?"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
