@@ -6,7 +6,7 @@ import atexit
 import faulthandler
 import os
 import sys
-from _signal import SIGURG  # type: ignore[import-not-found]
+from _signal import SIG_DFL, SIGKILL, SIGTERM, SIGURG, getsignal  # type: ignore[import-not-found]
 from _thread import get_ident, start_new_thread
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import close
@@ -93,6 +93,23 @@ def error_frames(error: BaseException) -> Frames:
         code = entry.tb_frame.f_code
         frames.append((real_file(code.co_filename), entry.tb_lineno or 0, code.co_name))
         entry = entry.tb_next
+    return frames + _remote_frames(error)
+
+
+def _remote_frames(error: BaseException) -> Frames:
+    """Pools, DataLoader and RPC raise a worker's exception again, with its traceback as text."""
+    if type(error.__cause__).__name__.endswith("RemoteTraceback"):
+        text = str(error.__cause__)
+    else:
+        text = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+        if not text.startswith(("Caught ", "On WorkerInfo")):
+            return []
+    frames = []
+    for line in text.rpartition("Traceback (most recent call last):")[2].splitlines():
+        file, _, rest = line.removeprefix('  File "').partition('", line ')
+        number, _, function = rest.partition(", in ")
+        if number.isdecimal() and function:
+            frames.append((real_file(file), int(number), function))
     return frames
 
 
@@ -240,6 +257,19 @@ def _around_exit(original: Callable[[int], None], status: int) -> None:
     original(status)
 
 
+def _around_kill(original: Callable[[int, int], None], pid: int, number: int) -> None:
+    """faulthandler can't tell where these two struck, but a process that sends itself one can."""
+    probe = state.probe
+    if probe is not None and pid == probe.pid == os.getpid():
+        is_fatal = number == SIGKILL or (number == SIGTERM and getsignal(SIGTERM) == SIG_DFL)
+        if is_fatal:
+            _record_last_collectives()
+            with probe.unobserved() as actor:
+                name = "SIGKILL" if number == SIGKILL else "SIGTERM"
+                probe.log.write(("killed", actor, name, stack_frames(sys._getframe()), now()))
+    original(pid, number)
+
+
 def watch_threads(patches: Patches) -> None:
     patches.when_imported(
         "threading", lambda threading: patches.wrap(threading, "excepthook", _around_thread_error)
@@ -258,5 +288,6 @@ def watch_groups(patches: Patches) -> None:
 def watch_child(probe: Probe, patches: Patches) -> None:
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
+    patches.wrap(os, "kill", _around_kill)
     if _listener_pid == probe.pid:
         probe.log.write(("group", 0))

@@ -141,6 +141,8 @@ class Evidence:
                 )
             case "exit", [actor, how, frames, time]:
                 self.incidents.append(Incident("exit", actor, how, "", frames, "", time, pid))
+            case "killed", [actor, name, frames, time]:
+                self.incidents.append(Incident("crash", actor, name, "", frames, "", time, pid))
             case "child", [name, child, is_python]:
                 self.children[child] = (name, is_python)
             case "group", [request]:

@@ -30,6 +30,7 @@ class Outcome:
     finding: Finding | None = None
     hung: bool = False
     tolerated: tuple[str, ...] = ()  # ids of the thread exceptions in a passing natural trial
+    suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
 
     @property
     def ran(self) -> bool:

@@ -226,6 +226,9 @@ class Diagnostician:
         others = {place: [one for one in at if one != "main"] for place, at in places.items()}
         shown = [pair for pair in others.items() if pair[1]] or list(places.items())
         where = "; ".join(f"{_some(actors)} at {place}" for place, actors in shown[:3])
+        elsewhere = {one.actor for one in hang.stacks if one.pid and test_frames(one.frames)}
+        if where and not any(others.values()) and (elsewhere := elsewhere - {"main"}):
+            where += f", with {_some(sorted(elsewhere))} still running"
         return Finding(
             id=self.identify_hang(hang.stacks),
             kind="hang",

@@ -45,7 +45,7 @@ class Crew:
         self.settings, self.host = settings, host
         self.gpus = 0
         self._kept: tuple[object, Team] | None = None
-        self._kept_environment: dict[str, str] = {}  # ours, as the kept ranks last heard of it
+        self._kept_environment: dict[bytes, bytes] = {}  # ours, as the kept ranks last heard of it
 
     def choose_backend(self, gpus_asked: int) -> None:
         """Settles "auto", and how many GPUs to lease."""
@@ -135,7 +135,7 @@ class Crew:
         if self._kept is None or self._kept[0] != key or not _is_intact(self._kept[1]):
             self.discard()
             self._kept = (key, self._start(trial, None, world_size, env))
-            self._kept_environment = dict(os.environ)
+            self._kept_environment = _raw_environment()
         team = self._kept[1]
         surroundings = (os.getcwd(), self._environment_changes(env))
         trial.board.counters[SPAWNED] = 1
@@ -149,10 +149,10 @@ class Crew:
 
     def _environment_changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """A fixture may set a variable anew in each trial, as to its own tmp_path."""
-        before, current = self._kept_environment, dict(os.environ)
+        before, current = self._kept_environment, _raw_environment()
         self._kept_environment = current
-        changed = {name for name, _ in before.items() ^ current.items()}
-        return {name: current.get(name) for name in changed - {*env, *_SET_BY_US}}
+        changed = {os.fsdecode(name) for name, _ in before.items() ^ current.items()}
+        return {name: os.environ.get(name) for name in changed - {*env, *_SET_BY_US}}
 
     def _start(
         self, trial: Trial, job: worker.Job | None, world_size: int, env: Mapping[str, str]
@@ -199,14 +199,14 @@ class Crew:
         def launch(member: Member) -> None:
             setup = setup_of(member)._replace(start_method="spawn")
             if setup.group is None and self.settings.initializer is None:
-                member.start_command([sys.executable, path], setup.env, "rank")
+                member.start_command([sys.executable, "-u", path], setup.env, "rank")
                 return
             message = pickle.dumps((setup, shipping.Parcel((self.settings.initializer, None))))
             member.channel, theirs = multiprocessing.Pipe()
             with theirs:
                 boot = _SCRIPT_BOOT.format(fd=theirs.fileno(), path=path)
                 member.start_command(
-                    [sys.executable, "-c", boot], setup.env, "rank", [theirs.fileno()]
+                    [sys.executable, "-u", "-c", boot], setup.env, "rank", [theirs.fileno()]
                 )
             member.send(message)
 
@@ -215,6 +215,11 @@ class Crew:
             team.start(trial, launch)
             on_error.pop_all()
         return team
+
+
+def _raw_environment() -> dict[bytes, bytes]:
+    """Decoding every variable is too slow for a kept rank's trial."""
+    return dict(getattr(os.environ, "_data", None) or os.environb)
 
 
 def _is_intact(team: Team) -> bool:

@@ -33,6 +33,7 @@ class Team:
         return self.members[-1]
 
     def pump(self, until: Callable[[], object], seconds: float = math.inf) -> None:
+        __tracebackhide__ = True
         deadline = now() + seconds
         while not until() and now() < deadline:
             is_leaving = any(member.is_leaving for member in self.members)
@@ -59,6 +60,7 @@ class Team:
 
     def supervise(self, trial: Trial, *, check: bool) -> Member | None:
         """Returns the rank that failed first, or else one that asked to skip."""
+        __tracebackhide__ = True
         self.pump(lambda: self._is_over(check))
         first = self._first_failure()
         if first is None and not self._skippers():

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import inspect
 import os
 import pickle
@@ -19,6 +20,7 @@ from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
 
 # A rank says HELLO once it has loaded the test, and READY once it has its group.
 HELLO, READY, GO, QUIT = b"hello", b"ready", b"go", b"quit"
+_UNBUFFERED = 2  # _IONBF
 # pytest's outcomes say that they are builtins, to read well in a traceback.
 _VERDICTS = {
     "builtins.Skipped": "skip",
@@ -105,6 +107,10 @@ def _redirect(out: Connection, err: Connection) -> None:
         )
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+    # C's own buffer would be lost to a kill, a crash, or a forked rank's os._exit.
+    with contextlib.suppress(ValueError):  # this libc has another name for the stream
+        libc = ctypes.pythonapi
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _UNBUFFERED, ctypes.c_size_t(0))
 
 
 def _take_environment(env: Mapping[str, str]) -> None:

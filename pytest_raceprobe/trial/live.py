@@ -42,6 +42,7 @@ class Trial:
         self.peers: list[ThreadStack] = []  # where the other ranks stood when one failed
         self.interruptible = True
         self.waits_for_ranks = False
+        self.suspended_seconds = 0.0
         self.phase_began = self.began
         self._stops = 0
         self._log = MemoryLog()
@@ -81,7 +82,7 @@ class Trial:
     @contextlib.contextmanager
     def suspended(self, at_most: float = math.inf) -> Iterator[None]:
         """What starts in here is no part of the trial: not paused, not timed and not ended."""
-        is_outermost = state.probe is self.probe
+        is_outermost, began = state.probe is self.probe, now()
         with self.clock_stopped(at_most):
             if is_outermost:
                 self.probe.detach()
@@ -91,6 +92,7 @@ class Trial:
                 if is_outermost:
                     self.probe.outsiders.update(set(sys._current_frames()) - set(self.probe.actors))
                     self.probe.attach()
+                    self.suspended_seconds += now() - began
 
     def evidence(self) -> Evidence:
         evidence = Evidence()

@@ -85,11 +85,12 @@ class Supervisor:
             trial.interruptible = False
             trial.probe.detach()
             trial.probe.finish()
-            seconds, counted = now() - trial.began, trial.elapsed()
+            seconds, counted = now() - trial.began - trial.suspended_seconds, trial.elapsed()
             self._watchdog.release(trial)
             live.current = outer
             evidence = self._clean_up(trial)
-        outcome = self._judge(trial, Outcome(plan, result, evidence, seconds))
+        outcome = Outcome(plan, result, evidence, seconds, suspended=trial.suspended_seconds)
+        outcome = self._judge(trial, outcome)
         if outcome.finding is not None and (left := trial.probe.running):
             stuck_threads.update(thread for thread in threading.enumerate() if thread.ident in left)
         if outcome.finding is None and outcome.ran:

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 import threading
@@ -28,6 +29,7 @@ _DIAGNOSIS_SECONDS = 60.0
 _SECONDS_BETWEEN_INTERRUPTS = 1.0
 _INTERRUPTS_BEFORE_FORCE, _MOST_INTERRUPTS = 3, 6
 _TEARDOWN_SECONDS = 3.0
+_MOST_NOTES = 4
 _sleep = time.sleep  # bound now, since tests mock it
 
 
@@ -145,6 +147,12 @@ class Watchdog:
         self._known_hangs[identity] = busy
         names = evidence.processes
         notes = [f"{names[pid].name} was stopped (SIGSTOP)" for pid in stopped if pid in names]
+        accounted = {*evidence.ended, *(one.pid for one in (*running, *evidence.incidents))}
+        notes += [
+            f"{process.name} had gone without a trace, as when it's killed"
+            for pid, process in names.items()
+            if pid not in accounted and pid != os.getpid()
+        ][:_MOST_NOTES]
         return Hang(trial.allowed, stacks, notes, evidence.incidents)
 
     def _unstick(self, trial: Trial) -> None:

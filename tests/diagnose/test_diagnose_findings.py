@@ -39,9 +39,13 @@ def test_failures_are_grouped_by_cause(project):
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
 
-    @pytest.fixture(params=["ranks", "children", "threads"])
+    def in_pool(work, *args):
+        with fork.Pool(1) as pool:
+            pool.starmap(work, [(rank, *args) for rank in (0, 1)])
+
+    @pytest.fixture(params=["ranks", "children", "threads", "pool"])
     def launch(request, ranks):
-        return {"ranks": lambda work, *args: ranks.spawn(work, args),
+        return {"ranks": lambda work, *args: ranks.spawn(work, args), "pool": in_pool,
                 "children": in_children, "threads": in_threads}[request.param]
 
     def one_bug(rank, trial, folder):
@@ -64,7 +68,8 @@ def test_failures_are_grouped_by_cause(project):
             launch(two_bugs, trial)
     """
     run = project.run(PRELUDE + source)
-    for launcher, actor in (("ranks", "rank1"), ("children", "main/"), ("threads", "main/")):
+    actors = {"ranks": "rank1", "children": "main/", "threads": "main/", "pool": "main"}
+    for launcher, actor in actors.items():
         [one] = run[f"test_one[{launcher}]"]["findings"]
         assert one["count"] == 4
         assert one["summary"].startswith(f"FileNotFoundError in {actor}")
@@ -89,22 +94,31 @@ def test_crashes_and_early_exits_are_named(project):
 
     def leave(rank, how, barrier):
         if rank:
-            how(0)
+            eval(how)(0)
         barrier.wait()
 
     @pytest.mark.raceprobe(1, jitter="off", timeout=1)
-    @pytest.mark.parametrize("how", [sys.exit, os._exit])
+    @pytest.mark.parametrize("how", ["sys.exit", "os._exit"])
     class TestLeaving:
         def test_rank(self, ranks, how):
             ranks.spawn(leave, (how, ranks.context.Barrier(2)))
 
         def test_child(self, how):
-            in_children(leave, (lambda code: sys.exit(code)) if how is sys.exit else lambda code: os._exit(code), fork.Barrier(2))
+            in_children(leave, how, fork.Barrier(2))
 
     @pytest.mark.raceprobe(2, jitter="off", timeout=1)
     def test_hang_beside_a_usual_exit(trial):
         in_children(lambda rank: sys.exit(0))
         time.sleep(600 * (trial - 1))
+
+    @pytest.mark.raceprobe(1, jitter="off", timeout=1)
+    def test_hang_after_a_kill():
+        started = fork.Event()
+        child = fork.Process(target=lambda: (started.set(), time.sleep(600)))
+        child.start()
+        started.wait()
+        child.kill()
+        time.sleep(600)
 
     @pytest.mark.raceprobe(2, jitter="off", timeout=1)
     def test_hang_whose_ending_raises():
@@ -123,9 +137,10 @@ def test_crashes_and_early_exits_are_named(project):
     ]
     assert findings(run["test_script"]) == [("crash", 4, "rank0 died of SIGABRT")]
     for name, actor in (("test_rank", "rank1"), ("test_child", "main/leave#2")):
-        for how, call in (("exit", "sys.exit(0)"), ("_exit", "os._exit(0)")):
-            expected = [("crash", 1, f"{actor} left early through {call}")]
+        for how in ("sys.exit", "os._exit"):
+            expected = [("crash", 1, f"{actor} left early through {how}(0)")]
             assert findings(run[f"{name}[{how}]"]) == expected
+    assert "main/lambda had gone" in run["test_hang_after_a_kill"]["findings"][0]["notes"][0]
     assert findings(run["test_hang_beside_a_usual_exit"]) == [("hang", 1, "hang in main")]
     assert [one[:2] for one in findings(run["test_hang_whose_ending_raises"])] == [("hang", 2)]
 

@@ -114,7 +114,7 @@ def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
 
         @pytest.mark.raceprobe(2, gpus=1)
         def test_own_child():
-            assert subprocess.check_output("echo $CUDA_VISIBLE_DEVICES", shell=True) == b"GPU-bb33\\n"
+            assert subprocess.getoutput("echo $CUDA_VISIBLE_DEVICES") == "GPU-bb33"
 
         def test_afterwards(ranks):
             assert ranks.spawn(visible)[0].value == visible() == "2,0"
@@ -136,7 +136,8 @@ def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
 
 
 def test_waiting_for_a_lease_is_not_trial_time(project, holder):
-    assert (busy := holder(3)).stdout.readline()
+    busy = holder(3)
+    busy.stdout.readline()
     run = project.run(f"""
         import os, threading
         import pytest

@@ -57,11 +57,13 @@ def test_without_check_the_results_say_what_happened(ranks):
     source = """
         import os
         if os.environ["RANK"] == "0":
+            print("last words")
             os.kill(os.getpid(), 9)
         raise KeyError("lost")
     """
     killed, raised = ranks.python(source, check=False)
     assert (killed.exitcode, raised.exitcode) == (-signal.SIGKILL, 1)
+    assert killed.stdout == "last words\n"
     assert "KeyError: 'lost'" in raised.stderr
 
 

@@ -7,7 +7,9 @@ def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(proj
     run = project.run("""
         import os, signal, time
         import pytest
+        from pytest_raceprobe.trial import native
 
+        native._PROGRAM = "no-py-spy"
         seen = {}
 
         def work(rank, fault):
@@ -24,7 +26,8 @@ def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(proj
             monkeypatch.setenv("FOLDER", str(tmp_path))
             pids = seen.setdefault(ranks.start_method, [])
             pids.append(None)
-            faults = {3: "error", 6: "crash", 9: "hang" if ranks.start_method == "fork" else "error"}
+            last = "hang" if ranks.start_method == "fork" else "error"
+            faults = {3: "error", 6: "crash", 9: last}
             result = ranks.spawn(work, args=(faults.get(len(pids)),))[0]
             pids[-1], *folders = result.value
             assert folders == [str(tmp_path)] * 2

@@ -49,12 +49,13 @@ def test_closures_and_shared_objects_reach_the_ranks(ranks):
         barrier.wait()
         queue.put(rank)
         print(f"python {rank}")
+        ctypes.CDLL(None).printf(b"buffered by C")
         ctypes.CDLL(None).write(2, b"native\n", 7)
         return total.value * scale, ranks.world_size
 
     results = ranks.spawn(work, args=(3,), kwargs={"scale": 10})
     assert [(r.rank, r.value, r.exception, r.exitcode, r.stdout, r.stderr) for r in results] == [
-        (rank, (60, 2), None, 0, f"python {rank}\n", "native\n") for rank in (0, 1)
+        (rank, (60, 2), None, 0, f"python {rank}\nbuffered by C", "native\n") for rank in (0, 1)
     ]
     assert {queue.get(timeout=30), queue.get(timeout=30)} == {0, 1}
 
@@ -118,11 +119,12 @@ def test_a_crash_after_the_function_returned_fails(ranks):
         (lambda: os._exit(0), r"rank1 left through os._exit\(0\)"),
         (lambda: os._exit(4), r"rank1 left through os._exit\(4\)"),
         (lambda: sys.exit(3), "rank1 raised SystemExit: 3"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank1 died of SIGKILL"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "(?s)rank1 died of SIGKILL.*os.kill"),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), "(?s)rank1 died of SIGTERM.*os.kill"),
         (lambda: pytest.fail("no good"), "rank1 raised Failed: no good"),
         (threading.Lock, "the rank returned a lock, which can't be pickled"),
     ],
-    ids=["exit0", "exit4", "sys.exit", "killed", "fail", "unpicklable"],
+    ids=["exit0", "exit4", "sys.exit", "killed", "terminated", "fail", "unpicklable"],
 )
 def test_ways_of_leaving_that_fail(ranks, leave, message):
     with pytest.raises(RankFailure, match=message):

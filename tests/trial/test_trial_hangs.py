@@ -78,7 +78,8 @@ def test_every_stuck_thread_of_every_process_is_shown_and_folded(project):
                     met.wait()
                     second.acquire(hangs)
 
-            threads = [threading.Thread(target=cross, args=pair) for pair in [(one, two), (two, one)]]
+            pairs = [(one, two), (two, one)]
+            threads = [threading.Thread(target=cross, args=pair) for pair in pairs]
             [thread.start() for thread in threads]
             [thread.join() for thread in threads]
 
@@ -162,7 +163,8 @@ def test_a_wedged_fixture_stops_the_trials(project):
         @pytest.fixture(scope="module")
         def server():
             requests = queue.Queue()
-            threading.Thread(target=lambda: [job() for job in iter(requests.get, None)], daemon=True).start()
+            serve = lambda: [job() for job in iter(requests.get, None)]
+            threading.Thread(target=serve, daemon=True).start()
             return requests
 
         @pytest.mark.raceprobe(300, jitter="off", timeout=0.3)
@@ -181,7 +183,9 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
     run = project.run(f"""
         import ctypes, itertools
         import pytest
+        from pytest_raceprobe.trial import watchdog
 
+        watchdog._SECONDS_BETWEEN_INTERRUPTS = 0.2
         calls = itertools.count(1)
 
         @pytest.mark.raceprobe(10, jitter="off", timeout=0.3)
@@ -192,8 +196,8 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
     """)
     assert run.result.ret != 0
     assert "isolate=True" in run.out
-    run.result.stdout.no_fnmatch_line("*INTERNALERROR*")
-    assert "test_it.py:10" in run.out or 'test_it.py", line 10' in run.out
+    assert "pluggy" not in run.out.partition("collected")[2]
+    assert "libc.pthread_mutex_lock(mutex)" in run.out
     if library == "CDLL":
         assert (run.entry["trials"], run.finding["kind"]) == (3, "hang")
 

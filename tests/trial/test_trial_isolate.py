@@ -66,7 +66,7 @@ def test_each_fault_costs_one_trial(project):
         "test_segfault": ("crash", "main died of SIGSEGV at test_it.py:28"),
         "test_deadlock": ("hang", "hang in main at test_it.py:33"),
         "test_exit": ("crash", "main left early through os._exit(0) at test_it.py:37"),
-        "test_killed": ("crash", "main died of SIGKILL"),
+        "test_killed": ("crash", "main died of SIGKILL at test_it.py:41"),
         "test_error": ("error", "AssertionError in main at test_it.py:44"),
         "test_rank": ("crash", "rank1 died of SIGSEGV at test_it.py:47"),
         "test_rank_hangs": ("hang", "hang in rank1 at test_it.py:50"),
