@@ -159,7 +159,9 @@ def record_error(error: BaseException, origin: str) -> None:
 
 
 def record_collectives(probe: Probe) -> bool:
-    record = torch_hooks.flight_record()
+    # A forked child, such as a DataLoader's worker, has only a stale copy of its parent's.
+    is_own = probe.supervises or _listener_pid == os.getpid()
+    record = torch_hooks.flight_record() if is_own else None
     if record is not None:
         probe.log.write(("collectives", *record, probe.board.counters[DUMP_REQUESTS]))
     return record is not None
@@ -168,7 +170,7 @@ def record_collectives(probe: Probe) -> bool:
 def _answer_dump_requests(probe: Probe) -> None:
     probe.outsiders.add(get_ident())
     answered = 0
-    while probe.is_current() and state.probe is probe:
+    while probe.is_current() and _newest_probe is probe:
         requested = probe.board.counters[DUMP_REQUESTS]
         if requested != answered:
             answered = requested
@@ -178,6 +180,8 @@ def _answer_dump_requests(probe: Probe) -> None:
 
 
 _listener_pid = 0
+# Not state.probe: a kept rank that has returned has left the trial, but must still answer.
+_newest_probe: Probe | None = None
 
 
 def _listen() -> None:
@@ -199,7 +203,7 @@ def _record_last_collectives() -> None:
 
 def _listener() -> None:
     while True:
-        if (probe := state.probe) is not None:
+        if (probe := _newest_probe) is not None:
             _answer_dump_requests(probe)
         sleep(_POLL_SECONDS)
 
@@ -286,6 +290,8 @@ def watch_groups(patches: Patches) -> None:
 
 
 def watch_child(probe: Probe, patches: Patches) -> None:
+    global _newest_probe
+    _newest_probe = probe
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
     patches.wrap(os, "kill", _around_kill)

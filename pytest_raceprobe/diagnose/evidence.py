@@ -109,6 +109,7 @@ class Evidence:
             elif kind == "begin":
                 name, pid, ident, time, cpu, supervised = data
                 self.processes[pid] = Process(name, pid, time, cpu, supervised)
+                self.ended.pop(pid, None)
                 self._add_event("thread", pid, [name, ident, time])
             else:
                 self._add_event(kind, pid, data)
@@ -153,6 +154,7 @@ class Evidence:
                 if is_last:
                     del self.shapes[pid]  # no telling what it issued after these
             case "collectives", [rank, dumps, request]:
+                self.ended.pop(pid, None)  # a kept rank lives on
                 self.flight_records[pid] = (rank, dumps)
                 self.answered[pid] = request
             case "context", [owner, method]:

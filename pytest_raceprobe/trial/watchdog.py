@@ -147,7 +147,8 @@ class Watchdog:
         self._known_hangs[identity] = busy
         names = evidence.processes
         notes = [f"{names[pid].name} was stopped (SIGSTOP)" for pid in stopped if pid in names]
-        accounted = {*evidence.ended, *(one.pid for one in (*running, *evidence.incidents))}
+        accounted = {*evidence.ended, *(one.pid for one in running)}
+        accounted.update(incident.pid for incident in evidence.incidents)
         notes += [
             f"{process.name} had gone without a trace, as when it's killed"
             for pid, process in names.items()

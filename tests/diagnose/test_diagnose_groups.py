@@ -44,6 +44,11 @@ SOURCE = """
     def test_returned(ranks):
         ranks.spawn(lambda rank: (reduce(), rank or dist.barrier()))
 
+    @pytest.mark.ranks(2, backend="gloo", start_method="fork", reuse=True)
+    def test_kept(ranks):
+        ranks.spawn(lambda rank: reduce())
+        ranks.spawn(lambda rank: rank or dist.barrier())
+
     def threads(rank):
         def save():
             dist.barrier(async_op=True)
@@ -113,6 +118,7 @@ def test_disagreements_and_echoes(project):
     assert "rank2 never arrived at barrier" in story(run["test_absent"])
     assert "but rank2 never arrived at all_reduce" in story(run["test_subgroup"])
     assert "rank1 never arrived at barrier" in story(run["test_returned"])
+    assert "rank1 never arrived at barrier" in story(run["test_kept"])
     assert "two threads on one process group" in story(run["test_threads"])
     assert "rank0/save" in story(run["test_threads"])
     for fault, cause in (
