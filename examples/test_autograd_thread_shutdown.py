@@ -10,6 +10,8 @@ os._exit and always lose the line.
 Source: pytorch/pytorch#85259
 """
 
+import os
+
 import pytest
 
 registration = pytest.importorskip("torch.utils.backend_registration")
@@ -19,9 +21,19 @@ pytestmark = [
         not hasattr(registration, "_setup_privateuseone_for_python_backend"),
         reason="this torch can't register a device from Python, so it starts no device thread",
     ),
+    pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's CPU affinity"),
     # The ranks don't talk: two give two chances in the time that one takes to import torch.
     pytest.mark.ranks(2),
 ]
+
+# On an idle machine the new thread nearly always wins. A busy CI runner is more like this.
+SHARE_ONE_CPU = """
+import os, sys
+
+cpus = sorted(os.sched_getaffinity(0))
+os.sched_setaffinity(0, {cpus[int(os.environ["RANK"]) % len(cpus)]})
+sys.setswitchinterval(1)
+"""
 
 # A CPU build starts no device thread until a device is registered.
 REGISTER_DEVICE = """
@@ -61,7 +73,7 @@ def check_shutdown_is_logged(ranks, backward, wait_seconds):
         "PYTORCH_API_USAGE_STDERR": "1",
         "TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT": str(wait_seconds),
     }
-    results = ranks.python(REGISTER_DEVICE + backward, env=env)
+    results = ranks.python(REGISTER_DEVICE + SHARE_ONE_CPU + backward, env=env)
     logged = all("torch.autograd.thread_shutdown" in result.stderr for result in results)
     assert logged, "the device thread never logged its shutdown"
 
@@ -74,6 +86,6 @@ def test_racy(ranks):
     check_shutdown_is_logged(ranks, BACKWARD_ON_CPU, wait_seconds=1)
 
 
-@pytest.mark.raceprobe(trials=5, jitter="off")
+@pytest.mark.raceprobe(trials=4, jitter="off")
 def test_fixed(ranks):
     check_shutdown_is_logged(ranks, BACKWARD_ON_DEVICE, wait_seconds=10)

@@ -14,8 +14,6 @@ from pytest_raceprobe.search.candidates import MOST_PAUSES, Candidates, Sample
 from pytest_raceprobe.search.lab import SHORT_MS, SHORTEST_MS, Lab, OutOfTime, Run, scaled, total_ms
 from pytest_raceprobe.search.shrink import fewest_holds, last_true
 
-__all__ = ["SHORT_MS", "Cause", "Explainer", "Run", "Sample"]
-
 _MOST_STEPS = 100
 
 

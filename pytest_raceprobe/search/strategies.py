@@ -85,7 +85,7 @@ class Search:
         return log_uniform(rng, 6, 25) if self._atlas.has_processes else log_uniform(rng, 1.5, 15)
 
     def _affordable(self, ms_each: float) -> int:
-        return max(4, int(min(self._max_ms / 2, max(100.0, 2 * self._atlas.runtime_ms)) / ms_each))
+        return max(4, int(min(self._max_ms / 2, max(80.0, 1.5 * self._atlas.runtime_ms)) / ms_each))
 
     def _hold(self, site: Site, ms: float) -> Hold:
         return Hold(*site, ms=ms)

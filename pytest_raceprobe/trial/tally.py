@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding
-from pytest_raceprobe.search.explain import SHORT_MS, Sample
+from pytest_raceprobe.search.candidates import Sample
+from pytest_raceprobe.search.lab import SHORT_MS
 
 _MOST_SAMPLES = 12
 
