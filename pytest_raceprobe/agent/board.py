@@ -39,9 +39,12 @@ def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:
     try:
         if create:
             ftruncate(fd, size)
-        return mmap.mmap(fd, size)
+        memory = mmap.mmap(fd, size)
     finally:
         close(fd)
+    # Reading ahead would fill the page cache with the sparse file's zeros.
+    memory.madvise(mmap.MADV_RANDOM)
+    return memory
 
 
 class Board:

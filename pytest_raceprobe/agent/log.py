@@ -6,7 +6,6 @@ have our records land in its own files.
 
 from __future__ import annotations
 
-import mmap
 from marshal import dumps, loads
 
 from pytest_raceprobe.agent.board import map_file
@@ -46,11 +45,7 @@ class FileLog:
 def read_log(path: str) -> list[Record]:
     records: list[Record] = []
     try:
-        with open(path, "rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with memory:
-            # Reading ahead would fill the page cache with the sparse file's zeros.
-            memory.madvise(mmap.MADV_RANDOM)
+        with map_file(path, _SIZE, create=False) as memory:
             while size := int.from_bytes(memory.read(4), "little"):
                 records.append(loads(memory.read(size)))
     except (OSError, EOFError, ValueError, TypeError):

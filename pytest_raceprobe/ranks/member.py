@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,15 @@ from pytest_raceprobe.ranks import server, worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
 from pytest_raceprobe.ranks.shipping import Parcel
+
+
+def readable(sources: Sequence[Any], seconds: float) -> list[Any]:
+    """multiprocessing's `wait`, without the selector that it builds each time."""
+    by_fd = {one if isinstance(one, int) else one.fileno(): one for one in sources}
+    poll = select.poll()
+    for fd in by_fd:
+        poll.register(fd, select.POLLIN)
+    return [by_fd[fd] for fd, _ in poll.poll(seconds * 1000)]
 
 
 class Member:
@@ -109,7 +119,7 @@ class Member:
             self._receive()
 
     def _receive(self) -> None:
-        while self.channel is not None and self.channel.poll():
+        while self.channel is not None and readable([self.channel], 0):
             try:
                 message = self.channel.recv_bytes()
                 if message in (worker.HELLO, worker.READY):

@@ -3,12 +3,11 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
 
 from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.diagnose.symptom import is_echo, is_group_timeout
 from pytest_raceprobe.ranks import worker
-from pytest_raceprobe.ranks.member import Member
+from pytest_raceprobe.ranks.member import Member, readable
 from pytest_raceprobe.trial.live import Trial
 
 _IDLE_SECONDS, _LEAVING_SECONDS = 0.05, 0.0005
@@ -38,7 +37,7 @@ class Team:
         while not until() and now() < deadline:
             is_leaving = any(member.is_leaving for member in self.members)
             sources = [source for member in self.members for source in member.sources()]
-            ready = wait(sources, _LEAVING_SECONDS if is_leaving else _IDLE_SECONDS)
+            ready = readable(sources, _LEAVING_SECONDS if is_leaving else _IDLE_SECONDS)
             for member in self.members:
                 member.update(ready)
                 if member.has_failed and member not in self._failed:

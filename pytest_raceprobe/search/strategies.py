@@ -82,7 +82,7 @@ class Search:
     def _quiet_ms(self, rng: random.Random) -> float:
         """Another process's CPU time shows only at the kernel's next tick. The longer ones let an
         actor that polls come round again."""
-        return log_uniform(rng, 6, 25) if self._atlas.has_processes else log_uniform(rng, 1.5, 15)
+        return log_uniform(rng, 5, 18) if self._atlas.has_processes else log_uniform(rng, 1.5, 15)
 
     def _affordable(self, ms_each: float) -> int:
         return max(4, int(min(self._max_ms / 2, max(80.0, 1.5 * self._atlas.runtime_ms)) / ms_each))
@@ -146,7 +146,8 @@ class Search:
         return self._in_turns(pool.sample(rng, 2 * self._affordable(quiet)), quiet)
 
     def _lockstep_in_library(self, rng: random.Random) -> Plan:
-        functions = {self._shared_site(rng).place for _ in range(rng.choice((1, 2, 3)))}
+        count = rng.choice((1, 2, 3)) if self._atlas.shared.sites else 1
+        functions = {self._shared_site(rng).place for _ in range(count)}
         sites = [
             site
             for place in sorted(functions)
@@ -157,7 +158,7 @@ class Search:
 
     def _in_turns(self, sites: Sequence[Site], quiet_ms: float) -> Plan:
         holds = dict.fromkeys(self._for_all(self._yield(site, quiet_ms)) for site in sites)
-        return Plan(holds=tuple(holds)[: 2 * self._affordable(quiet_ms)])
+        return Plan(holds=tuple(holds)[: self._affordable(quiet_ms / 1.5)])
 
     def _very_long(self, rng: random.Random) -> Plan:
         """For whatever runs on a timer."""
@@ -187,7 +188,8 @@ class Search:
 
     def _widen(self, rng: random.Random) -> Plan:
         """Widen a few likely windows for whoever comes by, while short pauses vary who that is."""
-        best = self._atlas.windows.sample(rng, rng.choice((2, 3, 5)))
+        most = 5 if self._atlas.shared.sites else 1  # processes share less than threads do
+        best = self._atlas.windows.sample(rng, min(most, rng.choice((2, 3, 5))))
         quiet = 2 * self._quiet_ms(rng) + 8
         holds = dict.fromkeys(self._for_all(self._yield(site, quiet)) for site in best)
         return replace(self._dense(rng), holds=tuple(holds))

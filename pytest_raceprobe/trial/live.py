@@ -100,17 +100,18 @@ class Trial:
         if not self.hosts_test:
             records = [record for record in records if record[0] == "child"]
         evidence.add_log(records)
-        for name in self.arena.files(self.epoch) if self.spawned else ():
+        names = self.arena.files(self.epoch) if self.spawned else []
+        for name in names:
             path = f"{self.arena.root}/{name}"
             if name.endswith(".log"):
                 evidence.add_log(read_log(path))
-        for pid, path in self._dumps().items() if self.spawned else ():
+        for pid, path in self._dumps(names).items():
             if crash := self.crash(pid, path, evidence):
                 evidence.incidents.append(crash)
         return evidence
 
-    def _dumps(self) -> dict[int, str]:
-        names = [name for name in self.arena.files(self.epoch) if name.endswith(".dump")]
+    def _dumps(self, names: list[str]) -> dict[int, str]:
+        names = [name for name in names if name.endswith(".dump")]
         return {int(name.split("-")[1]): f"{self.arena.root}/{name}" for name in names}
 
     @staticmethod
@@ -129,7 +130,7 @@ class Trial:
         """Every thread's stack in every process. Has each write down its collectives, too."""
         stacks = self._own_stacks()
         postmortem.record_collectives(self.probe)
-        dumps = self._dumps()
+        dumps = self._dumps(self.arena.files(self.epoch))
         running = processes.registered(self.arena.root, map(os.path.basename, dumps.values()))
         running = {process for process in running if process.pid != os.getpid()}
         stopped = set(filter(is_stopped, running))
