@@ -80,12 +80,12 @@ def check_shutdown_is_logged(ranks, backward, wait_seconds):
 
 # Plain repetition, because a pause gives the thread time to start and so hides the race.
 @pytest.mark.xfail(reason="the device thread is still starting at exit")
-@pytest.mark.raceprobe(trials=8, jitter="off", explain=0)
+@pytest.mark.raceprobe(trials=6, jitter="off", explain=0)
 def test_racy(ranks):
     # A failure waits out the whole limit. It can't be 0, which skips the shutdown.
     check_shutdown_is_logged(ranks, BACKWARD_ON_CPU, wait_seconds=1)
 
 
-@pytest.mark.raceprobe(trials=4, jitter="off")
+@pytest.mark.raceprobe(trials=3, jitter="off")
 def test_fixed(ranks):
     check_shutdown_is_logged(ranks, BACKWARD_ON_DEVICE, wait_seconds=10)

@@ -154,7 +154,7 @@ class Explainer:
             if low == SHORT_MS and high < 1.15 * SHORT_MS:
                 low = SHORTEST_MS / 2
         # With room to spare, since the replay must fail on a busier machine too.
-        roomy = max(2.5 * high, high + 10 * len(plan.holds), self._atlas.runtime_ms / 2)
+        roomy = max(2.5 * high, high + 10 * len(plan.holds), self._atlas.runtime_ms / 4)
         roomy = min(roomy, self._max_ms, SHORT_MS if 1.5 * high < SHORT_MS else 2.5 * high)
         shorter = scaled(plan, roomy)
         return shorter if lab.is_reliable(shorter) else plan

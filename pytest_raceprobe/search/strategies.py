@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.plan import Dense, Hold, Plan, Site
@@ -34,11 +34,12 @@ class Search:
         self._planned = 0
         self._starved: Counter[str] = Counter()
         self._delayed: Counter[str] = Counter()
+        self._held_back: Counter[str] = Counter()
         # The opening: what finds the most for the least, in case the run is short.
         self._deck: list[Strategy] = [
             *(self._starve, self._single, self._lockstep, self._starve, self._single),
             *(self._survey, self._single, self._widen, self._single, self._lockstep_in_library),
-            *(self._starve, self._single, self._very_long),
+            *(self._starve, self._late_finish, self._single, self._very_long),
         ]
         self._deck.reverse()
 
@@ -64,7 +65,7 @@ class Search:
             hand: list[Strategy] = [
                 *(self._single, self._single, self._few_long, self._starve, self._dense),
                 rng.choice((self._lockstep, self._lockstep_in_library, self._lockstep_in_library)),
-                *(self._widen, self._widen, self._pair, self._until),
+                *(self._widen, self._widen, self._pair, self._until, self._late_finish),
                 *[self._stall_streams] * (4 if self._atlas.cuda_processes else 0),
             ]
             rng.shuffle(hand)
@@ -117,11 +118,9 @@ class Search:
         sites = {self._atlas.draw(rng): None for _ in range(rng.choice((1, 2, 4, 8)))}
         return Plan(holds=tuple(self._hold(site, self._long_ms(rng)) for site in sites))
 
-    def _victim(self, rng: random.Random, turns: Counter[str]) -> str:
+    def _victim(self, rng: random.Random, turns: Counter[str], actors: Iterable[str]) -> str:
         """Each in turn, and last the main thread, which mostly starts the others and waits."""
-        victim = min(
-            self._atlas.by_actor, key=lambda name: turns[name] + rng.random() + (name == "main")
-        )
+        victim = min(actors, key=lambda name: turns[name] + rng.random() + (name == "main"))
         turns[victim] += 1
         return victim
 
@@ -131,7 +130,7 @@ class Search:
         atlas = self._atlas
         if not atlas.by_actor:
             return self._single(rng)
-        victim = self._victim(rng, self._starved)
+        victim = self._victim(rng, self._starved, atlas.by_actor)
         quiet = self._quiet_ms(rng)
         count = self._affordable(quiet)
         own = [site for site in atlas.by_actor[victim].sites if atlas.is_own(site)]
@@ -163,7 +162,11 @@ class Search:
     def _very_long(self, rng: random.Random) -> Plan:
         """For whatever runs on a timer."""
         atlas = self._atlas
-        pool = atlas.by_actor[self._victim(rng, self._delayed)] if atlas.by_actor else None
+        pool = (
+            atlas.by_actor[self._victim(rng, self._delayed, atlas.by_actor)]
+            if atlas.by_actor
+            else None
+        )
         sites = [site for site in pool.sites if atlas.is_own(site)] or pool.sites if pool else []
         # The earlier, the more of what the actor does comes late.
         site = rng.choice(sites[: rng.choice((1, 3, None))]) if sites else atlas.draw(rng)
@@ -213,6 +216,14 @@ class Search:
     def _late_start(self, rng: random.Random) -> Plan:
         trail = rng.choice(list(self._atlas.trails[0].values()))
         return Plan(holds=(self._hold(trail[0].site, self._outlasting_ms(rng)),))
+
+    def _late_finish(self, rng: random.Random) -> Plan:
+        """Hold one actor just short of its end, while the others go on to theirs."""
+        trails = rng.choice(self._atlas.trails)
+        victim = self._victim(rng, self._held_back, trails)
+        trail = [visit.site for visit in trails[victim]]
+        trail = list(filter(self._atlas.is_own, trail)) or trail
+        return Plan(holds=(self._hold(rng.choice(trail[-3:]), self._outlasting_ms(rng)),))
 
     def _lag(self, rng: random.Random) -> Plan:
         """Let one actor run ahead to its exit, by holding each of the others near its end."""
