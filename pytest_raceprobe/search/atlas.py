@@ -184,6 +184,12 @@ class Atlas:
         wanted = hold.visit or 1
         return trail, min(same, key=lambda at: abs(trail[at].site.visit - wanted), default=None)
 
+    def own_line(self, hold: Hold) -> Place:
+        """The line of the test's own code that a pause is in, or under."""
+        trail, at = self.locate(hold)
+        before = reversed(trail[: 0 if at is None else at + 1])
+        return next((visit.site.place for visit in before if visit.depth == 0), hold.place)
+
     def for_siblings(self, hold: Hold) -> Hold | None:
         """The same pause for every rank, or every copy of a thread, if others run that function."""
         pattern = re.sub(r"^rank\d+", "rank*", re.sub(r"#\d+$", "", hold.actor))

@@ -133,17 +133,21 @@ class Explainer:
 
     def _generalise(self, plan: Plan) -> Plan:
         """Where alike actors race through one line, which is first is luck. So pause them all."""
-        if len(plan.holds) == 1 and (hold := self._atlas.for_siblings(plan.holds[0])):
-            for_all = _with(plan, 0, hold)
-            return for_all if self._still_fails(for_all) else plan
-        return plan
+        if len(plan.holds) > 1:
+            return plan
+        hold = self._atlas.for_siblings(plan.holds[0]) or plan.holds[0]
+        for_all = _with(plan, 0, hold)
+        if "*" not in hold.actor or not self._still_fails(for_all):
+            return plan
+        first, *others = self._lab.paused_actors(for_all) or [hold.actor]
+        return for_all if others else _with(plan, 0, replace(hold, actor=first))
 
     def _shorten(self, plan: Plan) -> Plan:
         lab = self._lab
         low = SHORTEST_MS / 2 if lab.fails_when_short else SHORT_MS
         high = self._shortest_ms = total_ms(plan)
         # Only near 100 ms does the exact length decide anything.
-        while high / low > (1.1 if high > SHORT_MS else 2.5):
+        while high / low > (1.1 if high > SHORT_MS else 1.5):
             middle = scaled(plan, math.sqrt(low * high))
             if not low < total_ms(middle) < high:
                 break

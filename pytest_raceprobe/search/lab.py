@@ -17,6 +17,7 @@ class Run(NamedTuple):
     failed: bool  # in any way
     seconds: float
     paused_ms: float
+    paused_actors: frozenset[str] = frozenset()
 
 
 class OutOfTime(Exception):
@@ -67,6 +68,9 @@ class Lab:
     def rate(self, plan: Plan) -> float:
         """Pulled towards a quarter, so that one lucky run ranks below nine in ten."""
         return (self.hits(plan) + 0.5) / (len(self._records.get(plan, ())) + 2)
+
+    def paused_actors(self, plan: Plan) -> set[str]:
+        return {actor for run in self._records.get(plan, ()) for actor in run.paused_actors}
 
     def promising(self) -> list[Plan]:
         return [plan for plan in self._records if self.hits(plan)]

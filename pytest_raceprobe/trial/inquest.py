@@ -87,7 +87,8 @@ class Inquest:
             outcome = self.run(plan)
             is_hit = outcome.finding is not None and outcome.finding.id == group.finding.id
             paused_ms = outcome.evidence.paused_seconds * 1000
-            return Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms)
+            actors = frozenset(pause.site.actor for pause in outcome.evidence.pauses)
+            return Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms, actors)
 
         rng = random.Random(self.seed)
         max_ms = self.settings.max_pause * 1000
@@ -164,15 +165,19 @@ class Inquest:
             remarks.append("no plan was found that fails reliably; this one came nearest")
         self._conclude(group, "; ".join(filter(None, remarks)))
         if not control:
+            failing_line = group.finding.summary.rpartition(" at ")[2]
+            group.story = (failing_line, frozenset(map(self.atlas.own_line, holds)))
             self._join_twins(group, [one.id for one in symptoms])
 
     def _join_twins(self, group: Group, symptoms: Sequence[str]) -> None:
-        """One bug may fail in two ways. They're one finding if the same pauses cause both."""
+        """One bug may fail in two ways. They're one finding if the same pauses cause both, or
+        if both strike one line, and for a delay in one line, of the test's own code."""
         blamed = {pause.at for pause in group.finding.pauses}
         for other in self.tally.groups.values():
             if other is group or other.same_as is not None or other.is_timing != group.is_timing:
                 continue
-            if blamed and blamed == {pause.at for pause in other.finding.pauses}:
+            same_pauses = blamed == {pause.at for pause in other.finding.pauses}
+            if blamed and (same_pauses or group.story == other.story):
                 group.same_as = other.finding.id
             elif not other.explained and not other.natural and symptoms.count(other.finding.id) > 1:
                 other.same_as = group.finding.id

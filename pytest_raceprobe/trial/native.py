@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pytest_raceprobe.diagnose.stacks import ThreadStack
 _PROGRAM = "py-spy"
 _MOST_PROCESSES = 4
 _MOST_FRAMES = 12
+_LONGEST_NAME = 120
 _WAIT_SECONDS = 10
 
 
@@ -31,6 +33,13 @@ def add_native_frames(stacks: Sequence[ThreadStack]) -> list[ThreadStack]:
     return [stack._replace(native=native.get((stack.pid, stack.ident), ())) for stack in stacks]
 
 
+def _without_arguments(name: str) -> str:
+    """A C++ template's name can fill a screen."""
+    while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", name)) != name:
+        name = shorter
+    return name[:_LONGEST_NAME]
+
+
 def _dump(program: str, pid: int) -> dict[int, tuple[str, ...]]:
     command = [program, "dump", "--native", "--json", "--pid", str(pid)]
     try:
@@ -45,6 +54,7 @@ def _dump(program: str, pid: int) -> dict[int, tuple[str, ...]]:
             if frame["filename"].endswith(".py"):
                 break
             if not frame["name"].startswith("0x"):
-                below_python.append(f"{frame['name']} ({os.path.basename(frame['filename'])})")
+                name = _without_arguments(frame["name"])
+                below_python.append(f"{name} ({os.path.basename(frame['filename'])})")
         found[thread["thread_id"]] = tuple(reversed(below_python[:_MOST_FRAMES]))
     return found

@@ -27,6 +27,7 @@ class Group:
     near: list[tuple[str, int]] = field(default_factory=list)  # the lines in its tracebacks
     explained: bool = False
     timer: str | None = None  # the test's own, if that's all its pauses were found to outlast
+    story: object = None  # the user's lines at which it strikes and is caused, once known
     same_as: str | None = None  # the id of a group that has the same cause
 
     @property

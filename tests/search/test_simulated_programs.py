@@ -63,7 +63,8 @@ def explain(fails, *failing_holds):
     ]
 
     def run(plan):
-        return Run(fails(plan), fails(plan), 0.01, total_ms(plan))
+        paused = frozenset(actor for actor in ACTORS if delay(plan, actor, PATH))
+        return Run(fails(plan), fails(plan), 0.01, total_ms(plan), paused)
 
     explainer = Explainer(run, lambda: 60, surveyed(), random.Random(1), 1000)
     return explainer.explain([Sample(Plan(), pauses)], [])
@@ -80,16 +81,24 @@ def test_a_pause_deep_in_a_library_is_moved_to_the_users_line_and_shortened():
     cause = explain(fails, Hold("main/left", library(9), 1, 70), *noise(8))
     [hold] = cause.plan.holds
     assert (cause.reliable, hold.actor, hold.place) == (True, "main/left", own(5))
-    assert 4 <= cause.shortest_ms <= 10
+    assert 4 <= cause.shortest_ms <= 6
     assert cause.shortest_ms < hold.ms <= 25
 
 
-def test_a_window_inside_a_library_stays_there_and_takes_in_its_rivals():
+def test_a_window_inside_a_library_stays_there():
     def fails(plan):
         return any(delay(plan, actor, map(library, [12])) >= 2 for actor in ACTORS)
 
     [hold] = explain(fails, Hold("main/left", library(12), 1, 9), *noise(5)).plan.holds
     assert hold.place == library(12)
+
+
+def test_a_race_that_either_of_two_copies_can_lose_is_pinned_for_both():
+    atlas = surveyed()
+    for actor in ("rank0", "rank1"):
+        atlas.by_scope[("app", "run")].append(Site(actor, own(1), 1))
+    assert atlas.for_siblings(Hold("rank1", own(3), 1, 5)).actor == "rank*"
+    assert atlas.for_siblings(Hold("main/left", own(3), 1, 5)) is None
 
 
 def test_a_plan_that_only_lined_the_actors_up_leads_to_the_real_window():
