@@ -162,19 +162,18 @@ class Search:
     def _very_long(self, rng: random.Random) -> Plan:
         """For whatever runs on a timer."""
         atlas = self._atlas
-        pool = (
-            atlas.by_actor[self._victim(rng, self._delayed, atlas.by_actor)]
-            if atlas.by_actor
-            else None
-        )
-        sites = [site for site in pool.sites if atlas.is_own(site)] or pool.sites if pool else []
-        # The earlier, the more of what the actor does comes late.
-        site = rng.choice(sites[: rng.choice((1, 3, None))]) if sites else atlas.draw(rng)
-        return Plan(holds=(self._hold(site, self._max_ms * rng.uniform(0.6, 1)),))
+        ms = self._max_ms * rng.uniform(0.6, 1)
+        if not atlas.by_actor:
+            return Plan(holds=(self._hold(atlas.draw(rng), ms),))
+        victim = self._victim(rng, self._delayed, atlas.by_actor)
+        sites = atlas.by_actor[victim].sites
+        sites = list(filter(atlas.is_own, sites)) or sites
+        # The earlier, the more of what the actor does comes late. So its first turn is earliest.
+        reach = 1 if self._delayed[victim] == 1 else rng.choice((3, None))
+        return Plan(holds=(self._hold(rng.choice(sites[:reach]), ms),))
 
     def _shared_site(self, rng: random.Random) -> Site:
-        atlas = self._atlas
-        return atlas.windows.sample(rng, 1)[0]
+        return self._atlas.windows.sample(rng, 1)[0]
 
     def _pair(self, rng: random.Random) -> Plan:
         """Two or three pauses of different lengths, for races that need them all at once."""
