@@ -280,9 +280,11 @@ class Campaign:
         if self.interrupt is not None and (self._is_counting or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
         notes = [*entry.notes, *self._supervisor.notes()]
+        is_alone = not atlas.is_concurrent and not self._supervisor.has_older_actors
         if settings.jitter == "off":
             notes = [note for note in notes if not note.startswith("not reached")]
-        elif tally.provoked and not atlas.is_concurrent and not self._supervisor.has_older_actors:
+        # A test that always fails may not have come as far as its threads or processes.
+        elif tally.provoked and is_alone and tally.failures < tally.trials:
             notes.append("nothing ran concurrently: the test started no thread and no process")
         missed = [pause for n, pause in enumerate(settings.pauses) if n not in self._reached]
         return replace(

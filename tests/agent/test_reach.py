@@ -203,6 +203,11 @@ def test_alone(): work()
     assert "nothing ran concurrently" in probed.out
 
 
+def test_a_test_that_fails_before_it_starts_anything_is_not_called_serial(project):
+    probed = project.run("def test_it(): assert False", "--race-trials=3", "--race-explain=0")
+    assert (probed.entry["failures"], probed.entry["notes"]) == (3, [])
+
+
 def test_coverage_measures_the_same_lines_and_branches(project):
     coverage = pytest.importorskip("coverage")
     project.write(
