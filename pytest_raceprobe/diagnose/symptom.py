@@ -22,6 +22,11 @@ _GROUP_TIMEOUT = re.compile(
 )
 # A rank's sys.exit(0) counts as returning, but its os._exit(0) doesn't.
 _CLEAN_EXITS = ("os._exit(0)", "sys.exit(0)", "sys.exit(None)")
+_CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
+_CUDA_ADVICE = (
+    "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and isolate forks "
+    "too. Keep CUDA calls out of imports, skip marks and wider fixtures"
+)
 _TIMELINE_ACTORS, _TIMELINE_PAUSES = 24, 60
 
 
@@ -176,6 +181,8 @@ class Diagnostician:
         if evidence.contexts:
             owner, method = evidence.contexts[0]
             notes.insert(0, context_advice(owner, method))
+        if _CUDA_AFTER_FORK in finding.message:
+            notes.insert(0, _CUDA_ADVICE)
         has_story = was_missed or (found and found.key)
         return replace(
             finding,

@@ -59,7 +59,7 @@ class Run:
             self._replays = {entry.nodeid: list(entry.findings) for entry in entries}
         self._probed: dict[pytest.Item, Probed] = {}
         self._budget: Budget | None = None
-        self._entries: list[Entry] = []
+        self._results: list[tuple[int, Entry]] = []
         self._arena: Arena | None = None
         self._probing: Probing | None = None
         self._write_error: str | None = None
@@ -196,7 +196,12 @@ class Run:
         entry = delivery.entry
         if delivery.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
-        self._entries.append(entry)
+        self._results.append((delivery.key, entry))
+
+    @property
+    def _entries(self) -> list[Entry]:
+        """In the order of collection, whichever worker finished first."""
+        return [entry for _, entry in sorted(self._results, key=lambda result: result[0])]
 
     def _end_wedged_run(self, test: pytest.Item, delivery: Delivery) -> NoReturn:
         deliver = functools.partial(self._deliver, test, delivery, is_last=True)

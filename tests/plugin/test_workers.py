@@ -237,3 +237,24 @@ def test_shards_with_and_without_workers_merge_into_the_whole(project):
     [merged] = json.loads((project.path / "all.json").read_text())["tests"]
     assert counts(merged) == ("passed", 0, 23)
     assert merged["strip"] == whole["strip"]
+
+
+def test_the_report_keeps_the_order_of_collection(project):
+    project.write(
+        """
+        import pathlib
+
+        def pytest_runtest_logreport(report):
+            if report.nodeid.endswith("test_second") and report.when == "call":
+                pathlib.Path("reported").touch()
+        """,
+        "conftest.py",
+    )
+    source = """
+    def test_first():
+        wait_for("reported")
+
+    def test_second(): ...
+    """
+    probed = run(project, source, "--race-trials=1", "--race-no-spread", "--dist=loadgroup")
+    assert list(by_name(probed)) == ["test_first", "test_second"]

@@ -1,5 +1,7 @@
 """With isolate, a crash or a deadlock in the body costs one trial."""
 
+import pytest
+
 
 def test_each_fault_costs_one_trial(project):
     run = project.run("""
@@ -77,3 +79,16 @@ def test_each_fault_costs_one_trial(project):
     assert "last words" in run["test_segfault"]["findings"][0]["output"]
     assert [(project.path / f"{n}.count").read_text() for n in ("setup", "teardown")] == ["."] * 2
     assert not list(project.path.glob("basetemp/test_fresh*/file"))
+
+
+@pytest.mark.torch
+def test_cuda_that_the_fork_has_lost_is_explained(project):
+    run = project.run("""
+        import pytest, torch
+
+        @pytest.mark.raceprobe(1, isolate=True, explain=0)
+        def test_it(monkeypatch):
+            monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+            torch.cuda.init()
+    """)
+    assert "isolate forks too" in run.finding["notes"][0]
