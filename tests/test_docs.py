@@ -14,27 +14,37 @@ EXAMPLES = {
     for page in PAGES
     for source, name in re.findall(r"```python\n(# (test_\w+\.py)\n.*?)```", page.read_text(), re.S)
 }
-RACY = "test_checkpoint.py"
+TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+RACY, FIXED, PIN = re.findall(r"```python\n(.*?)```", TUTORIAL, re.S)
+CHECKPOINT = "test_checkpoint.py"
 
 
 def test_the_examples_pass(project):
     for name, source in EXAMPLES.items():
         project.write(source, name)
-    probed = project.run(None, f"--ignore={RACY}")
+    probed = project.run(None, f"--ignore={CHECKPOINT}")
     assert probed.result.ret == 0, probed.out
     assert probed.result.parseoutcomes()["passed"] >= 6
 
 
-def test_the_tutorials_bug_fails_under_the_pause_that_fixes_are_pinned_with(project):
-    """Held until the reader has failed, so that no load can change the order."""
-    [pause] = re.findall(r"at='(.*?)'", EXAMPLES["test_checkpoint_fixed.py"])
-    at = pause.replace("test_checkpoint_fixed", "test_checkpoint")
-    marker = f"@pytest.mark.raceprobe(2, pauses=[Pause(actor='rank0', at={at!r}, ms=60_000)])\n"
-    source = EXAMPLES[RACY].replace("@pytest.mark.ranks", marker + "@pytest.mark.ranks")
-    project.write("from pytest_raceprobe import Pause\n" + source, RACY)
-    probed = project.run()
+def pinned(source, pin):
+    return source.replace("@pytest.mark.ranks", pin + "@pytest.mark.ranks")
+
+
+def test_the_tutorials_bug_fails_under_its_pin(project):
+    # Held until the reader has failed, so that no load can change the order.
+    project.write(pinned(RACY, re.sub(r"ms=\d+", "ms=60_000", PIN)), CHECKPOINT)
+    probed = project.run(None, "--race-trials=2")
     assert probed.finding["summary"].startswith("FileNotFoundError in rank1")
     assert probed.entry["failures"] == 2
+
+
+@pytest.mark.parametrize("way", ["pin", "token"])
+def test_the_tutorials_fix_passes_under_the_pause_that_broke_it(project, way):
+    project.write(pinned(FIXED, PIN) if way == "pin" else FIXED, CHECKPOINT)
+    replay = re.findall(r"--race-replay=\S+", TUTORIAL) if way == "token" else []
+    entry = project.run(None, "--race-trials=2", *replay).entry
+    assert (entry["outcome"], entry["provoked"]) == ("passed", {"trials": 2, "failures": 0})
 
 
 def anchors(page):
