@@ -31,25 +31,29 @@ def node(case, test):
     return f"{RACES}/test_{case}.py::{test}"
 
 
-def probe_case(target, jitter, seed, options, *extra):
+def probe_case(target, jitter, seed, options, *extra, env=None):
     args = [f"--race-jitter={jitter}", f"--race-seed={seed}", f"--race-trials={options.trials}"]
     if options.cap:
         args.append(f"--race-duration={options.cap}")
-    return probe(target, *args, *extra)
+    return probe(target, *args, *extra, env=env)
 
 
 def first_failure(case, method, seed, options):
     """Trials and seconds to the first failure."""
-    target = node(case, "test_racy")
+    target, env = node(case, "test_racy"), {"STOPWATCH_FAILURE": "1"}
     if method == "repeat":
         cap = [f"--session-timeout={options.cap}"] if options.cap else []
         plugins = ["repeat", "timeout"] if cap else ["repeat"]
-        run = run_pytest(target, "-x", f"--count={options.trials}", *cap, plugins=plugins)
-        trial = run.passed + 1 if run.failed else None
-    else:
-        run = probe_case(target, method, seed, options, "--race-stop-after=1", "--race-explain=0")
-        trial = run.tests[0]["first_failure"]
-    return (trial, run.test_seconds) if trial else NOT_FOUND
+        run = run_pytest(target, "-x", f"--count={options.trials}", *cap, plugins=plugins, env=env)
+        return (run.passed + 1, run.failure_seconds) if run.failed else NOT_FOUND
+    extra = ["--race-stop-after=1", "--race-explain=0"]
+    run = probe_case(target, method, seed, options, *extra, env=env)
+    (test,) = run.tests
+    if test["first_failure"] is None:
+        return NOT_FOUND
+    # The first exception may have been a timing finding's, which is no failure.
+    is_first = all(finding["kind"] != "timing" for finding in test["findings"])
+    return test["first_failure"], (is_first and run.failure_seconds) or run.test_seconds
 
 
 def summarise(results):

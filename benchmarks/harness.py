@@ -21,6 +21,7 @@ class Run:
 
     wall_seconds: float
     test_seconds: float  # from the end of collection
+    failure_seconds: float | None  # from then to the first exception, with STOPWATCH_FAILURE
     lap_seconds: float | None  # per trial, for a test that calls stopwatch.lap()
     peak_megabytes: float
     passed: int

@@ -19,6 +19,10 @@ class Run(NamedTuple):
     paused_ms: float
     paused_actors: frozenset[str] = frozenset()
 
+    @property
+    def fails_when_short(self) -> bool:
+        return self.is_hit and self.paused_ms <= SHORT_MS + 1
+
 
 class OutOfTime(Exception):
     pass
@@ -59,7 +63,7 @@ class Lab:
         self._records.setdefault(plan, []).append(run)
         if run.is_hit:
             self._failure_seconds = run.seconds
-            self.fails_when_short |= run.paused_ms <= SHORT_MS + 1
+        self.fails_when_short |= run.fails_when_short
         return run
 
     def hits(self, plan: Plan) -> int:

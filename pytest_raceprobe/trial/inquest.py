@@ -66,6 +66,7 @@ class Inquest:
         if group.natural and group.natural >= _RELIABLE * self.tally.natural >= 2:
             self._conclude(group, "it fails as often without pauses: run it again to see it")
             return None
+        own_deadline = now() + seconds
         if group.may_be_timing and self.settings.max_pause * 1000 >= _TIMING_MS:
             seconds = max(seconds, _TRIAGE_SECONDS)
         if seconds <= 0:
@@ -84,11 +85,15 @@ class Inquest:
             return None
 
         def run(plan: Plan) -> Run:
+            nonlocal deadline
             outcome = self.run(plan)
             is_hit = outcome.finding is not None and outcome.finding.id == group.finding.id
             paused_ms = outcome.evidence.paused_seconds * 1000
             actors = frozenset(pause.site.actor for pause in outcome.evidence.pauses)
-            return Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms, actors)
+            result = Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms, actors)
+            if result.fails_when_short:  # so it's no timing finding, and needs no extra time
+                deadline = own_deadline
+            return result
 
         rng = random.Random(self.seed)
         max_ms = self.settings.max_pause * 1000

@@ -126,3 +126,27 @@ def test_failures_that_no_pause_causes_are_said_to_be_so(project):
     assert "no plan of pauses" in by_count["explanation"]
     assert always["pauses"] == by_count["pauses"] == []
     assert probed["test_by_count"]["failures"] == 5
+
+
+def test_without_explain_the_extra_runs_end_once_a_short_pause_has_failed(project):
+    project.write(SETTLE, "settle.py")
+    project.write(
+        """
+        import pytest
+        from pytest_raceprobe.plan import Hold, Place, Plan
+        from pytest_raceprobe.search.strategies import Search
+
+        long = Hold("main/publish", Place("test_it", "publish", 8), 1, 300)
+        Search.plan = lambda *_: Plan(holds=(long,))
+
+        @pytest.fixture(autouse=True)
+        def count():
+            with open("runs", "a") as file:
+                file.write(".")
+        """,
+        "conftest.py",
+    )
+    probed = project.run(RACY.replace("MARK", ""), "--race-trials=2", "--race-explain=0")
+    assert (probed.finding["kind"], probed.entry["failures"]) == ("error", 1)
+    # The two trials, a survey, and the same pause made short.
+    assert len((project.path / "runs").read_text()) == 4
