@@ -271,7 +271,13 @@ def _around_kill(original: Callable[[int, int], None], pid: int, number: int) ->
             with probe.unobserved() as actor:
                 name = "SIGKILL" if number == SIGKILL else "SIGTERM"
                 probe.log.write(("killed", actor, name, stack_frames(sys._getframe()), now()))
+    elif probe is not None and number in (SIGKILL, SIGTERM) and get_ident() in probe.actors:
+        probe.log.write(("signalled", pid, now()))
     original(pid, number)
+
+
+def watch_kills(patches: Patches) -> None:
+    patches.wrap(os, "kill", _around_kill)
 
 
 def watch_threads(patches: Patches) -> None:
@@ -294,6 +300,5 @@ def watch_child(probe: Probe, patches: Patches) -> None:
     _newest_probe = probe
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
-    patches.wrap(os, "kill", _around_kill)
     if _listener_pid == probe.pid:
         probe.log.write(("group", 0))

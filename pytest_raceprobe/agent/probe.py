@@ -79,6 +79,7 @@ class Probe:
         follow.install(self.patches)
         postmortem.watch_threads(self.patches)
         postmortem.watch_groups(self.patches)
+        postmortem.watch_kills(self.patches)
         if not self.supervises:
             postmortem.watch_child(self, self.patches)
         if self.orders["switch_interval"] or self.orders["one_cpu"]:

@@ -77,6 +77,7 @@ class Evidence:
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # by pid and ident
     lives: dict[str, list[float]] = field(default_factory=dict)  # start, and end if it ended
     ended: dict[int, float] = field(default_factory=dict)  # by pid, since names come round again
+    signalled: dict[int, float] = field(default_factory=dict)  # by pid: when an actor killed it
     children: dict[int, tuple[str, bool]] = field(default_factory=dict)  # name, and is it Python
     functions: dict[tuple[str, str], Function] = field(default_factory=dict)
     visits: list[Visit] = field(default_factory=list)
@@ -144,6 +145,8 @@ class Evidence:
                 self.incidents.append(Incident("exit", actor, how, "", frames, "", time, pid))
             case "killed", [actor, name, frames, time]:
                 self.incidents.append(Incident("crash", actor, name, "", frames, "", time, pid))
+            case "signalled", [victim, time]:
+                self.signalled.setdefault(victim, time)
             case "child", [name, child, is_python]:
                 self.children[child] = (name, is_python)
             case "group", [request]:

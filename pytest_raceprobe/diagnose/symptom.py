@@ -160,6 +160,7 @@ class Diagnostician:
         else:
             suspects = self.suspects(evidence, failure.rank_pids if failure else ())
         if failure is not None and hang is None:
+            suspects = [one for one in suspects if not _echoes_clean_up(one, evidence, failure)]
             crashed = {one.pid for one in suspects if one.origin in ("crash", "exit")}
             suspects += [death for death in failure.deaths if death.pid not in crashed]
         cause = _first_cause(suspects, failure, hung=hang is not None)
@@ -273,6 +274,13 @@ class Diagnostician:
             label = f"{self.locator.short(file)}:{place.line}" if place.line > 0 else place.function
             spans.append(Span(actor, "pause", ms(time), ms(time + seconds), label))
         return tuple(spans)
+
+
+def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -> bool:
+    """A test that gives up on its children kills them in turn, and the last may see a peer go."""
+    if incident.pid in failure.rank_pids or incident.pid not in evidence.signalled:
+        return False
+    return _any_echo([incident]) and min(evidence.signalled.values()) < incident.time
 
 
 def _any_echo(incidents: Sequence[Incident]) -> bool:

@@ -7,7 +7,7 @@ import re
 import statistics
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.agent.actors import matches
@@ -52,6 +52,7 @@ class Atlas:
         self.depths: dict[Site, int] = {}
         self.tries: Counter[Site] = Counter()
         self._aims: Counter[Site] = Counter()
+        self._common_aims: Counter[Site] = Counter()
         self.trails: deque[dict[str, list[Visit]]] = deque(maxlen=4)
         self.most_visits: dict[Place, int] = {}
         self.cuda_processes: set[str] = set()
@@ -60,6 +61,7 @@ class Atlas:
         self.surveys = 0
         self.scores: dict[Site, float] = {}
         self.own = self.library = self.shared = self.windows = Pool({}, self._aims)
+        self.common = Pool({}, Counter())  # the test's own lines that several actors run
         self.by_scope: dict[tuple[str, str], list[Site]] = {}
         self.by_actor: dict[str, Pool] = {}
         self._appeal: dict[Place, float] = {}
@@ -135,14 +137,17 @@ class Atlas:
         self.own = self._pool(self.is_own)
         self.library = self._pool(lambda site: not self.is_own(site))
         self.shared = self._pool(lambda site: sharing[scope(site.place)] == 1)
-        best: dict[Place, Site] = {}
-        for site in sorted(self.shared.sites or self.scores, key=self.scores.__getitem__):
-            best[site.place] = site
-        self.windows = Pool({site: self.scores[site] ** 2 for site in best.values()}, self._aims)
+        self.windows = Pool(self._best_per_place(self.shared.sites or self.scores), self._aims)
+        common = [site for site in self.own.sites if sharing[site.place[:2]]]
+        self.common = Pool(self._best_per_place(common), self._common_aims)
         by_actor: dict[str, dict[Site, float]] = {}
         for site in filter(self._in_company.__contains__, self.scores):
             by_actor.setdefault(site.actor, {})[site] = self.scores[site]
         self.by_actor = {actor: Pool(sites, self._aims) for actor, sites in by_actor.items()}
+
+    def _best_per_place(self, sites: Iterable[Site]) -> dict[Site, float]:
+        best = {site.place: site for site in sorted(sites, key=self.scores.__getitem__)}
+        return {site: self.scores[site] ** 2 for site in best.values()}
 
     def _pool(self, belongs: Callable[[Site], bool]) -> Pool:
         return Pool(

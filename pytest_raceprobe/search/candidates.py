@@ -84,7 +84,12 @@ class Candidates:
 
     def _short(self) -> Iterator[Plan]:
         for hold in self._suspects:
-            yield from self._single(hold, min(SHORT_MS, max(self._enough_ms, 2 * hold.ms)))
+            ms = min(SHORT_MS, max(self._enough_ms, 2 * hold.ms))
+            for plan in self._single(hold, ms):
+                yield plan
+                # It has struck, so it's no timer's doing, and may only be too short to be sure.
+                if self._lab.hits(plan) and self._enough_ms > ms:
+                    yield scaled(plan, min(self._enough_ms, self._max_ms))
         for plan in self._whole[:3]:
             if total_ms(plan) > SHORT_MS:
                 yield from self._shrunk([scaled(plan, SHORT_MS * 0.9)], tries=1)

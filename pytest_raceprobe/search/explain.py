@@ -15,6 +15,8 @@ from pytest_raceprobe.search.lab import SHORT_MS, SHORTEST_MS, Lab, OutOfTime, R
 from pytest_raceprobe.search.shrink import fewest_holds, last_true
 
 _MOST_STEPS = 100
+# Where failures are dear, one lucky run can carry a step. So what is kept must fail this often.
+_SURE_HITS = 4
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,14 @@ class Explainer:
         if total_ms(plan) > SHORT_MS:
             # Whether it's a timing finding matters more than which line is named.
             steps.insert(0, steps.pop())
+        stages = [plan]
         for step in steps:
             plan = self._found = step(plan)
+            stages.append(plan)
+        for stage in reversed(stages):
+            self._found = stage
+            if self._lab.is_reliable(stage, share=0.6, at_least=_SURE_HITS):
+                return
 
     def _blame(self, plan: Plan) -> Plan:
         for index in range(len(plan.holds)):
@@ -137,7 +145,7 @@ class Explainer:
             return plan
         hold = self._atlas.for_siblings(plan.holds[0]) or plan.holds[0]
         for_all = _with(plan, 0, hold)
-        if "*" not in hold.actor or not self._still_fails(for_all):
+        if "*" not in hold.actor or not self._lab.is_reliable(for_all, 0.6, _SURE_HITS):
             return plan
         first, *others = self._lab.paused_actors(for_all) or [hold.actor]
         return for_all if others else _with(plan, 0, replace(hold, actor=first))

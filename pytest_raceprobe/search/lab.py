@@ -82,13 +82,13 @@ class Lab:
     def fails_within(self, plan: Plan, tries: int) -> bool:
         return any(self._try(plan).is_hit for _ in range(tries))
 
-    def is_reliable(self, plan: Plan, share: float = 1.0) -> bool:
+    def is_reliable(self, plan: Plan, share: float = 1.0, at_least: int = 1) -> bool:
         """Stops at the first pass, so a plan that does nothing costs one run. How many failures
         it asks for depends on their price: one that waits out a timeout costs a thousand passes."""
         runs = self._records.setdefault(plan, [])
         while True:
             affordable = self._budget / 9 / max(self._failure_seconds, 0.001)
-            needed = max(1, round(max(2, min(16, affordable)) * share))
+            needed = max(at_least, round(max(2, min(16, affordable)) * share))
             misses = sum(not run.failed for run in runs)
             if runs and (not self.hits(plan) or misses > (len(runs) >= 6) + len(runs) // 20):
                 return False

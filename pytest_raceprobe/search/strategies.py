@@ -1,5 +1,6 @@
 """The ways to pause one trial. No single one finds most races, so "auto" draws from them all."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -16,6 +17,9 @@ _RANDOM_SCALES = (
     Dense(0.2, 2, 20),
     Dense(0.1, 10, 100),
 )
+
+# The thread switch interval, and whether to keep to one CPU.
+_KNOBS = ((1e-6, False), (0.05, True), (1e-5, True), (None, True))
 
 Strategy = Callable[[random.Random], Plan]
 
@@ -35,11 +39,12 @@ class Search:
         self._starved: Counter[str] = Counter()
         self._delayed: Counter[str] = Counter()
         self._held_back: Counter[str] = Counter()
+        self._knob_settings = itertools.cycle(_KNOBS)
         # The opening: what finds the most for the least, in case the run is short.
         self._deck: list[Strategy] = [
             *(self._starve, self._single, self._lockstep, self._starve, self._single),
             *(self._survey, self._single, self._widen, self._single, self._lockstep_in_library),
-            *(self._starve, self._late_finish, self._single, self._very_long),
+            *(self._starve, self._late_finish, self._everyone, self._single, self._very_long),
         ]
         self._deck.reverse()
 
@@ -66,6 +71,7 @@ class Search:
                 *(self._single, self._single, self._few_long, self._starve, self._dense),
                 rng.choice((self._lockstep, self._lockstep_in_library, self._lockstep_in_library)),
                 *(self._widen, self._widen, self._pair, self._until, self._late_finish),
+                *(self._everyone, self._everyone),
                 *[self._stall_streams] * (4 if self._atlas.cuda_processes else 0),
             ]
             rng.shuffle(hand)
@@ -112,6 +118,14 @@ class Search:
     def _single(self, rng: random.Random) -> Plan:
         """One drop in priority, as in PCT (ASPLOS 2010). A second would mostly undo the first."""
         return Plan(holds=(self._yield(self._atlas.draw(rng), 2 * self._quiet_ms(rng)),))
+
+    def _everyone(self, rng: random.Random) -> Plan:
+        """One line at which each actor gives way: the first lets another catch up, and that one
+        lets the first get on. So one site makes the two pauses that some races need."""
+        if not self._atlas.common.sites:
+            return self._pair(rng)
+        hold = self._yield(self._atlas.common.draw(rng), 2 * self._quiet_ms(rng))
+        return Plan(holds=(self._for_all(hold),))
 
     def _few_long(self, rng: random.Random) -> Plan:
         """For rivals that sleep or wait on I/O, and so look idle though they aren't done."""
@@ -237,7 +251,7 @@ class Search:
 
     def _knobs(self, rng: random.Random) -> Plan:
         """No sleeps, which can hide a race with a native thread."""
-        interval, one_cpu = rng.choice(((1e-6, False), (1e-5, True), (0.05, True), (None, True)))
+        interval, one_cpu = next(self._knob_settings)
         return Plan(switch_interval=interval, one_cpu=one_cpu)
 
     def _stall_streams(self, rng: random.Random) -> Plan:

@@ -171,3 +171,26 @@ def test_mixed_contexts_are_explained(project):
         [finding] = run[name]["findings"]
         assert f"a {owner} made in the fork context" in finding["notes"][0]
         assert f'get_context("{starter}").{owner}(' in finding["notes"][0]
+
+
+def test_an_echo_of_the_tests_own_clean_up_is_no_second_finding(project):
+    source = """
+    def wait_for_peer(pipe, holding):
+        pipe[1].close()
+        holding.set()
+        pipe[0].recv()
+
+    def test_it(trial):
+        pipe, holding = fork.Pipe(), fork.Event()
+        peer = fork.Process(target=time.sleep, args=(600,))
+        waiter = fork.Process(target=wait_for_peer, args=(pipe, holding))
+        peer.start(), waiter.start()
+        pipe[1].close()
+        holding.wait()
+        if trial % 2:  # the waiter sees its peer go before its own turn comes
+            peer.kill()
+            multiprocessing.connection.wait([waiter.sentinel])
+        waiter.kill(), waiter.join(), peer.kill(), peer.join()
+        raise TimeoutError("they never finished")
+    """
+    assert findings(project.run(PRELUDE + source).entry) == [("error", 4, "TimeoutError in main")]

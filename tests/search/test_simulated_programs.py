@@ -176,3 +176,37 @@ def test_ddmin_keeps_exactly_what_is_needed(case):
 @given(st.integers(0, 100), st.integers(0, 100))
 def test_last_true_finds_the_end_of_a_run(length, rest):
     assert last_true(length + rest, lambda index: index < length) == length - 1
+
+
+def test_a_short_pause_that_strikes_now_and_then_is_tried_longer_before_any_other():
+    atlas, tried = surveyed(), []
+    atlas.note_runtime(0.2)
+
+    def run(plan):
+        tried.append(plan.holds[0])
+        fails = len(tried) == 1 or delay(plan, "main/left", [own(3)]) > 100
+        return Run(fails, fails, 0.01, total_ms(plan))
+
+    sample = Sample(Plan(), [Paused(Site("main/left", own(3), 1), 0, 0.05, None, "host")])
+    Explainer(run, lambda: 60, atlas, random.Random(1), 1000).explain([sample], [])
+    assert [(hold.place, hold.ms) for hold in tried[1:3]] == [(own(3), 80), (own(3), 400)]
+    assert tried[3:8] == [tried[2]] * 5
+
+
+@pytest.mark.parametrize("lucky", ["a glob", "a later line"])
+def test_one_lucky_failure_of_a_dear_test_does_not_become_the_cause(lucky):
+    seen = set()
+
+    def run(plan):
+        [hold] = plan.holds
+        is_glob, is_first = "*" in hold.actor, plan not in seen
+        seen.add(plan)
+        is_lucky = is_glob if lucky == "a glob" else hold.place == own(4)
+        fails = hold.ms >= 40 and (is_first if is_lucky else hold.place == own(3) and not is_glob)
+        return Run(fails, fails, 5.0, hold.ms, frozenset(ACTORS))
+
+    atlas = surveyed()
+    atlas.by_scope["app", "run"].append(Site("main/left#2", own(1), 1))
+    sample = Sample(Plan(), [Paused(Site("main/left", own(3), 1), 0, 0.03, None, "host")])
+    cause = Explainer(run, lambda: 60, atlas, random.Random(1), 1000).explain([sample], [])
+    assert [(hold.actor, hold.place) for hold in cause.plan.holds] == [("main/left", own(3))]
