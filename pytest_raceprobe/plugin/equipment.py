@@ -127,7 +127,8 @@ def _file(module: ModuleType) -> str:
 def _imports(module: ModuleType) -> dict[str, ModuleType]:
     """Not those inside functions, which may be there so as to run after something else."""
     names: list[str] = []
-    pending: list[ast.AST] = [ast.parse(Path(_file(module)).read_bytes())]
+    text = Path(_file(module)).read_bytes()
+    pending: list[ast.AST] = [internals.despite_other_parsers(lambda: ast.parse(text))]
     while pending:
         node = pending.pop(0)
         if isinstance(node, ast.Import):

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import pytest
 from _pytest import runner, skipping
@@ -21,6 +21,18 @@ from _pytest.unittest import TestCaseFunction
 from pytest_raceprobe.report.model import Xfail
 
 _NODE_SLOTS = ("_id", "_nodeid", "config", "name", "parent", "path", "session")
+_PARSE_RETRIES = 5
+
+T = TypeVar("T")
+
+
+def despite_other_parsers(parse: Callable[[], T]) -> T:
+    """On Python 3.11 `ast.parse` raises SystemError if another thread parses meanwhile, as one
+    that prints a traceback does (python/cpython#106905)."""
+    for _ in range(_PARSE_RETRIES):
+        with contextlib.suppress(SystemError):
+            return parse()
+    return parse()
 
 
 @functools.cache
@@ -28,6 +40,9 @@ def _clone_class(base: Any) -> Any:
     def setup(self: Any) -> None:
         __tracebackhide__ = True
         self.raceprobe_setup(lambda: base.setup(self))
+
+    def describe_failure(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return despite_other_parsers(lambda: base._repr_failure_py(self, *args, **kwargs))
 
     def add_expected_failure(self: Any, test: Any, error: Any, reason: str = "") -> None:
         self.raceprobe_failed_as_expected = True
@@ -38,6 +53,7 @@ def _clone_class(base: Any) -> Any:
         # Subtests report straight to this, whatever runtestprotocol is told.
         "ihook": property(lambda self: self.raceprobe_hooks),
         "setup": setup,
+        "_repr_failure_py": describe_failure,
     }
     if issubclass(base, TestCaseFunction):
         # expectedFailure judges the whole, so in one trial it must change nothing.
@@ -235,7 +251,7 @@ def stop_rewriting(package: str, config: Any) -> None:
 
 def compile_as_pytest_does(path: str, config: pytest.Config) -> bytes:
     text = Path(path).read_bytes()
-    tree = ast.parse(text, path)
+    tree = despite_other_parsers(lambda: ast.parse(text, path))
     if config.getoption("assertmode") == "rewrite":
         rewrite.rewrite_asserts(tree, text, path, config)
     return marshal.dumps(compile(tree, path, "exec", dont_inherit=True))

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from types import MethodType
 from typing import Any, NoReturn
 
 import pytest
@@ -261,7 +262,8 @@ class Run:
         if state.probe is not None:
             postmortem.watch_threads(state.probe.patches)  # pytest 8 has just replaced the hook
         if item.nodeid in self._bodies and internals.is_unittest(item):
-            item.obj = functools.partial(self._run_body_in_ranks, item)
+            # Bound, since pytest 8.0 finds the instance through it.
+            item.obj = MethodType(lambda _: self._run_body_in_ranks(item), item.instance)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:

@@ -222,3 +222,19 @@ def test_a_finding_keeps_a_traceback_and_its_own_trials_output_under_tb_no(proje
     assert "assert n != 4" in probed.finding["traceback"]
     assert probed.finding["output"].count("trial") == 1
     assert "trial 4;" in probed.finding["output"]
+
+
+def test_a_clash_of_two_threads_in_the_parser_loses_no_trial(project):
+    source = module("""
+        import ast
+
+        def test_it(monkeypatch):
+            def clash(*args, **kwargs):
+                monkeypatch.undo()
+                raise SystemError("AST constructor recursion depth mismatch")
+
+            monkeypatch.setattr(ast, "parse", clash)
+            raise ValueError
+    """)
+    entry = project.run(source, *TEN).entry
+    assert (counts(entry), entry["error"]) == (("failed", 10, 10), None)

@@ -170,8 +170,11 @@ def test_every_import_mode_under_the_bare_script(project, mode):
             [result] = ranks.spawn(lambda rank: checker(double(2)), check=False)
             assert str(result.exception) == "assert 4 == 0"
     """
-    project.write(f"{body}\n        from .helpers import double", "suite/test_packaged.py")
     loose = f"\n        def double(n):\n            return 2 * n\n{conftest}"
+    helper = "\n        from .helpers import double"
+    if mode == "importlib" and pytest.version_tuple < (8, 1):
+        helper = loose  # that pytest can't collect a relative import, with or without us
+    project.write(body + helper, "suite/test_packaged.py")
     project.write(body.replace('"spawn", "forkserver"', '"forkserver"') + loose, "a-b/test_l.py")
     script = os.path.join(os.path.dirname(sys.executable), "pytest")
     options = project.command(f"--import-mode={mode}")[3:]
