@@ -93,8 +93,9 @@ class Candidates:
         for plan in self._whole[:3]:
             if total_ms(plan) > SHORT_MS:
                 yield from self._shrunk([scaled(plan, SHORT_MS * 0.9)], tries=1)
-        yield from (plan for plan in self._whole if not plan.holds and plan != Plan())
         yield from self._until(0.75, self._sweep(self._sites[:30], min(SHORT_MS, self._enough_ms)))
+        # Last, since a switch interval or a single CPU blames no line.
+        yield from (plan for plan in self._whole if not plan.holds and plan != Plan())
 
     def _long(self) -> Iterator[Plan]:
         longest = max(self._enough_ms, 1.5 * max(map(total_ms, self._whole), default=0.0))

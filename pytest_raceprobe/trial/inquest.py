@@ -12,6 +12,7 @@ from pytest_raceprobe.pause import Pause, Token
 from pytest_raceprobe.plan import NATURAL, Hold, Plan
 from pytest_raceprobe.report.model import BlamedPause, Counts, Finding, Replay
 from pytest_raceprobe.search.atlas import Atlas
+from pytest_raceprobe.search.confirm import confirm, with_reserve
 from pytest_raceprobe.search.explain import Cause, Explainer
 from pytest_raceprobe.search.lab import Run, rounded
 from pytest_raceprobe.settings import PINNED_TRIALS, Settings
@@ -23,7 +24,6 @@ _TIMING_MS = 90.0
 # A correct test must stay green, so this much is spent even when `explain` is 0.
 _TRIAGE_SECONDS = 20.0
 _RELIABLE = 0.8
-_LEAST_PAIRS = 3
 _MOST_PINNED = 16
 
 
@@ -124,31 +124,35 @@ class Inquest:
                 return outlasted_timer(outcome.evidence, cause.shortest_ms / 1000, locator, own)
         return None
 
-    def _confirm(self, group: Group, cause: Cause, hard_deadline: float) -> None:
-        """With the pauses as they are printed, so that what's confirmed is what the user runs."""
-        holds = cause.plan.holds[:_MOST_PINNED]
-        limit = self.supervisor.limit
-        token = Token(
+    def _token(self, group: Group, plan: Plan) -> Token:
+        return Token(
             self.subject.name,
-            tuple(map(self._pin, holds)),
-            cause.plan.switch_interval,
-            cause.plan.one_cpu,
-            timeout=rounded(limit.seconds) if group.hung else None,
+            tuple(map(self._pin, plan.holds)),
+            plan.switch_interval,
+            plan.one_cpu,
+            timeout=rounded(self.supervisor.limit.seconds) if group.hung else None,
             isolate=self.settings.isolate,
         )
-        pairs = failures = control = 0
-        symptoms: list[Finding] = []
+
+    def _confirm(self, group: Group, cause: Cause, hard_deadline: float) -> None:
+        """With the pauses as they are printed, so that what's confirmed is what the user runs."""
+
+        def run_pair(plan: Plan) -> tuple[Finding | None, Finding | None]:
+            return self.run(pinned_plan(self._token(group, plan))).finding, self.run(
+                NATURAL
+            ).finding
+
+        plans = [replace(cause.plan, holds=cause.plan.holds[:_MOST_PINNED])]
+        if cause.reliable and not group.is_timing:
+            plans = with_reserve(plans[0], self.settings.max_pause * 1000)
         # A timing finding fails nothing, and each of its runs is long.
         wanted = PINNED_TRIALS if not group.is_timing or self.settings.timing == "fail" else 5
-        while pairs < wanted and (pairs < _LEAST_PAIRS or now() < hard_deadline):
-            paused, plain = self.run(pinned_plan(token)).finding, self.run(NATURAL).finding
-            pairs += 1
-            failures += paused is not None
-            control += plain is not None
-            symptoms += [paused] if paused else []
+        record = confirm(plans, run_pair, wanted, lambda: now() < hard_deadline)
+        pairs, failures, control = record.pairs, record.failures, record.control
+        holds, symptoms, token = record.plan.holds, record.symptoms, self._token(group, record.plan)
         text = token.encode()
         pinned = f"pauses={list(token.pauses)!r}" if token.pauses else ""
-        if pinned and token.timeout and limit.fixed is None:
+        if pinned and token.timeout and self.supervisor.limit.fixed is None:
             pinned += f", timeout={token.timeout:g}"
         replay = Replay(
             text, pairs, failures, Counts(pairs, control), shlex.join(self.command(text)), pinned
