@@ -17,6 +17,8 @@ from pytest_raceprobe.trial import processes
 from pytest_raceprobe.trial.janitor import OWN_DUMP, Janitor
 
 _MOST_KEPT = 64
+# LLVM's OpenMP, which conda's torch uses, leaves it behind in each process that ends by os._exit.
+_OPENMP_FILE = "/dev/shm/__KMP_REGISTERED_LIB_{pid}_{uid}"
 
 
 class Arena:
@@ -58,6 +60,14 @@ class Arena:
         for name in names:
             with contextlib.suppress(OSError):
                 os.unlink(f"{self.root}/{name}")
+
+    def clear(self, epoch: int) -> None:
+        """Remove what one trial's processes wrote."""
+        names = self.files(epoch)
+        self.remove_files(names)
+        for pid in {int(name.split("-")[1]) for name in names} - self._kept_ranks:
+            with contextlib.suppress(OSError):
+                os.unlink(_OPENMP_FILE.format(pid=pid, uid=os.getuid()))
 
     def running(self, epoch: int) -> set[psutil.Process]:
         """The processes of one trial."""

@@ -210,7 +210,7 @@ def ordinary_run(arena: Arena) -> Iterator[None]:
         trial.probe.detach()
         arena.board.close_trial()
         arena.end_leftovers(trial.epoch, trial.probe.handles, spare=True)
-        arena.remove_files(arena.files(trial.epoch))
+        arena.clear(trial.epoch)
 
 
 def older_threads(probe: Probe) -> list[Any]:

@@ -107,7 +107,7 @@ class Supervisor:
             ended, spared = arena.end_leftovers(
                 trial.epoch, trial.probe.handles, spare=trial.hang is None
             )
-            arena.remove_files(arena.files(trial.epoch))
+            arena.clear(trial.epoch)
             self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
         if trial.probe.running:
             self._left_threads.append(trial.probe.running)

@@ -1,6 +1,9 @@
 """What a trial leaves running is reported and ended; what a wider fixture runs is left alone."""
 
+import os
+
 import psutil
+import pytest
 
 
 def is_running(pid):
@@ -64,3 +67,25 @@ def test_leftovers(project):
     assert "main/sleep" in " ".join(run["test_thread"]["notes"])
     assert run["test_fixture"]["notes"] == []
     assert not any(is_running(int(pid)) for pid in (project.path / "pids").read_text().split())
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+def test_the_files_of_llvms_openmp_do_not_pile_up(project):
+    run = project.run("""
+        import os, pathlib
+        import pytest
+
+        def register(rank):
+            path = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}"
+            pathlib.Path(path).touch()
+            with open("made", "a") as file:
+                file.write(f"{path}\\n")
+
+        @pytest.mark.raceprobe(2, jitter="off")
+        def test_probed(ranks): ranks.spawn(register)
+
+        def test_plain(ranks): ranks.spawn(register)
+    """)
+    run.result.assert_outcomes(passed=2)
+    made = (project.path / "made").read_text().split()
+    assert (len(made), list(filter(os.path.exists, made))) == (6, [])
