@@ -118,7 +118,7 @@ def replay_case(case, seed, options):
     pauses = finding["pauses"]
     met = (
         replay["failures"] / replay["trials"] >= REPLAY_RATE_TARGET
-        and len(pauses) <= REPLAY_PAUSES_TARGET
+        and 1 <= len(pauses) <= REPLAY_PAUSES_TARGET  # with none, no cause was named
     )
     cause = "; ".join(f"{p['actor']} {p['ms']:g} ms at `{p['at']}`" for p in pauses)
     failures = f"{replay['failures']}/{replay['trials']}"
@@ -132,7 +132,7 @@ def check_replays(options):
     met = sum(results) / len(results) >= REPLAYED_CASES_TARGET
     print(
         f"\n{sum(results)} of {len(results)} replays fail {REPLAY_RATE_TARGET:.0%} of their trials "
-        f"with at most {REPLAY_PAUSES_TARGET} pauses. "
+        f"with 1 to {REPLAY_PAUSES_TARGET} pauses. "
         f"The target is {REPLAYED_CASES_TARGET:.0%} of them: {verdict(met)}"
     )
     return met
