@@ -100,7 +100,7 @@ class Diagnostician:
         frames = test_frames(incident.frames)
         # Which library function raised it tells apart two bugs behind one call.
         inner = (source.module_name(frames[-1][0]), frames[-1][2]) if frames else None
-        if incident.origin == "crash" or is_echo(f"{incident.name} {incident.message}"):
+        if incident.origin == "crash" or _is_an_echo(incident):
             inner = None
         return _digest(incident.name, blamed and _spot(blamed), inner)
 
@@ -173,7 +173,7 @@ class Diagnostician:
         if cause is not None:
             notes += self._echoes(cause, suspects, evidence)
         lineup = line_up(evidence, began[1])
-        was_missed = hang is not None or finding.kind == "hang" or _any_echo(suspects)
+        was_missed = hang is not None or finding.kind == "hang" or any(map(_is_an_echo, suspects))
         if (found := lineup.disagreement) and found.key:
             notes[:0] = [found.detail, f"it showed as: {finding.summary}"]
             finding = replace(finding, id=_digest(found.key), summary=found.summary)
@@ -248,7 +248,7 @@ class Diagnostician:
     def _echoes(
         self, cause: Incident, suspects: Sequence[Incident], evidence: Evidence
     ) -> list[str]:
-        if is_echo(f"{cause.name} {cause.message}"):
+        if _is_an_echo(cause):
             gone = [
                 process.name
                 for process in evidence.processes.values()
@@ -280,19 +280,16 @@ def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -
     """A test that gives up on its children kills them in turn, and the last may see a peer go."""
     if incident.pid in failure.rank_pids or incident.pid not in evidence.signalled:
         return False
-    return _any_echo([incident]) and min(evidence.signalled.values()) < incident.time
+    return _is_an_echo(incident) and min(evidence.signalled.values()) < incident.time
 
 
-def _any_echo(incidents: Sequence[Incident]) -> bool:
-    return any(is_echo(f"{one.name} {one.message}") for one in incidents)
+def _is_an_echo(incident: Incident) -> bool:
+    return is_echo(f"{incident.name} {incident.message}")
 
 
 def _first_cause(
     suspects: Sequence[Incident], failure: Failure | None, *, hung: bool
 ) -> Incident | None:
-    def echoes(incident: Incident) -> bool:
-        return is_echo(f"{incident.name} {incident.message}")
-
     rank_pids = failure.rank_pids if failure else ()
     own = [failure.incident] if failure is not None and not hung else []
     # What children do once the test has failed is its clean-up's doing.
@@ -300,13 +297,15 @@ def _first_cause(
     errors = [one for one in suspects if one.origin in ("process", "thread")]
     crashes = [one for one in suspects if one.origin == "crash"]
     exits = [one for one in suspects if one.origin == "exit"]
-    missed = hung or any(echoes(one) or is_group_timeout(one.message) for one in (*errors, *own))
+    missed = hung or any(
+        _is_an_echo(one) or is_group_timeout(one.message) for one in (*errors, *own)
+    )
     if not missed:
         # An exit with status 0 that nobody noticed is just how that process ends.
         exits = [one for one in exits if one.pid in rank_pids or one.name not in _CLEAN_EXITS]
         exits = [one for one in exits if one.name not in _CLEAN_EXITS[1:]]
     # One that leaves with a failing status explains what follows, as an exception would.
-    clear = [one for one in errors if not echoes(one) and not is_group_timeout(one.message)]
+    clear = [one for one in errors if not _is_an_echo(one) and not is_group_timeout(one.message)]
     clear += [one for one in exits if one.name not in _CLEAN_EXITS and one.time]
     ranked = [
         # C++ aborts when a peer has gone, so an abort may be an echo too.
@@ -314,7 +313,7 @@ def _first_cause(
         *sorted(clear, key=lambda one: one.time),
         *exits,
         *crashes,
-        *sorted(errors, key=echoes),
+        *sorted(errors, key=_is_an_echo),
         *(one for one in suspects if one.origin == "status"),
         *own,
     ]

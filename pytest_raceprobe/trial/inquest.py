@@ -138,9 +138,8 @@ class Inquest:
         """With the pauses as they are printed, so that what's confirmed is what the user runs."""
 
         def run_pair(plan: Plan) -> tuple[Finding | None, Finding | None]:
-            return self.run(pinned_plan(self._token(group, plan))).finding, self.run(
-                NATURAL
-            ).finding
+            paused = self.run(pinned_plan(self._token(group, plan)))
+            return paused.finding, self.run(NATURAL).finding
 
         plans = [replace(cause.plan, holds=cause.plan.holds[:_MOST_PINNED])]
         if cause.reliable and not group.is_timing:
