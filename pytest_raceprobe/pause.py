@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from pytest_raceprobe import values
-from pytest_raceprobe.agent.board import MAX_GATES
+from pytest_raceprobe.agent.shared_state import MAX_GATES
 from pytest_raceprobe.errors import UsageError
 
 _PREFIX = "rp1."

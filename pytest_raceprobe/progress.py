@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 
 _LIVE_SECONDS = 0.1
 _FIRST_LINE_SECONDS, _LATER_LINES_SECONDS = 10.0, 30.0

@@ -10,7 +10,7 @@ from os import fsdecode
 
 from pytest_raceprobe.agent import environ, postmortem, state
 from pytest_raceprobe.agent.actors import function_name, target_name
-from pytest_raceprobe.agent.board import SPAWNED
+from pytest_raceprobe.agent.shared_state import SPAWNED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
     name, role = identity or (probe.name_child(target_name(process)[0]), "child")
     address = probe.address(name, role)
     probe.forking[get_ident()] = (name, role == "rank")
-    probe.board.counters[SPAWNED] = 1
+    probe.shared.counters[SPAWNED] = 1
     process.__dict__[_TICKET] = _Ticket(address)
     try:
         start(process)
@@ -193,7 +193,7 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     # A program given an exact environment may depend on that. Only Python can hide our part.
     if env is None or is_python or identity:
         env = environ.for_child(env, probe.address(name, role))
-    probe.board.counters[SPAWNED] = 1
+    probe.shared.counters[SPAWNED] = 1
     probe.forking[get_ident()] = (name, False)
     try:
         execute(popen, command, *args[1:env_at], env, *args[env_at + 1 :])
@@ -205,5 +205,5 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
 def _around_other_spawn(spawn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if state.probe is not None:
-        state.probe.board.counters[SPAWNED] = 1
+        state.probe.shared.counters[SPAWNED] = 1
     return spawn(*args, **kwargs)

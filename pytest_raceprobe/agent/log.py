@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from marshal import dumps, loads
 
-from pytest_raceprobe.agent.board import map_file
+from pytest_raceprobe.agent.shared_state import map_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from time import sleep, thread_time
 
 from pytest_raceprobe.agent import source, torch_hooks
 from pytest_raceprobe.agent.actors import checksum, matches
-from pytest_raceprobe.agent.board import EPOCH, now
 from pytest_raceprobe.agent.quiet import wait_for_quiet
+from pytest_raceprobe.agent.shared_state import EPOCH, now
 from pytest_raceprobe.agent.source import AGENT, FOCUS, HARNESS, LABEL, LIBRARY, OWN
 
 TYPE_CHECKING = False
@@ -74,7 +74,7 @@ class Pauser:
     def __init__(self, probe: Probe) -> None:
         orders = probe.orders
         self._probe = probe
-        self._board = probe.board
+        self._shared = probe.shared
         self._own_files: list[str] = orders["own"]
         self._focus: list[str] = orders["focus"]
         self._survey: bool = orders["survey"]
@@ -191,7 +191,7 @@ class Pauser:
 
     def arrive(self, actor: Actor, info: Code, line: int, frame: FrameType | None) -> bool:
         """Returns whether this thread is still worth tracing."""
-        if self._board.counters[EPOCH] != self._probe.epoch:
+        if self._shared.counters[EPOCH] != self._probe.epoch:
             return False
         if self._watch:
             self._note_dwell(actor)
@@ -255,7 +255,7 @@ class Pauser:
             self._passing[thread] = (id(frame), info.gates[line])
         else:
             passed += info.gates.get(line, ())
-        gates = self._board.gates
+        gates = self._shared.gates
         for index in passed:
             gates[index] = actor.key if gates[index] in (0, actor.key) else 1
 
@@ -267,7 +267,7 @@ class Pauser:
         if on == "cuda" and not torch_hooks.cuda_in_use():
             return
         spender = hash((getpid(), get_ident()))
-        seconds = self._board.reserve(spender, seconds, self._probe.orders["budget"])
+        seconds = self._shared.reserve(spender, seconds, self._probe.orders["budget"])
         if seconds < 1e-6 and (rule is None or visit != (rule.visit or 1)):
             return
         began = now()
@@ -277,14 +277,14 @@ class Pauser:
             torch_hooks.stall_stream(seconds)
             return
         if rule is not None and rule.until is not None:
-            gates = self._board.gates
+            gates = self._shared.gates
             while gates[rule.index] in (0, actor.key) and now() < began + seconds:
                 sleep(_GATE_POLL_SECONDS)
         elif quiet:
-            wait_for_quiet(self._board, quiet, began + seconds)
+            wait_for_quiet(self._shared, quiet, began + seconds)
         else:
             sleep(seconds)
             return
         waited = min(seconds, now() - began)
-        self._board.refund(spender, seconds - waited)
+        self._shared.refund(spender, seconds - waited)
         self._probe.log.write(("woke", actor.name, began, waited))

@@ -1,20 +1,18 @@
-"""Records how a process or thread went wrong: exceptions, early exits, crashes and collectives."""
+"""Records how a process or thread went wrong: exceptions, early exits and crashes."""
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import os
 import sys
 from _signal import SIG_DFL, SIGKILL, SIGTERM, SIGURG, getsignal  # type: ignore[import-not-found]
-from _thread import get_ident, start_new_thread
+from _thread import get_ident
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from os import close
 from os import open as open_fd
-from time import sleep
 
-from pytest_raceprobe.agent import state, torch_hooks
-from pytest_raceprobe.agent.board import DUMP_REQUESTS, now
+from pytest_raceprobe.agent import groups, state
+from pytest_raceprobe.agent.shared_state import DUMP_REQUESTS, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR, real_file
 
 TYPE_CHECKING = False
@@ -33,15 +31,7 @@ STACK_SIGNAL: int = SIGURG
 _TEXT_LIMIT = 20_000
 # Far above the descriptors that a program gets back after it has closed all of its own.
 _HIGH_FD = 700
-_POLL_SECONDS = 0.05
-
-# In the others, ranks may rightly pass different shapes, or none.
-SAME_SHAPE_OPS = ("all_reduce", "allreduce", "broadcast", "reduce", "all_gather")
-_MOST_SHAPES = 5000
-
 _dump_fd: int | None = None
-_group_rank = 0
-_shapes_noted: tuple[object, int] = (None, 0)  # in which log, and how many
 
 
 def dump_to(path: str, *, crashes: bool) -> None:
@@ -154,89 +144,8 @@ def record_error(error: BaseException, origin: str) -> None:
         probe.log.write(("error", actor, origin, kind, error_message(error), frames, text, when))
         if origin == "thread":
             probe.thread_errors.append(f"Exception in thread {actor}\n\n{text}")
-        if record_collectives(probe):
-            probe.board.counters[DUMP_REQUESTS] += 1  # the peers' side of it, while they live
-
-
-def record_collectives(probe: Probe) -> bool:
-    # A forked child, such as a DataLoader's worker, has only a stale copy of its parent's.
-    is_own = probe.supervises or _listener_pid == os.getpid()
-    record = torch_hooks.flight_record() if is_own else None
-    if record is not None:
-        probe.log.write(("collectives", *record, probe.board.counters[DUMP_REQUESTS]))
-    return record is not None
-
-
-def _answer_dump_requests(probe: Probe) -> None:
-    probe.outsiders.add(get_ident())
-    answered = 0
-    while probe.is_current() and _newest_probe is probe:
-        requested = probe.board.counters[DUMP_REQUESTS]
-        if requested != answered:
-            answered = requested
-            if not record_collectives(probe):
-                probe.log.write(("group", requested))  # destroyed, so there's nothing to wait for
-        sleep(_POLL_SECONDS)
-
-
-_listener_pid = 0
-# Not state.probe: a kept rank that has returned has left the trial, but must still answer.
-_newest_probe: Probe | None = None
-
-
-def _listen() -> None:
-    """One thread for the life of the process, since a kept rank sees a thousand trials a second."""
-    global _listener_pid
-    if _listener_pid != os.getpid():
-        _listener_pid = os.getpid()
-        start_new_thread(_listener, ())
-        atexit.register(_record_last_collectives)
-
-
-def _record_last_collectives() -> None:
-    """A rank that has left can't be asked, and a peer may yet fail for want of it."""
-    probe = state.probe
-    if probe is not None and _listener_pid == os.getpid() and probe.is_current():
-        with probe.unobserved():
-            record_collectives(probe)
-
-
-def _listener() -> None:
-    while True:
-        if (probe := _newest_probe) is not None:
-            _answer_dump_requests(probe)
-        sleep(_POLL_SECONDS)
-
-
-def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    probe = state.probe
-    if probe is not None and not probe.supervises:
-        probe.log.write(("group", 0))
-        _listen()
-    return original(*args, **kwargs)
-
-
-def _around_default_group(original: Callable[[Any], None], group: Any) -> None:
-    global _group_rank
-    if group is None:
-        _record_last_collectives()
-    elif hasattr(group, "rank"):
-        _group_rank = group.rank()
-    original(group)
-
-
-def _around_tensor_check(original: Callable[..., None], tensor: Any, *args: Any) -> None:
-    """gloo aborts a rank that's sent more than it expects, and its Flight Recorder is lost."""
-    global _shapes_noted
-    original(tensor, *args)
-    probe, op = state.probe, sys._getframe(2).f_code.co_name
-    if probe is not None and not probe.supervises and op in SAME_SHAPE_OPS:
-        count = _shapes_noted[1] + 1 if _shapes_noted[0] is probe.log else 1
-        _shapes_noted = (probe.log, count)
-        if count <= _MOST_SHAPES and type(tensor).__module__.startswith("torch"):
-            sizes = [size for size in tensor.shape if type(size) is int]
-            is_last = count == _MOST_SHAPES
-            probe.log.write(("shape", _group_rank, op, str(tensor.dtype), sizes, is_last))
+        if groups.record_collectives(probe):
+            probe.shared.counters[DUMP_REQUESTS] += 1  # the peers' side of it, while they live
 
 
 def _around_thread_error(original: Callable[[Any], None], args: Any) -> None:
@@ -256,7 +165,7 @@ def _around_exit(original: Callable[[int], None], status: int) -> None:
         if probe.at_work:
             frames = stack_frames(sys._getframe())
             probe.log.write(("exit", probe.process, f"os._exit({status})", frames, now()))
-        _record_last_collectives()
+        groups.record_last_collectives()
         probe.finish()
     original(status)
 
@@ -267,7 +176,7 @@ def _around_kill(original: Callable[[int, int], None], pid: int, number: int) ->
     if probe is not None and pid == probe.pid == os.getpid():
         is_fatal = number == SIGKILL or (number == SIGTERM and getsignal(SIGTERM) == SIG_DFL)
         if is_fatal:
-            _record_last_collectives()
+            groups.record_last_collectives()
             with probe.unobserved() as actor:
                 name = "SIGKILL" if number == SIGKILL else "SIGTERM"
                 probe.log.write(("killed", actor, name, stack_frames(sys._getframe()), now()))
@@ -286,19 +195,7 @@ def watch_threads(patches: Patches) -> None:
     )
 
 
-def watch_groups(patches: Patches) -> None:
-    def patch(c10d: Any) -> None:
-        patches.wrap(c10d, "_new_process_group_helper", _around_new_group)
-        patches.wrap(c10d, "_update_default_pg", _around_default_group)
-        patches.wrap(c10d, "_check_single_tensor", _around_tensor_check)
-
-    patches.when_imported(torch_hooks.C10D, patch)
-
-
 def watch_child(probe: Probe, patches: Patches) -> None:
-    global _newest_probe
-    _newest_probe = probe
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
-    if _listener_pid == probe.pid:
-        probe.log.write(("group", 0))
+    groups.answer_for(probe)

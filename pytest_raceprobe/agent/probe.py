@@ -12,13 +12,13 @@ from os import close, getpid
 from os import open as open_fd
 from time import process_time
 
-from pytest_raceprobe.agent import environ, follow, postmortem, state, torch_hooks
+from pytest_raceprobe.agent import environ, follow, groups, postmortem, state, torch_hooks
 from pytest_raceprobe.agent.actors import Actor, Namer
-from pytest_raceprobe.agent.board import EPOCH, SPAWNED, Board, now
 from pytest_raceprobe.agent.knobs import Knobs
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.patches import Patches
 from pytest_raceprobe.agent.pauser import Pauser, call_as_test
+from pytest_raceprobe.agent.shared_state import EPOCH, SPAWNED, SharedState, now
 
 if sys.version_info >= (3, 12):
     from pytest_raceprobe.agent.monitoring import Tracer
@@ -30,15 +30,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_boards: dict[str, Board] = {}
+_shared_states: dict[str, SharedState] = {}
 _owns_crashes = False
 
 
 class Probe:
-    def __init__(self, board: Board, orders: dict[str, Any], log: MemoryLog | None) -> None:
+    def __init__(self, shared: SharedState, orders: dict[str, Any], log: MemoryLog | None) -> None:
         """`log` is given in the process that supervises the trial; the others keep a file."""
-        self.board, self.orders = board, orders
-        self.epoch: int = board.counters[EPOCH]
+        self.shared, self.orders = shared, orders
+        self.epoch: int = shared.counters[EPOCH]
         self.supervises = log is not None
         self.log: MemoryLog | FileLog = log or MemoryLog()
         self.patches = Patches()
@@ -59,26 +59,26 @@ class Probe:
         self.handles: dict[int, Callable[[], Any]] = {}
         self.thread_errors: list[str] = []
         self.at_work = False
-        self.board.enrol(self.pid)
+        self.shared.enrol(self.pid)
         if not self.supervises:
             self._open_files()
         self.log.write(("begin", process, self.pid, get_ident(), now(), process_time(), supervised))
 
     def _open_files(self) -> None:
         # The time tells a process from what it becomes by exec.
-        stem = f"{self.board.root}/{self.epoch}-{self.pid}-{int(now() * 1e6)}"
+        stem = f"{self.shared.root}/{self.epoch}-{self.pid}-{int(now() * 1e6)}"
         self.log = FileLog(f"{stem}.log")
         postmortem.dump_to(f"{stem}.dump", crashes=_owns_crashes)
 
     def is_current(self) -> bool:
-        return self.board.counters[EPOCH] == self.epoch
+        return self.shared.counters[EPOCH] == self.epoch
 
     def attach(self) -> None:
         state.probe = self
         self.mark_environment()
         follow.install(self.patches)
         postmortem.watch_threads(self.patches)
-        postmortem.watch_groups(self.patches)
+        groups.watch_groups(self.patches)
         postmortem.watch_kills(self.patches)
         if not self.supervises:
             postmortem.watch_child(self, self.patches)
@@ -126,7 +126,7 @@ class Probe:
         variables in its environment.
         """
         rank = os.environ.get("RANK", "")
-        return f"{self.epoch}|{role}|{rank}|{name.replace('|', '_')}|{self.board.root}"
+        return f"{self.epoch}|{role}|{rank}|{name.replace('|', '_')}|{self.shared.root}"
 
     def name_child(self, target: str) -> str:
         # After the thread that starts it, since two threads may start theirs in either order.
@@ -135,10 +135,10 @@ class Probe:
 
     def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
         self.handles[pid] = ref(handle)
-        self.board.enrol(pid)
+        self.shared.enrol(pid)
         self.log.write(("child", name, pid, is_python))
         try:
-            close(open_fd(f"{self.board.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
+            close(open_fd(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
         except OSError:
             return  # the test has used up its descriptors, or the run is over
 
@@ -192,12 +192,12 @@ def join(address: str) -> None:
     epoch, role, parents_rank, name, root = address.split("|", 4)
     leave()
     try:
-        if root not in _boards:
-            _boards[root] = Board(root)
+        if root not in _shared_states:
+            _shared_states[root] = SharedState(root)
             atexit.register(leave)  # registered early, so it runs after the program's own
-        board = _boards[root]
-        orders = board.orders()
-        if board.counters[EPOCH] != int(epoch):
+        shared = _shared_states[root]
+        orders = shared.orders()
+        if shared.counters[EPOCH] != int(epoch):
             return
         rank = os.environ.get("RANK", "")
         if rank and rank != parents_rank and role != "rank":
@@ -206,12 +206,12 @@ def join(address: str) -> None:
             orders["own"].append("<string>")
         # A program that asked for faulthandler expects its output on stderr.
         _owns_crashes = _owns_crashes or role == "rank" or not faulthandler.is_enabled()
-        probe = Probe(board, orders, None)
+        probe = Probe(shared, orders, None)
         probe.hidden = role == "hidden"
         probe.begin(name, supervised=role == "rank")
     except (OSError, EOFError, ValueError):
         return  # the run is over, or this process may not read its files
-    board.counters[SPAWNED] = 1
+    shared.counters[SPAWNED] = 1
     probe.attach()
 
 
@@ -231,7 +231,7 @@ def _before_fork() -> None:
 def _after_fork_in_parent() -> None:
     probe = state.probe
     if probe is not None and probe.forking.pop(get_ident(), None) is not None:
-        probe.board.counters[SPAWNED] = 1
+        probe.shared.counters[SPAWNED] = 1
 
 
 def _after_fork_in_child() -> None:

@@ -13,28 +13,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.cli.reports import show
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.engine.trial_loop import Brief, TrialLoop
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.execution import shutdown
+from pytest_raceprobe.execution.executor import Subject
+from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.options import add_options
 from pytest_raceprobe.progress import Display
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import gpus
 from pytest_raceprobe.ranks.failure import death
 from pytest_raceprobe.ranks.ports import reserved_port
-from pytest_raceprobe.ranks.team import Team
+from pytest_raceprobe.ranks.supervisor import RankSupervisor
 from pytest_raceprobe.report import terminal, verdict
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.search.schedule import Part
 from pytest_raceprobe.settings import RunSettings, Settings, locate_focus, read_run
-from pytest_raceprobe.trial import shutdown
-from pytest_raceprobe.trial.arena import Arena
-from pytest_raceprobe.trial.campaign import Brief, Campaign
-from pytest_raceprobe.trial.live import Trial
-from pytest_raceprobe.trial.supervisor import Subject
 
 _INTERRUPTED = 130
 
@@ -121,8 +121,8 @@ def _probe(
         shutdown.install()
         stack.callback(shutdown.uninstall)
         stack.callback(display.clear)
-        arena = stack.enter_context(contextlib.closing(Arena()))
-        return Campaign(arena, subject, settings, brief).run()
+        workspace = stack.enter_context(contextlib.closing(Workspace()))
+        return TrialLoop(workspace, subject, settings, brief).run()
 
 
 def _never_wedged(entry: Entry) -> NoReturn:
@@ -132,24 +132,24 @@ def _never_wedged(entry: Entry) -> NoReturn:
 
 
 def _run_once(command: Sequence[str], trial: Trial) -> Result:
-    with contextlib.closing(Team(1, has_group=False)) as team:
+    with contextlib.closing(RankSupervisor(1, has_group=False)) as supervisor:
         folder = tempfile.TemporaryDirectory(
-            dir=trial.arena.scratch(""), ignore_cleanup_errors=True
+            dir=trial.workspace.scratch(""), ignore_cleanup_errors=True
         )
         fresh = {
-            "{tmp}": team.cleanup.enter_context(folder),
-            "{port}": str(team.cleanup.enter_context(reserved_port())),
+            "{tmp}": supervisor.cleanup.enter_context(folder),
+            "{port}": str(supervisor.cleanup.enter_context(reserved_port())),
         }
         for placeholder, value in fresh.items():
             command = [word.replace(placeholder, value) for word in command]
-        member = team.add()
+        member = supervisor.add()
         member.name = "main"
         try:
             member.start_command(command, os.environ, "child")
         except OSError as error:
             return Result(error=f"can't run {command[0]!r}: {error.strerror}")
         with contextlib.suppress(_Timeout):
-            team.pump(lambda: member.exitcode is not None)
+            supervisor.pump(lambda: member.exitcode is not None)
         if member.exitcode == 0:
             return Result()
         output = clip(member.stdout.take() + member.stderr.take(), 6000)

@@ -64,7 +64,7 @@ def _activate(config: pytest.Config) -> "Run":
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if (marker := metafunc.definition.get_closest_marker("ranks")) is not None:
-        from pytest_raceprobe.plugin.grid import parametrize
+        from pytest_raceprobe.plugin.rank_parameters import parametrize
 
         parametrize(metafunc, marker)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import pytest
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 
 
 class Budget:

@@ -12,13 +12,13 @@ from typing import NoReturn, TypeVar
 
 import cloudpickle
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import signal_name
 from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.execution.janitor import INTERRUPT_SIGNAL
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import group
-from pytest_raceprobe.trial.janitor import INTERRUPT_SIGNAL
-from pytest_raceprobe.trial.live import Trial
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 def run_in_fork(trial: Trial, work: Callable[[], T]) -> tuple[T | None, Failure | None]:
     """What `work` returned, or else how its process died."""
     # A file and not a pipe, which the trial's own children would hold open.
-    path = trial.arena.scratch("isolated-result")
+    path = trial.workspace.scratch("isolated-result")
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     trial.probe.forking[threading.get_ident()] = ("main", True)

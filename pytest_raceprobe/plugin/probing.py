@@ -1,4 +1,4 @@
-"""Probes one item, from its settings to its Delivery."""
+"""Probes one item, from its settings to its ProbeResult."""
 
 import contextlib
 import inspect
@@ -12,31 +12,31 @@ import pytest
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.engine.trial_loop import Brief, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.plugin import grid, internals
-from pytest_raceprobe.plugin.delivery import Delivery
-from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
-from pytest_raceprobe.plugin.given import unbiased_hypothesis
+from pytest_raceprobe.execution.executor import Subject
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.model.seeds import Part
+from pytest_raceprobe.plugin import internals, rank_parameters
+from pytest_raceprobe.plugin.hypothesis_support import unbiased_hypothesis
+from pytest_raceprobe.plugin.rank_support import RankResources, uses_ranks
 from pytest_raceprobe.plugin.recorder import TrialTimeout
+from pytest_raceprobe.plugin.result import ProbeResult
 from pytest_raceprobe.plugin.selection import Probed
 from pytest_raceprobe.plugin.trials import ItemTrials
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.search.schedule import Part
 from pytest_raceprobe.settings import RunSettings, locate_focus
-from pytest_raceprobe.trial.arena import Arena
-from pytest_raceprobe.trial.campaign import Brief, Campaign
-from pytest_raceprobe.trial.supervisor import Subject
 
 
 @dataclass(frozen=True)
 class Circumstances:
     run: RunSettings
-    open_arena: Callable[[], Arena]
+    open_workspace: Callable[[], Workspace]
     budget: float | None
     rechecks: Sequence[Finding]
     on_progress: Callable[[Callable[[], Progress]], None]
-    on_wedged: Callable[[Delivery], NoReturn]
+    on_wedged: Callable[[ProbeResult], NoReturn]
 
 
 class Probing:
@@ -45,8 +45,8 @@ class Probing:
         item, settings, run = probed.item, probed.settings, circumstances.run
         shard = Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part()
         self._part = shard.split(Part(probed.share, probed.shares))
-        equipment = Equipment(item, settings.gpus, require_gpu=run.require_gpu)
-        self.trials = ItemTrials(probed, equipment)
+        resources = RankResources(item, settings.gpus, require_gpu=run.require_gpu)
+        self.trials = ItemTrials(probed, resources)
         self.interrupt: BaseException | None = None
         entry = Entry(
             item.nodeid,
@@ -55,7 +55,7 @@ class Probing:
             planned=settings.trials,
         )
         self._entry = entry
-        self.blank = Delivery(
+        self.blank = ProbeResult(
             entry,
             probed.key,
             probed.share,
@@ -66,7 +66,7 @@ class Probing:
             time.time(),
         )
 
-    def run(self) -> Delivery:
+    def run(self) -> ProbeResult:
         try:
             return self._probe()
         except Exception as error:
@@ -76,10 +76,10 @@ class Probing:
             entry = replace(entry, error=None, skipped=reason)
         return replace(self.blank, entry=entry, phase="setup")
 
-    def so_far(self) -> Delivery:
-        return self._wrap(self._campaign.so_far())
+    def so_far(self) -> ProbeResult:
+        return self._wrap(self._loop.so_far())
 
-    def _probe(self) -> Delivery:
+    def _probe(self) -> ProbeResult:
         probed, circumstances = self._probed, self._circumstances
         item, settings = probed.item, probed.settings
         if probed.error is not None:
@@ -110,10 +110,10 @@ class Probing:
                 if hasattr(one.func, "__code__")
             ),
         )
-        campaign = self._campaign = Campaign(circumstances.open_arena(), subject, settings, brief)
+        loop = self._loop = TrialLoop(circumstances.open_workspace(), subject, settings, brief)
         with contextlib.closing(self.trials), unbiased_hypothesis(item):
-            self._entry = campaign.run()
-            self.interrupt = campaign.interrupt
+            self._entry = loop.run()
+            self.interrupt = loop.interrupt
         return self._wrap(self._entry)
 
     def _replay_command(self, token: str) -> list[str]:
@@ -123,10 +123,14 @@ class Probing:
         name = item.nodeid.partition("::")[2]
         return ["pytest", f"{path}::{name}" if name else str(path), f"--race-replay={token}"]
 
-    def _wrap(self, entry: Entry) -> Delivery:
-        item, traces, crew = self._probed.item, self.trials.traces, self.trials.equipment.crew
-        if uses_ranks(item) or crew is not None:
-            ranks = crew.settings if crew else grid.rank_settings(item)
+    def _wrap(self, entry: Entry) -> ProbeResult:
+        item, traces, launcher = (
+            self._probed.item,
+            self.trials.traces,
+            self.trials.resources.launcher,
+        )
+        if uses_ranks(item) or launcher is not None:
+            ranks = launcher.settings if launcher else rank_parameters.rank_settings(item)
             names = ("world_size", "start_method", "backend", "reuse")
             entry = replace(
                 entry, settings={**entry.settings, **{n: getattr(ranks, n) for n in names}}

@@ -8,15 +8,15 @@ from typing import Any
 import pytest
 
 from pytest_raceprobe.agent import postmortem
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.execution.limit import FIRST_LIMIT
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.equipment import Refusal
+from pytest_raceprobe.plugin.rank_support import Refusal
 from pytest_raceprobe.ranks.results import RankFailure
-from pytest_raceprobe.trial.limit import FIRST_LIMIT
-from pytest_raceprobe.trial.live import Trial
 
 _OUTPUT_LIMIT = 12_000
 

@@ -13,10 +13,13 @@ import pytest
 
 from pytest_raceprobe.agent import environ, postmortem, state
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin import equipment, internals, last_resort, selection
+from pytest_raceprobe.execution import live, shutdown
+from pytest_raceprobe.execution.limit import FIRST_LIMIT
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.plugin import internals, last_resort, rank_support, selection
 from pytest_raceprobe.plugin.budget import Budget
-from pytest_raceprobe.plugin.delivery import Delivery, as_reports, join
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
+from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.screen import Screen
 from pytest_raceprobe.plugin.selection import Probed
 from pytest_raceprobe.plugin.workers import Controller, Worker, is_worker
@@ -26,9 +29,6 @@ from pytest_raceprobe.ranks.api import Ranks
 from pytest_raceprobe.report import codec, verdict
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.settings import read_run
-from pytest_raceprobe.trial import live, shutdown
-from pytest_raceprobe.trial.arena import Arena
-from pytest_raceprobe.trial.limit import FIRST_LIMIT
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ class Run:
         self._probed: dict[pytest.Item, Probed] = {}
         self._budget: Budget | None = None
         self._results: list[tuple[int, Entry]] = []
-        self._arena: Arena | None = None
+        self._workspace: Workspace | None = None
         self._probing: Probing | None = None
         self._write_error: str | None = None
         self._bodies: dict[str, Any] = {}
@@ -71,14 +71,14 @@ class Run:
     def _close(self) -> None:
         if self._pid == os.getpid():
             shutdown.uninstall()
-            if self._arena is not None:
-                self._arena.close()
-                self._arena = None
+            if self._workspace is not None:
+                self._workspace.close()
+                self._workspace = None
                 server.stop()
 
-    def _open_arena(self) -> Arena:
-        self._arena = self._arena or Arena()
-        return self._arena
+    def _open_workspace(self) -> Workspace:
+        self._workspace = self._workspace or Workspace()
+        return self._workspace
 
     @functools.cached_property
     def _screen(self) -> Screen:
@@ -89,7 +89,7 @@ class Run:
         self._bodies = {
             item.nodeid: item.function  # type: ignore[attr-defined]
             for item in session.items
-            if equipment.runs_in_every_rank(item)
+            if rank_support.runs_in_every_rank(item)
         }
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
@@ -128,8 +128,8 @@ class Run:
     ) -> bool | None:
         probed = self._probed.get(item)
         if probed is None:
-            if equipment.uses_ranks(item):
-                self._open_arena()  # now, while the janitor can still inherit the real stderr
+            if rank_support.uses_ranks(item):
+                self._open_workspace()  # now, while the janitor can still inherit the real stderr
             return None
         shutdown.install()
         internals.cancel_faulthandler_timeout(self._config)
@@ -137,7 +137,7 @@ class Run:
         show = functools.partial(self._screen.display.update, test.nodeid)
         circumstances = Circumstances(
             self._settings,
-            self._open_arena,
+            self._open_workspace,
             self._budget.take(item) if self._budget else None,
             self._replays.get(test.nodeid, ()),
             worker.progress if worker else show,
@@ -149,30 +149,30 @@ class Run:
         else:
             self._screen.begin(test)
         try:
-            delivery = probing.run()
+            result = probing.run()
         finally:
             self._probing = None
-        self._conclude(test, nextitem, delivery, probing.interrupt)
+        self._conclude(test, nextitem, result, probing.interrupt)
         return True
 
     def _conclude(
         self,
         test: pytest.Item,
         nextitem: pytest.Item | None,
-        delivery: Delivery,
+        result: ProbeResult,
         interrupt: BaseException | None,
     ) -> None:
         if self._worker is not None:
-            self._worker.heed_maxfail(test.session, delivery)
-        elif self._reaches_maxfail(test.session, delivery.entry):
+            self._worker.heed_maxfail(test.session, result)
+        elif self._reaches_maxfail(test.session, result.entry):
             nextitem = None  # so that errors in tearing everything down are this test's to report
         try:
             if interrupt is None:
-                delivery = replace(delivery, teardown_error=internals.tear_down_to(test, nextitem))
+                result = replace(result, teardown_error=internals.tear_down_to(test, nextitem))
         except (KeyboardInterrupt, pytest.exit.Exception) as in_teardown:
             interrupt = in_teardown
         finally:
-            self._deliver(test, delivery, is_last=interrupt is not None)
+            self._deliver(test, result, is_last=interrupt is not None)
         if isinstance(interrupt, pytest.exit.Exception) and self._worker is not None:
             interrupt.returncode = None  # xdist survives no other status from a test cut short
         if interrupt is not None:
@@ -182,30 +182,30 @@ class Run:
         most = self._config.getoption("maxfail", 0) or 0
         return 0 < most <= session.testsfailed + (verdict.judge(entry).outcome == "failed")
 
-    def _deliver(self, test: pytest.Item, delivery: Delivery, *, is_last: bool = False) -> None:
+    def _deliver(self, test: pytest.Item, result: ProbeResult, *, is_last: bool = False) -> None:
         if self._worker is not None:
-            self._worker.deliver(delivery, is_last=is_last)
+            self._worker.deliver(result, is_last=is_last)
             return
         self._screen.make_way_for_result(test)
-        delivery = join([delivery])
-        self._collect(delivery)
-        for report in as_reports(delivery):
+        result = join([result])
+        self._collect(result)
+        for report in as_reports(result):
             test.ihook.pytest_runtest_logreport(report=report)
         test.ihook.pytest_runtest_logfinish(nodeid=test.nodeid, location=test.location)
 
-    def _collect(self, delivery: Delivery) -> None:
-        entry = delivery.entry
-        if delivery.teardown_error and entry.error is None:  # pytest reports it beside the result
+    def _collect(self, result: ProbeResult) -> None:
+        entry = result.entry
+        if result.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
-        self._results.append((delivery.key, entry))
+        self._results.append((result.key, entry))
 
     @property
     def _entries(self) -> list[Entry]:
         """In the order of collection, whichever worker finished first."""
         return [entry for _, entry in sorted(self._results, key=lambda result: result[0])]
 
-    def _end_wedged_run(self, test: pytest.Item, delivery: Delivery) -> NoReturn:
-        deliver = functools.partial(self._deliver, test, delivery, is_last=True)
+    def _end_wedged_run(self, test: pytest.Item, result: ProbeResult) -> NoReturn:
+        deliver = functools.partial(self._deliver, test, result, is_last=True)
         last_resort.end_from_another_thread(test.session, deliver, self._close)
 
     @pytest.hookimpl(wrapper=True)
@@ -230,24 +230,24 @@ class Run:
         __tracebackhide__ = True
         with contextlib.ExitStack() as stack:
             if self._probing is not None and live.current is not None:
-                held = self._probing.trials.equipment
-                if held.crew is None:
+                held = self._probing.trials.resources
+                if held.launcher is None:
                     with live.current.suspended():
-                        held.prepare(needs_crew=True)
+                        held.prepare(needs_launcher=True)
             else:
-                held = equipment.Equipment(item, 0, require_gpu=self._settings.require_gpu)
+                held = rank_support.RankResources(item, 0, require_gpu=self._settings.require_gpu)
                 stack.callback(held.close)
-                held.prepare(needs_crew=True)
-                stack.enter_context(live.ordinary_run(self._open_arena()))
+                held.prepare(needs_launcher=True)
+                stack.enter_context(live.ordinary_run(self._open_workspace()))
                 stack.callback(held.close)
-            assert held.crew is not None
+            assert held.launcher is not None
             assert live.current is not None
-            yield Ranks(held.crew, live.current)
+            yield Ranks(held.launcher, live.current)
 
     def _run_body_in_ranks(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         with self.open_ranks(item) as ranks:
-            equipment.run_body_in_ranks(item, self._bodies[item.nodeid], ranks)
+            rank_support.run_body_in_ranks(item, self._bodies[item.nodeid], ranks)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
@@ -269,7 +269,7 @@ class Run:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, UsageError):
-            refusal = pytest.CallInfo.from_call(lambda: equipment.refuse(str(error)), call.when)
+            refusal = pytest.CallInfo.from_call(lambda: rank_support.refuse(str(error)), call.when)
             call.excinfo = refusal.excinfo
         elif self._is_nested and isinstance(error, Exception | pytest.fail.Exception):
             postmortem.record_error(error, "process")

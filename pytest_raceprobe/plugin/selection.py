@@ -11,8 +11,8 @@ from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.options import PER_RUN, PER_TEST
 from pytest_raceprobe.pause import Token
-from pytest_raceprobe.plugin import grid, internals
-from pytest_raceprobe.plugin.equipment import uses_ranks
+from pytest_raceprobe.plugin import internals, rank_parameters
+from pytest_raceprobe.plugin.rank_support import uses_ranks
 from pytest_raceprobe.settings import Layer, RunSettings, Settings, read_marker
 
 _LEAST_SHARE = 2
@@ -77,7 +77,7 @@ def _probed(
         settings = replace(settings, timeout=timeout)
         times_fixtures = not internals.timeout_is_of_call_only(item)
     if uses_ranks(item):
-        grid.rank_settings(item)  # raises for a bad marker
+        rank_parameters.rank_settings(item)  # raises for a bad marker
     return Probed(item, key, settings, times_fixtures=times_fixtures)
 
 

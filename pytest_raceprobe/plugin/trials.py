@@ -14,12 +14,12 @@ import pytest
 
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.equipment import Equipment, uses_ranks
 from pytest_raceprobe.plugin.isolation import run_in_fork
+from pytest_raceprobe.plugin.rank_support import RankResources, uses_ranks
 from pytest_raceprobe.plugin.recorder import Recorder
 from pytest_raceprobe.plugin.selection import Probed
-from pytest_raceprobe.trial.live import Trial
 
 _FAILED_FOLDERS_KEPT = 5
 _MOST_WARNINGS = 50
@@ -40,9 +40,9 @@ class Traces:
 
 
 class ItemTrials:
-    def __init__(self, probed: Probed, equipment: Equipment) -> None:
+    def __init__(self, probed: Probed, resources: RankResources) -> None:
         item = self._item = probed.item
-        self._probed, self.equipment, self._isolate = probed, equipment, probed.settings.isolate
+        self._probed, self.resources, self._isolate = probed, resources, probed.settings.isolate
         self._hooks = item.ihook
         self._uses_ranks = uses_ranks(item)
         self._has_debugged = self._is_set_up = False
@@ -55,9 +55,9 @@ class ItemTrials:
     def __call__(self, trial: Trial) -> Result:
         result = self._run_isolated(trial) if self._isolate else self._run(trial)
         has_failed = result.failure is not None or trial.hang is not None
-        if has_failed and self.equipment.crew is not None:
+        if has_failed and self.resources.launcher is not None:
             with trial.clock_stopped():
-                self.equipment.crew.discard()
+                self.resources.launcher.discard()
         self._retire_folder(has_failed)
         for warned in self.traces.warned:
             if len(self._warnings) < _MOST_WARNINGS and _FORK_WARNING not in str(warned.message):
@@ -68,9 +68,9 @@ class ItemTrials:
     def _run(self, trial: Trial, *, wide_fixtures_only: bool = False) -> Result:
         def set_up(set_up_fixtures: Callable[[], None]) -> None:
             __tracebackhide__ = True
-            if not self.equipment.is_ready:
+            if not self.resources.is_ready:
                 with trial.suspended():
-                    self.equipment.prepare(needs_crew=self._uses_ranks)
+                    self.resources.prepare(needs_launcher=self._uses_ranks)
             if wide_fixtures_only:
                 internals.set_up_wide_fixtures(twin)
             else:
@@ -109,8 +109,8 @@ class ItemTrials:
 
         def in_child() -> tuple[Result, Traces]:
             result = self._run(trial)
-            if self.equipment.crew is not None:
-                self.equipment.crew.discard()  # ranks kept by `reuse` can't outlive this fork
+            if self.resources.launcher is not None:
+                self.resources.launcher.discard()  # ranks kept by `reuse` can't outlive this fork
             _save_coverage()
             for warned in self.traces.warned:
                 warned.source = None
@@ -156,7 +156,7 @@ class ItemTrials:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        self.equipment.close()
+        self.resources.close()
         self._remove_spent_folder()
         for warned in self._warnings.values():
             self._hooks.pytest_warning_recorded.call_historic(

@@ -15,14 +15,14 @@ from typing import Any
 
 import pytest
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.execution import shutdown
 from pytest_raceprobe.plugin.budget import Budget
-from pytest_raceprobe.plugin.delivery import Delivery, as_reports, join
+from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.selection import Probed, lay_out_shares
 from pytest_raceprobe.progress import Display, Progress
 from pytest_raceprobe.report import verdict
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.trial import shutdown
 
 _ADDRESS = "raceprobe:"
 _SPREADING_MODES = ("load", "worksteal", "loadgroup")
@@ -76,7 +76,7 @@ class Worker:
         interactor = next(one for one in plugins if type(one).__name__ == "WorkerInteractor")
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
 
-    def announce(self, blank: Delivery, so_far: Callable[[], Delivery]) -> None:
+    def announce(self, blank: ProbeResult, so_far: Callable[[], ProbeResult]) -> None:
         """So that the controller knows what is lost if this worker dies."""
         self._so_far, self._snapshot_due = so_far, now() + _SNAPSHOT_SECONDS
         self._send("start", blank.to_text())
@@ -89,32 +89,32 @@ class Worker:
             self._snapshot_due = now() + _SNAPSHOT_SECONDS
             self._send("so far", self._so_far().to_text())
 
-    def deliver(self, delivery: Delivery, *, is_last: bool = False) -> None:
-        self._send("last" if is_last else "result", delivery.to_text())
+    def deliver(self, result: ProbeResult, *, is_last: bool = False) -> None:
+        self._send("last" if is_last else "result", result.to_text())
 
-    def heed_maxfail(self, session: pytest.Session, delivery: Delivery) -> None:
+    def heed_maxfail(self, session: pytest.Session, result: ProbeResult) -> None:
         """A worker's pytest sees no report of ours, so -x wouldn't stop it."""
-        entry, most = delivery.entry, self._config.getoption("maxfail", 0)
+        entry, most = result.entry, self._config.getoption("maxfail", 0)
         is_sure = entry.failures and entry.settings.get("max_rate") is None
         if (is_sure or entry.error) and verdict.judge(entry).outcome == "failed":
-            self._failed.add(delivery.key)
+            self._failed.add(result.key)
             if most and (failures := session.testsfailed + len(self._failed)) >= most:
                 session.shouldfail = f"stopping after {failures} failures"
 
 
 class Controller:
     def __init__(
-        self, config: pytest.Config, display: Display, collect: Callable[[Delivery], None]
+        self, config: pytest.Config, display: Display, collect: Callable[[ProbeResult], None]
     ) -> None:
         dsession: Any = config.pluginmanager.getplugin("dsession")
         self._mode = config.getoption("dist")
         self._specs: list[Any] = []
         self._tests: int | None = None
         self._dsession, self._display, self._collect = dsession, display, collect
-        self._running: dict[Any, tuple[Delivery, int]] = {}
+        self._running: dict[Any, tuple[ProbeResult, int]] = {}
         self._progress: dict[Any, Progress] = {}
-        self._so_far: dict[Any, Delivery] = {}
-        self._shares: dict[int, list[Delivery]] = {}
+        self._so_far: dict[Any, ProbeResult] = {}
+        self._shares: dict[int, list[ProbeResult]] = {}
         self._nodes: dict[int, Any] = {}
         self._published: set[int] = set()
         self._leaving: set[Any] = set()
@@ -148,18 +148,18 @@ class Controller:
             self._tests = int(text)
         elif kind == "start":
             shutdown.install()
-            self._running[node] = (Delivery.from_text(text), pid)
+            self._running[node] = (ProbeResult.from_text(text), pid)
         elif kind == "so far":
-            self._so_far[node] = Delivery.from_text(text)
+            self._so_far[node] = ProbeResult.from_text(text)
         elif kind == "progress":
             self._progress[node] = Progress(*json.loads(text))
             test = self._running[node][0]
             self._display.update(test.entry.nodeid, lambda: self._progress_of(test))
         else:
             self._leaving |= {node} if kind == "last" else set()
-            self._receive(node, Delivery.from_text(text))
+            self._receive(node, ProbeResult.from_text(text))
 
-    def _progress_of(self, test: Delivery) -> Progress:
+    def _progress_of(self, test: ProbeResult) -> Progress:
         running = [
             part for node, part in self._progress.items() if self._running[node][0].key == test.key
         ]
@@ -186,27 +186,27 @@ class Controller:
         elif worker not in self._leaving:
             self._crashed(nodeid, worker)
 
-    def _receive(self, node: Any, delivery: Delivery) -> None:
+    def _receive(self, node: Any, result: ProbeResult) -> None:
         self._running.pop(node, None)
         self._progress.pop(node, None)
         self._so_far.pop(node, None)
         # Some --dist modes run a crashed item again. It has been reported as lost by then.
-        if delivery.key not in self._published:
-            shares = self._shares.setdefault(delivery.key, [])
-            if all(share.share != delivery.share for share in shares):
-                shares.append(delivery)
-            self._nodes[delivery.key] = node
-            if len(shares) == delivery.shares:
-                self._publish(delivery.key)
+        if result.key not in self._published:
+            shares = self._shares.setdefault(result.key, [])
+            if all(share.share != result.share for share in shares):
+                shares.append(result)
+            self._nodes[result.key] = node
+            if len(shares) == result.shares:
+                self._publish(result.key)
 
     def _publish(self, key: int) -> None:
         self._published.add(key)
         self._display.clear()
-        delivery, node = join(self._shares.pop(key)), self._nodes.pop(key)
-        self._collect(delivery)
-        where = {"nodeid": delivery.entry.nodeid, "location": tuple(delivery.location)}
+        result, node = join(self._shares.pop(key)), self._nodes.pop(key)
+        self._collect(result)
+        where = {"nodeid": result.entry.nodeid, "location": tuple(result.location)}
         self._logstart(node=node, **where)
-        for report in as_reports(delivery):
+        for report in as_reports(result):
             self._dsession.worker_testreport(node=node, rep=report)
         self._dsession.worker_logfinish(node=node, **where)
 

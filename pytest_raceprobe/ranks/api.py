@@ -13,23 +13,23 @@ from pytest_raceprobe import values
 from pytest_raceprobe.diagnose.stacks import format_frames
 from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.ranks.crew import Crew
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks.failure import outputs, rank_failure
+from pytest_raceprobe.ranks.launcher import Launcher
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
 from pytest_raceprobe.ranks.shipping import Unsendable
-from pytest_raceprobe.ranks.team import Team
+from pytest_raceprobe.ranks.supervisor import RankSupervisor
 from pytest_raceprobe.ranks.worker import Job
-from pytest_raceprobe.trial.live import Trial
 
 
 class Ranks:
     """Starts the ranks that the test's `ranks` marker describes."""
 
-    def __init__(self, crew: Crew, trial: Trial) -> None:
-        self._crew, self._trial = crew, trial
-        self.world_size: int = crew.settings.world_size
-        self.start_method: str = crew.settings.start_method
-        self.backend: str | None = crew.settings.backend
+    def __init__(self, launcher: Launcher, trial: Trial) -> None:
+        self._launcher, self._trial = launcher, trial
+        self.world_size: int = launcher.settings.world_size
+        self.start_method: str = launcher.settings.start_method
+        self.backend: str | None = launcher.settings.backend
         #: Make barriers, values and queues in this context.
         self.context: Any = multiprocessing.get_context(self.start_method)
 
@@ -67,14 +67,18 @@ class Ranks:
             raise UsageError(f"ranks.spawn takes a dict as kwargs, not {kwargs!r}")
         job = Job(fn, tuple(args), dict(kwargs or {}))
         try:
-            team = self._crew.launch(self._trial, job, self._size(world_size), _as_text(env))
+            supervisor = self._launcher.launch(
+                self._trial, job, self._size(world_size), _as_text(env)
+            )
         except Unsendable as error:
-            raise UsageError(error.explain(job, can_fork=not self._crew.settings.reuse)) from None
+            raise UsageError(
+                error.explain(job, can_fork=not self._launcher.settings.reuse)
+            ) from None
         except RuntimeError as error:
             for context in self._trial.evidence().contexts[:1]:
                 error.add_note(context_advice(*context))
             raise
-        return self._finish(team, check)
+        return self._finish(supervisor, check)
 
     def python(
         self,
@@ -88,52 +92,52 @@ class Ranks:
         __tracebackhide__ = True
         size = self._size(world_size)
         try:
-            team = self._crew.launch_script(self._trial, source, size, _as_text(env))
+            supervisor = self._launcher.launch_script(self._trial, source, size, _as_text(env))
         except Unsendable as error:
             raise UsageError(f"the initializer can't be pickled for a script: {error}") from None
-        return self._finish(team, check)
+        return self._finish(supervisor, check)
 
     def _size(self, world_size: int | None) -> int:
         if world_size is None:
             return self.world_size
         return int(values.read("world_size", world_size, values.whole_number(1)))
 
-    def _finish(self, team: Team, check: bool) -> list[RankResult]:
+    def _finish(self, supervisor: RankSupervisor, check: bool) -> list[RankResult]:
         __tracebackhide__ = True
         trial = self._trial
         trial.waits_for_ranks = threading.current_thread() is threading.main_thread()
         try:
-            first = team.supervise(trial, check=check)
-            results = [member.take_result() for member in team.members]
-            if not team.is_kept:
-                team.close()
+            first = supervisor.supervise(trial, check=check)
+            results = [member.take_result() for member in supervisor.members]
+            if not supervisor.is_kept:
+                supervisor.close()
         except BaseException as error:
-            with contextlib.closing(team):
-                self._show_where_ranks_were(team, error)
+            with contextlib.closing(supervisor):
+                self._show_where_ranks_were(supervisor, error)
             raise
         finally:
             trial.waits_for_ranks = False
         if trial.hang is not None:
             _echo(results)
             raise RankFailure("the trial ran out of time, so its ranks were ended", 0, results)
-        for member in team.members:
+        for member in supervisor.members:
             for text in member.report.thread_errors if member.report else ():
-                self._crew.host.warn(text)
+                self._launcher.host.warn(text)
         if first is not None and first.has_failed:
-            raise rank_failure(self._trial, first, team.members, results)
+            raise rank_failure(self._trial, first, supervisor.members, results)
         _echo(results)
         if first is not None and first.raised and first.raised.verdict:
-            self._crew.host.conclude(first.raised.verdict, first.raised.message)
+            self._launcher.host.conclude(first.raised.verdict, first.raised.message)
         return results
 
-    def _show_where_ranks_were(self, team: Team, error: BaseException) -> None:
+    def _show_where_ranks_were(self, supervisor: RankSupervisor, error: BaseException) -> None:
         """When a time limit, ours or pytest-timeout's, has interrupted the wait."""
         if isinstance(error, KeyboardInterrupt):
             return
         for stack in self._trial.snapshot() if self._trial.hang is None else ():
             if stack.pid and (lines := format_frames(stack.frames)):
                 error.add_note("\n".join([f"{stack.actor} was at:", *lines]))
-        for section in outputs([member.take_output() for member in team.members]):
+        for section in outputs([member.take_output() for member in supervisor.members]):
             print(section)
 
 

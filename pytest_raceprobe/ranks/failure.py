@@ -7,17 +7,17 @@ from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import format_frames, signal_name
 from pytest_raceprobe.diagnose.symptom import context_advice, is_echo, is_group_timeout
-from pytest_raceprobe.ranks.member import Member
+from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
 from pytest_raceprobe.ranks.worker import Raised
-from pytest_raceprobe.trial.live import Trial
 
 _OUTPUT_SHOWN = 3000
 _RANKS_SHOWN = 8
 
 
 def rank_failure(
-    trial: Trial, first: Member, members: Sequence[Member], results: Sequence[RankResult]
+    trial: Trial, first: RankProcess, members: Sequence[RankProcess], results: Sequence[RankResult]
 ) -> RankFailure:
     evidence = trial.evidence()
     deaths = {
@@ -54,7 +54,7 @@ def rank_failure(
     return failure
 
 
-def death(member: Member) -> Incident:
+def death(member: RankProcess) -> Incident:
     """From the exit status alone."""
     code = member.exitcode or 0
     if code < 0:
@@ -64,7 +64,7 @@ def death(member: Member) -> Incident:
     return Incident("exit", member.name, f"os._exit({code})", pid=member.pid)
 
 
-def _headline(first: Member, ending: Incident | None) -> str:
+def _headline(first: RankProcess, ending: Incident | None) -> str:
     if first.raised is not None:
         return _exception(first.name, first.raised)
     assert ending is not None

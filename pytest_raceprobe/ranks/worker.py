@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from pytest_raceprobe.agent import postmortem, probe, state
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.ranks import group
 from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
 

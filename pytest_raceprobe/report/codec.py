@@ -133,6 +133,8 @@ def _at(step: str | int, read: _Reader, value: object) -> Any:
 @cache
 def _reader(hint: Any) -> _Reader:
     origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType) and len(args) > 2:
+        return _plain
     if origin in (Union, UnionType):
         (present,) = (_reader(arg) for arg in args if arg is not NoneType)
         return lambda value: None if value is None else present(value)

@@ -9,6 +9,7 @@ STRIP_LIMIT = 2000
 
 Kind = Literal["error", "hang", "crash", "timing"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "interrupted"]
+ConditionKind = Literal["hash_seed", "random_seed", "port_taken", "killed", "earlier_trial"]
 StoppedBy = Literal["trials", "time", "failures", "interrupt"]
 
 
@@ -62,7 +63,8 @@ class Span:
 @dataclass(frozen=True)
 class BlamedPause:
     """A pause that causes a finding. `at` is a label, `module::function::source text` for the
-    moment before a line, or `module::function::<return>`."""
+    moment before a line, or `module::function::<return>`. For a pause that waits `until` a site,
+    `ms` is how long that took in one failing trial."""
 
     actor: str
     at: str
@@ -73,6 +75,35 @@ class BlamedPause:
     visit: int | None = None
     until: str | None = None
     on: str = "host"
+
+
+@dataclass(frozen=True)
+class Via:
+    """The user's own line that led to a step in a library."""
+
+    file: str
+    line: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One line that one actor runs, in the order that makes a test fail."""
+
+    actor: str
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+    via: Via | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A cause that is no order, such as a seed."""
+
+    kind: ConditionKind
+    value: int | str | dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +136,12 @@ class Finding:
     pauses: tuple[BlamedPause, ...] = ()
     shortest_ms: float | None = None
     explanation: str = ""  # what the search for a cause concluded, where pauses don't say it all
-    replay: Replay | None = None
+    replay: Replay | None = None  # only one that was confirmed on fresh runs
+    cause: str = ""  # the order or the conditions, in one sentence
+    order: tuple[Step, ...] = ()
+    resource: str | None = None  # what the steps share
+    conditions: tuple[Condition, ...] = ()
+    schedule: str | None = None  # the token of a provoked trial that failed, confirmed or not
 
 
 @dataclass(frozen=True)
@@ -118,6 +154,15 @@ class Xfail:
 class Sites:
     seen: int = 0
     tried: int = 0
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Pairs of accesses by two actors to one resource, with a write among them."""
+
+    seen: int = 0
+    both_ways: int = 0  # were run in each order
+    ordered: int = 0  # proved to have only one
 
 
 @dataclass(frozen=True)
@@ -163,6 +208,9 @@ class Entry:
     unreached: tuple[str, ...] = ()  # pinned pauses that no trial reached
     tolerated: tuple[str, ...] = ()  # ids of thread exceptions that passing natural trials had too
     sites: Sites = Sites()
+    pairs: Pairs = Pairs()
+    unprobed: tuple[str, ...] = ()  # threads and processes that did work, but couldn't be paused
+    ruled_out: tuple[str, ...] = ()  # pinned orders that were waited for, and never came about
     notes: tuple[str, ...] = ()  # what wasn't reached, what was left running
     rechecks: tuple[Recheck, ...] = ()
     # A character per trial, up to STRIP_LIMIT: passed "." natural, "," provoked;

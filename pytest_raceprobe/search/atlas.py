@@ -13,9 +13,9 @@ from dataclasses import replace
 from pytest_raceprobe.agent.actors import matches
 from pytest_raceprobe.agent.source import OWN
 from pytest_raceprobe.diagnose.evidence import Evidence, Function, Visit
+from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.plan import Hold, Place, Site
 from pytest_raceprobe.search.appeal import appeal
-from pytest_raceprobe.search.schedule import Part
 
 _MOST_SITES = 40_000
 _LEAST_RUNTIME_MS = 4.0

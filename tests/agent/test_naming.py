@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from pytest_raceprobe.agent import environ, source
 from pytest_raceprobe.agent.actors import matches
-from pytest_raceprobe.agent.board import Board
 from pytest_raceprobe.agent.log import FileLog, read_log
+from pytest_raceprobe.agent.shared_state import SharedState
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PIECES = ["a", "b", "1", "/", "#", "*", "?", "[ab]", "[!a]", "[0-9]"]
@@ -66,8 +66,8 @@ def test_marking_an_environment_is_undone(env):
 @quick
 @given(wishes=st.lists(st.tuples(st.integers(), st.floats(0, 1)), max_size=20))
 def test_pauses_never_add_up_to_more_than_the_budget(tmp_path_factory, wishes):
-    board = Board(str(tmp_path_factory.mktemp("board")), create=True)
-    granted = sum(board.reserve(spender, seconds, 1.0) for spender, seconds in wishes)
+    shared = SharedState(str(tmp_path_factory.mktemp("shared")), create=True)
+    granted = sum(shared.reserve(spender, seconds, 1.0) for spender, seconds in wishes)
     assert granted == pytest.approx(min(1.0, sum(seconds for _, seconds in wishes)))
 
 

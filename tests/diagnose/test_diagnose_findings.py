@@ -3,7 +3,7 @@
 PRELUDE = """
     import collections, ctypes, multiprocessing, os, resource, signal, sys, threading, time
     import pytest
-    from pytest_raceprobe.trial import native
+    from pytest_raceprobe.execution import native
 
     native._PROGRAM = "no-py-spy"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

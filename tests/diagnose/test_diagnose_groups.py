@@ -7,7 +7,7 @@ pytestmark = pytest.mark.torch
 SOURCE = """
     import collections, datetime, os, sys, threading, time
     import pytest, torch, torch.distributed as dist
-    from pytest_raceprobe.trial import native
+    from pytest_raceprobe.execution import native
 
     native._PROGRAM = "no-py-spy"
     pytestmark = [

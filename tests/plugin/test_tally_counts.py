@@ -3,10 +3,10 @@ from hypothesis import strategies as st
 
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
+from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.plan import Plan
 from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.trial.tally import Tally
 
 
 def tallied(trials):

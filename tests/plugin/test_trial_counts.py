@@ -110,10 +110,10 @@ def test_the_budget_probes_every_test_and_is_shared_among_them(project):
 def test_an_error_outside_the_test_fails_it_alone_and_keeps_its_counts(project):
     project.write(
         """
-        from pytest_raceprobe.trial.campaign import Campaign
+        from pytest_raceprobe.engine.trial_loop import TrialLoop
 
-        plan = Campaign._plan
-        Campaign._plan = lambda self, index: plan(self, index) if index < 7 else {}["oops"]
+        plan = TrialLoop._plan
+        TrialLoop._plan = lambda self, index: plan(self, index) if index < 7 else {}["oops"]
         """,
         "conftest.py",
     )

@@ -7,7 +7,7 @@ def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(proj
     run = project.run("""
         import os, signal, time
         import pytest
-        from pytest_raceprobe.trial import native
+        from pytest_raceprobe.execution import native
 
         native._PROGRAM = "no-py-spy"
         seen = {}

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from pytest_raceprobe.agent.actors import matches
 from pytest_raceprobe.agent.source import LIBRARY, OWN
 from pytest_raceprobe.diagnose.evidence import Evidence, Function, Paused, Visit
+from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.plan import Hold, Place, Plan, Site
 from pytest_raceprobe.search.atlas import Atlas
 from pytest_raceprobe.search.candidates import Sample
 from pytest_raceprobe.search.explain import Explainer
 from pytest_raceprobe.search.lab import Run, total_ms
-from pytest_raceprobe.search.schedule import Part
 from pytest_raceprobe.search.shrink import ddmin, last_true
 from pytest_raceprobe.search.strategies import Search
 

@@ -13,9 +13,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Indexes into Board.counters.
+# Indexes into SharedState.counters.
 EPOCH, SPAWNED, DUMP_REQUESTS, ORDERS_SIZE = range(4)
-# Indexes into Board.times.
+# Indexes into SharedState.times.
 CREDIT, STOPPED_UNTIL, ALARM = range(3)
 
 MAX_GATES = 64
@@ -47,10 +47,10 @@ def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:
     return memory
 
 
-class Board:
+class SharedState:
     def __init__(self, root: str, *, create: bool = False) -> None:
         self.root = root
-        self._memory = map_file(f"{root}/board", _SIZE, create=create)
+        self._memory = map_file(f"{root}/shared", _SIZE, create=create)
         view = memoryview(self._memory)
         self.counters = view[:_TIMES_AT].cast("q")
         self.times = view[_TIMES_AT:_SPENT_AT].cast("d")

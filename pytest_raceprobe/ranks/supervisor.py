@@ -4,11 +4,11 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.symptom import is_echo, is_group_timeout
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import worker
-from pytest_raceprobe.ranks.member import Member, readable
-from pytest_raceprobe.trial.live import Trial
+from pytest_raceprobe.ranks.process import RankProcess, readable
 
 _IDLE_SECONDS, _LEAVING_SECONDS = 0.05, 0.0005
 # For the failure behind an echo to show itself, or one that a skip would hide.
@@ -18,17 +18,17 @@ _DEATH_SECONDS = 10.0
 _LONGEST_START_SECONDS = 120.0
 
 
-class Team:
+class RankSupervisor:
     def __init__(self, world_size: int, *, has_group: bool, is_kept: bool = False) -> None:
         self.cleanup = contextlib.ExitStack()
-        self.members: list[Member] = []
+        self.members: list[RankProcess] = []
         self.is_kept = is_kept
         self._world_size = world_size
         self._awaits_group = has_group
-        self._failed: list[Member] = []
+        self._failed: list[RankProcess] = []
 
-    def add(self) -> Member:
-        self.members.append(Member(len(self.members)))
+    def add(self) -> RankProcess:
+        self.members.append(RankProcess(len(self.members)))
         return self.members[-1]
 
     def pump(self, until: Callable[[], object], seconds: float = math.inf) -> None:
@@ -47,7 +47,7 @@ class Team:
                 for member in self.members:
                     member.send(worker.GO)
 
-    def start(self, trial: Trial, launch: Callable[[Member], None]) -> None:
+    def start(self, trial: Trial, launch: Callable[[RankProcess], None]) -> None:
         __tracebackhide__ = True
         with trial.clock_stopped(_LONGEST_START_SECONDS):
             for _ in range(self._world_size):
@@ -57,7 +57,7 @@ class Team:
     def await_group(self) -> None:
         self.pump(lambda: self._failed or self._skippers() or not self._awaits_group)
 
-    def supervise(self, trial: Trial, *, check: bool) -> Member | None:
+    def supervise(self, trial: Trial, *, check: bool) -> RankProcess | None:
         """Returns the rank that failed first, or else one that asked to skip."""
         __tracebackhide__ = True
         self.pump(lambda: self._is_over(check))
@@ -87,7 +87,7 @@ class Team:
             member.dismiss()
         return all(self._is_done(member) for member in self.members)
 
-    def _is_done(self, member: Member) -> bool:
+    def _is_done(self, member: RankProcess) -> bool:
         """Not at its report, unless it's kept: it may yet crash on its way out."""
         return member.exitcode is not None or bool(
             self.is_kept and member.report and not member.raised
@@ -96,13 +96,13 @@ class Team:
     def _all_done(self) -> bool:
         return all(self._is_done(member) or member.raised for member in self.members)
 
-    def _skippers(self) -> Sequence[Member]:
+    def _skippers(self) -> Sequence[RankProcess]:
         return [member for member in self.members if member.raised and member.raised.verdict]
 
     def _has_clear_failure(self) -> bool:
         return not all(map(_is_echo, self._failed))
 
-    def _first_failure(self) -> Member | None:
+    def _first_failure(self) -> RankProcess | None:
         return min(self._failed, key=_is_echo, default=None)
 
     def end(self) -> None:
@@ -135,10 +135,10 @@ class Team:
                     member.close()
 
 
-def _has_loaded(member: Member) -> bool:
+def _has_loaded(member: RankProcess) -> bool:
     return member.channel is None or bool(member.said) or member.report is not None
 
 
-def _is_echo(member: Member) -> bool:
+def _is_echo(member: RankProcess) -> bool:
     raised = member.raised
     return raised is not None and is_echo(f"{raised.name} {raised.message}")

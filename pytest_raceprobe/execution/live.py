@@ -13,16 +13,16 @@ from typing import Any
 
 import psutil
 
-from pytest_raceprobe.agent import postmortem, state
-from pytest_raceprobe.agent.board import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
+from pytest_raceprobe.agent import groups, postmortem, state
 from pytest_raceprobe.agent.log import MemoryLog, read_log
 from pytest_raceprobe.agent.probe import Probe
+from pytest_raceprobe.agent.shared_state import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.stacks import ThreadStack, parse_crash, parse_dump
 from pytest_raceprobe.diagnose.symptom import Hang
+from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plan import NATURAL
-from pytest_raceprobe.trial import processes
-from pytest_raceprobe.trial.arena import Arena
 
 _ANSWER_WAIT_SECONDS = 1.5
 _sleep, _time_ns = time.sleep, time.time_ns  # bound now, since tests mock them
@@ -31,10 +31,10 @@ current: "Trial | None" = None
 
 
 class Trial:
-    def __init__(self, arena: Arena, orders: dict[str, Any], *, hosts_test: bool) -> None:
+    def __init__(self, workspace: Workspace, orders: dict[str, Any], *, hosts_test: bool) -> None:
         """`hosts_test` is false when the test's main thread is in a child process."""
-        self.arena, self.board = arena, arena.board
-        self.epoch = arena.next_epoch()
+        self.workspace, self.shared = workspace, workspace.shared
+        self.epoch = workspace.next_epoch()
         self.hosts_test = hosts_test
         self.began, self.began_ns = now(), _time_ns()
         self.allowed = self.longest = math.inf
@@ -46,30 +46,30 @@ class Trial:
         self.phase_began = self.began
         self._stops = 0
         self._log = MemoryLog()
-        self.board.open_trial(self.epoch, orders)
-        self.probe = Probe(self.board, orders, self._log)
+        self.shared.open_trial(self.epoch, orders)
+        self.probe = Probe(self.shared, orders, self._log)
         self.probe.begin("main" if hosts_test else "supervisor")
 
     @property
     def spawned(self) -> bool:
-        return bool(self.board.counters[SPAWNED])
+        return bool(self.shared.counters[SPAWNED])
 
     def elapsed(self) -> float:
         """What counts against the time limit."""
-        return now() - self.began - self.board.times[CREDIT] - self.board.spent()
+        return now() - self.began - self.shared.times[CREDIT] - self.shared.spent()
 
     def stop_clock(self, at_most: float = math.inf) -> None:
         self._stops += 1
         if self._stops == 1:
             self._stopped_at = now()
-            self.board.times[STOPPED_UNTIL] = self._stopped_at + at_most
+            self.shared.times[STOPPED_UNTIL] = self._stopped_at + at_most
 
     def start_clock(self) -> None:
         self._stops -= 1
         if self._stops == 0:
-            until = min(now(), self.board.times[STOPPED_UNTIL])
-            self.board.times[CREDIT] += until - self._stopped_at
-            self.board.times[STOPPED_UNTIL] = 0.0
+            until = min(now(), self.shared.times[STOPPED_UNTIL])
+            self.shared.times[CREDIT] += until - self._stopped_at
+            self.shared.times[STOPPED_UNTIL] = 0.0
 
     @contextlib.contextmanager
     def clock_stopped(self, at_most: float = math.inf) -> Iterator[None]:
@@ -100,9 +100,9 @@ class Trial:
         if not self.hosts_test:
             records = [record for record in records if record[0] == "child"]
         evidence.add_log(records)
-        names = self.arena.files(self.epoch) if self.spawned else []
+        names = self.workspace.files(self.epoch) if self.spawned else []
         for name in names:
-            path = f"{self.arena.root}/{name}"
+            path = f"{self.workspace.root}/{name}"
             if name.endswith(".log"):
                 evidence.add_log(read_log(path))
         for pid, path in self._dumps(names).items():
@@ -112,7 +112,7 @@ class Trial:
 
     def _dumps(self, names: list[str]) -> dict[int, str]:
         names = [name for name in names if name.endswith(".dump")]
-        return {int(name.split("-")[1]): f"{self.arena.root}/{name}" for name in names}
+        return {int(name.split("-")[1]): f"{self.workspace.root}/{name}" for name in names}
 
     @staticmethod
     def crash(pid: int, path: str, evidence: Evidence) -> Incident | None:
@@ -129,12 +129,12 @@ class Trial:
     def snapshot(self) -> list[ThreadStack]:
         """Every thread's stack in every process. Has each write down its collectives, too."""
         stacks = self._own_stacks()
-        postmortem.record_collectives(self.probe)
-        dumps = self._dumps(self.arena.files(self.epoch))
-        running = processes.registered(self.arena.root, map(os.path.basename, dumps.values()))
+        groups.record_collectives(self.probe)
+        dumps = self._dumps(self.workspace.files(self.epoch))
+        running = processes.registered(self.workspace.root, map(os.path.basename, dumps.values()))
         running = {process for process in running if process.pid != os.getpid()}
         stopped = set(filter(is_stopped, running))
-        self.board.counters[DUMP_REQUESTS] += 1
+        self.shared.counters[DUMP_REQUESTS] += 1
         texts = self._ask(running - stopped, dumps)
         texts |= self._ask(stopped, dumps)  # last, since the others go on once these do
         evidence = self.evidence()
@@ -145,19 +145,19 @@ class Trial:
                     evidence.threads.get((pid, ident), f"{name}/thread"), frames, pid, ident
                 )
                 for ident, _, frames in parse_dump(text)
-                if not frames or (frames[0][0], frames[0][2]) != (postmortem.__file__, "_listener")
+                if not frames or (frames[0][0], frames[0][2]) != (groups.__file__, "_listener")
             ]
         return stacks
 
     def collect_collectives(self) -> None:
         """Without the stacks, whose taking can upset a process that's busy."""
-        self.board.counters[DUMP_REQUESTS] += 1
+        self.shared.counters[DUMP_REQUESTS] += 1
         deadline = now() + _ANSWER_WAIT_SECONDS / 3
         while not self._has_answers() and now() < deadline:
             _sleep(0.01)
 
     def _has_answers(self) -> bool:
-        wanted = self.board.counters[DUMP_REQUESTS]
+        wanted = self.shared.counters[DUMP_REQUESTS]
         silent = [pid for pid, seen in self.evidence().answered.items() if seen < wanted]
         return not any(map(processes.has_pid, silent))
 
@@ -198,19 +198,19 @@ class Trial:
 
 
 @contextlib.contextmanager
-def ordinary_run(arena: Arena) -> Iterator[None]:
+def ordinary_run(workspace: Workspace) -> Iterator[None]:
     """For a test that isn't probed: its processes are still followed, and none is left."""
     global current
-    trial = current = Trial(arena, NATURAL.orders((), (), 0), hosts_test=True)
+    trial = current = Trial(workspace, NATURAL.orders((), (), 0), hosts_test=True)
     trial.probe.attach()
     try:
         yield
     finally:
         current = None
         trial.probe.detach()
-        arena.board.close_trial()
-        arena.end_leftovers(trial.epoch, trial.probe.handles, spare=True)
-        arena.clear(trial.epoch)
+        workspace.shared.close_trial()
+        workspace.end_leftovers(trial.epoch, trial.probe.handles, spare=True)
+        workspace.clear(trial.epoch)
 
 
 def older_threads(probe: Probe) -> list[Any]:

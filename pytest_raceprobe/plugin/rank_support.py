@@ -1,4 +1,4 @@
-"""What a test holds from its first trial to its last: a GPU lease, and its ranks' crew."""
+"""What a test holds from its first trial to its last: a GPU lease, and its ranks' launcher."""
 
 import ast
 import asyncio
@@ -17,10 +17,10 @@ import pytest
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin import grid, internals
+from pytest_raceprobe.plugin import internals, rank_parameters
 from pytest_raceprobe.ranks import gpus
 from pytest_raceprobe.ranks.api import Ranks
-from pytest_raceprobe.ranks.crew import Crew, Host
+from pytest_raceprobe.ranks.launcher import Host, Launcher
 from pytest_raceprobe.ranks.shipping import Compiled
 
 
@@ -35,20 +35,20 @@ def runs_in_every_rank(item: pytest.Item) -> bool:
     return is_marked and isinstance(item, pytest.Function) and "ranks" not in item.fixturenames
 
 
-class Equipment:
+class RankResources:
     def __init__(self, item: pytest.Item, gpus_asked: int, *, require_gpu: bool) -> None:
         self._item, self._gpus_asked, self._require_gpu = item, gpus_asked, require_gpu
         self._held = contextlib.ExitStack()
-        self.crew: Crew | None = None
+        self.launcher: Launcher | None = None
         self.is_ready = False
 
-    def prepare(self, *, needs_crew: bool) -> None:
+    def prepare(self, *, needs_launcher: bool) -> None:
         __tracebackhide__ = True
         count = self._gpus_asked
-        if needs_crew and self.crew is None:
-            crew = Crew(grid.rank_settings(self._item), _host(self._item))
-            crew.choose_backend(count)
-            self.crew, count = crew, crew.gpus
+        if needs_launcher and self.launcher is None:
+            launcher = Launcher(rank_parameters.rank_settings(self._item), _host(self._item))
+            launcher.choose_backend(count)
+            self.launcher, count = launcher, launcher.gpus
         if count and not self.is_ready:
             try:
                 self._held.enter_context(gpus.lease(count))
@@ -58,14 +58,14 @@ class Equipment:
                         f"this test {shortage}; --race-require-gpu forbids a skip"
                     ) from None
                 internals.skip_at_the_test(str(shortage))
-        if self.crew is not None:
-            self.crew.warm_up()
+        if self.launcher is not None:
+            self.launcher.warm_up()
         self.is_ready = True
 
     def close(self) -> None:
         with self._held:
-            if self.crew is not None:
-                self.crew.discard()
+            if self.launcher is not None:
+                self.launcher.discard()
 
 
 class Refusal(pytest.fail.Exception):  # type: ignore[name-defined,misc]

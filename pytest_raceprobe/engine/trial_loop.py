@@ -6,23 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.engine.explaining import Inquest, pinned_plan
+from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.errors import UsageError, describe
+from pytest_raceprobe.execution import shutdown
+from pytest_raceprobe.execution.executor import Executor, Subject
+from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
 from pytest_raceprobe.pause import Token
 from pytest_raceprobe.plan import NATURAL, Plan
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.report.model import Entry, Finding, Recheck, Sites, StoppedBy
 from pytest_raceprobe.search.atlas import Atlas
-from pytest_raceprobe.search.schedule import Part, is_natural, seed_for
 from pytest_raceprobe.search.strategies import Search, random_plan
 from pytest_raceprobe.settings import PINNED_TRIALS, Settings
-from pytest_raceprobe.trial import shutdown
-from pytest_raceprobe.trial.arena import Arena
-from pytest_raceprobe.trial.inquest import Inquest, pinned_plan
-from pytest_raceprobe.trial.janitor import ISOLATE_ADVICE
-from pytest_raceprobe.trial.supervisor import Subject, Supervisor
-from pytest_raceprobe.trial.tally import Tally
 
 _TRIALS_SHARE_OF_BUDGET = 0.75
 _FLUKE = 1e-3
@@ -47,10 +47,12 @@ class _Stop(Exception):
     """No more runs of this test, of any kind."""
 
 
-class Campaign:
-    def __init__(self, arena: Arena, subject: Subject, settings: Settings, brief: Brief) -> None:
+class TrialLoop:
+    def __init__(
+        self, workspace: Workspace, subject: Subject, settings: Settings, brief: Brief
+    ) -> None:
         self._subject, self._settings, self._brief = subject, settings, brief
-        self._supervisor = Supervisor(arena, subject, settings.timeout, self._wedged)
+        self._supervisor = Executor(workspace, subject, settings.timeout, self._wedged)
         self._atlas = Atlas(brief.part)
         self._search = Search(self._atlas, max(0.1, settings.max_pause * 1000))
         self._tally = Tally(timing_fails=settings.timing == "fail")

@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
+from pytest_raceprobe.engine.tally import Group, Tally
+from pytest_raceprobe.execution.executor import Executor, Subject
 from pytest_raceprobe.pause import Pause, Token
 from pytest_raceprobe.plan import NATURAL, Hold, Plan
 from pytest_raceprobe.report.model import BlamedPause, Counts, Finding, Replay
@@ -16,8 +18,6 @@ from pytest_raceprobe.search.confirm import confirm, with_reserve
 from pytest_raceprobe.search.explain import Cause, Explainer
 from pytest_raceprobe.search.lab import Run, rounded
 from pytest_raceprobe.settings import PINNED_TRIALS, Settings
-from pytest_raceprobe.trial.supervisor import Subject, Supervisor
-from pytest_raceprobe.trial.tally import Group, Tally
 
 # 100 ms, less the error of measuring it: time.sleep(0.1) is the commonest timer of all.
 _TIMING_MS = 90.0
@@ -35,7 +35,7 @@ def pinned_plan(token: Token) -> Plan:
 class Inquest:
     subject: Subject
     settings: Settings
-    supervisor: Supervisor
+    supervisor: Executor
     atlas: Atlas
     tally: Tally
     run: Callable[[Plan], Outcome]

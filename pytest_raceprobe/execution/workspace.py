@@ -1,4 +1,4 @@
-"""What all the trials of one process share: a private folder, the board and the janitor."""
+"""What all the trials of one process share: a private folder, the shared state and the janitor."""
 
 import contextlib
 import gc
@@ -12,19 +12,19 @@ from typing import Any
 import psutil
 
 from pytest_raceprobe.agent import postmortem
-from pytest_raceprobe.agent.board import Board
-from pytest_raceprobe.trial import processes
-from pytest_raceprobe.trial.janitor import OWN_DUMP, Janitor
+from pytest_raceprobe.agent.shared_state import SharedState
+from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution.janitor import OWN_DUMP, Janitor
 
 _MOST_KEPT = 64
 # LLVM's OpenMP, which conda's torch uses, leaves it behind in each process that ends by os._exit.
 _OPENMP_FILE = "/dev/shm/__KMP_REGISTERED_LIB_{pid}_{uid}"
 
 
-class Arena:
+class Workspace:
     def __init__(self) -> None:
         self.root = os.path.realpath(tempfile.mkdtemp(prefix="raceprobe-"))
-        self.board = Board(self.root, create=True)
+        self.shared = SharedState(self.root, create=True)
         self._epoch = 0
         self._kept: set[psutil.Process] = set()
         self._kept_ranks: set[int] = set()

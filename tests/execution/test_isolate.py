@@ -7,7 +7,7 @@ def test_each_fault_costs_one_trial(project):
     run = project.run("""
         import ctypes, os, pathlib, resource, signal, sys, time
         import pytest
-        from pytest_raceprobe.trial import native
+        from pytest_raceprobe.execution import native
 
         native._PROGRAM = "no-py-spy"
         pytestmark = pytest.mark.raceprobe(4, jitter="off", isolate=True, timeout=1.5)

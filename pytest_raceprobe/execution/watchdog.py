@@ -14,14 +14,14 @@ from typing import Any
 
 import psutil
 
-from pytest_raceprobe.agent.board import ALARM, STOPPED_UNTIL, now
+from pytest_raceprobe.agent.shared_state import ALARM, STOPPED_UNTIL, now
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.diagnose.symptom import Diagnostician, Hang
-from pytest_raceprobe.trial import processes
-from pytest_raceprobe.trial.janitor import INTERRUPT_SIGNAL
-from pytest_raceprobe.trial.limit import TimeLimit, is_working, will_wake
-from pytest_raceprobe.trial.live import Trial, is_stopped
-from pytest_raceprobe.trial.native import add_native_frames
+from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution.janitor import INTERRUPT_SIGNAL
+from pytest_raceprobe.execution.limit import TimeLimit, is_working, will_wake
+from pytest_raceprobe.execution.live import Trial, is_stopped
+from pytest_raceprobe.execution.native import add_native_frames
 
 _TICK_SECONDS = 0.1
 _ALARM_MARGIN = 2.0
@@ -92,7 +92,7 @@ class Watchdog:
 
     def _set_alarm(self, trial: Trial, seconds: float) -> None:
         if self._signals:
-            trial.board.times[ALARM] = now() + max(0.0, seconds) + _ALARM_MARGIN
+            trial.shared.times[ALARM] = now() + max(0.0, seconds) + _ALARM_MARGIN
 
     def _run(self) -> None:
         try:
@@ -104,7 +104,7 @@ class Watchdog:
             self._running.release()
 
     def _tick(self, trial: Trial) -> float:
-        if trial.board.times[STOPPED_UNTIL] > now():
+        if trial.shared.times[STOPPED_UNTIL] > now():
             self._set_alarm(trial, trial.longest)
             trial.phase_began = now()
             return _TICK_SECONDS
@@ -122,7 +122,7 @@ class Watchdog:
 
     def _examine(self, trial: Trial, elapsed: float) -> Hang | None:
         began = now()
-        running = trial.arena.running(trial.epoch)
+        running = trial.workspace.running(trial.epoch)
         stopped = [process.pid for process in running if is_stopped(process)]
         is_patient = elapsed < trial.longest and not stopped
         is_learned = self._limit.fixed is None
@@ -170,7 +170,7 @@ class Watchdog:
         self._last_interrupt = now()
         # The wait for ranks ends as they do, and an exception could cut its clean-up short.
         gets_out = self._interrupts == 1 and trial.waits_for_ranks
-        processes.kill(trial.arena.running(trial.epoch))
+        processes.kill(trial.workspace.running(trial.epoch))
         if gets_out:
             return
         # Late on, in case the test has blocked the signal or taken it over.

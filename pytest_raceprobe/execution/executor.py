@@ -10,17 +10,17 @@ from typing import NoReturn, Self
 import psutil
 
 from pytest_raceprobe.agent.actors import Actor
-from pytest_raceprobe.agent.board import now
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.diagnose.symptom import Diagnostician
+from pytest_raceprobe.execution import live, processes
+from pytest_raceprobe.execution.limit import TimeLimit
+from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
+from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plan import Plan
-from pytest_raceprobe.trial import live, processes
-from pytest_raceprobe.trial.arena import Arena
-from pytest_raceprobe.trial.limit import TimeLimit
-from pytest_raceprobe.trial.live import Trial
-from pytest_raceprobe.trial.watchdog import Watchdog, raise_in_thread
 
 _THREAD_GRACE_SECONDS = 0.2
 
@@ -41,15 +41,15 @@ class Subject:
     interrupt: type[BaseException]  # raised in `body` when it hangs
 
 
-class Supervisor:
+class Executor:
     def __init__(
         self,
-        arena: Arena,
+        workspace: Workspace,
         subject: Subject,
         timeout: float | None,
         on_wedged: Callable[[Outcome], NoReturn],
     ) -> None:
-        self._arena, self._subject, self._on_wedged = arena, subject, on_wedged
+        self._workspace, self._subject, self._on_wedged = workspace, subject, on_wedged
         self.limit = TimeLimit(timeout)
         self.locator = Locator(subject.own_files, subject.root)
         self._diagnostician = Diagnostician(self.locator)
@@ -68,9 +68,9 @@ class Supervisor:
         self._watchdog.stop()
 
     def run(self, plan: Plan, budget: float) -> Outcome:
-        subject, arena = self._subject, self._arena
+        subject, workspace = self._subject, self._workspace
         orders = plan.orders(subject.own_files, subject.focus, budget)
-        trial = Trial(arena, orders, hosts_test=subject.hosts_test)
+        trial = Trial(workspace, orders, hosts_test=subject.hosts_test)
         self._plan = plan
         outer, live.current = live.current, trial
         try:
@@ -98,16 +98,16 @@ class Supervisor:
         return outcome
 
     def _clean_up(self, trial: Trial) -> Evidence:
-        arena = self._arena
-        arena.board.close_trial()
+        workspace = self._workspace
+        workspace.shared.close_trial()
         ended: set[int] = set()
         spared: set[int] = set()
         evidence = trial.evidence()
         if trial.spawned:
-            ended, spared = arena.end_leftovers(
+            ended, spared = workspace.end_leftovers(
                 trial.epoch, trial.probe.handles, spare=trial.hang is None
             )
-            arena.clear(trial.epoch)
+            workspace.clear(trial.epoch)
             self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
         if trial.probe.running:
             self._left_threads.append(trial.probe.running)
@@ -180,7 +180,7 @@ class Supervisor:
             f"process {child.name()}"
             for child in psutil.Process().children()
             if child.pid not in own
-            and not self._arena.is_kept_rank(child.pid)
+            and not self._workspace.is_kept_rank(child.pid)
             and processes.is_running(child)
             and not processes.is_helper(child)
         ]

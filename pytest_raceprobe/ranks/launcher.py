@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pytest_raceprobe.agent import environ, source
-from pytest_raceprobe.agent.board import SPAWNED
+from pytest_raceprobe.agent.shared_state import SPAWNED
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import gpus, group, preload, server, shipping, worker
-from pytest_raceprobe.ranks.member import Member
 from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
+from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.settings import RankSettings
-from pytest_raceprobe.ranks.team import Team
-from pytest_raceprobe.trial.live import Trial
+from pytest_raceprobe.ranks.supervisor import RankSupervisor
 
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _ON_LOOPBACK = {f"{prefix}_SOCKET_IFNAME": _INTERFACE for prefix in ("GLOO", "NCCL", "TP")}
@@ -40,11 +40,11 @@ class Host:
     warn: Callable[[str], None]  # of an exception in a rank's thread
 
 
-class Crew:
+class Launcher:
     def __init__(self, settings: RankSettings, host: Host) -> None:
         self.settings, self.host = settings, host
         self.gpus = 0
-        self._kept: tuple[object, Team] | None = None
+        self._kept: tuple[object, RankSupervisor] | None = None
         self._kept_environment: dict[bytes, bytes] = {}  # ours, as the kept ranks last heard of it
 
     def choose_backend(self, gpus_asked: int) -> None:
@@ -93,30 +93,32 @@ class Crew:
         if kept is not None:
             kept[1].close()
 
-    def _new_team(
+    def _new_supervisor(
         self, trial: Trial, world_size: int, env: Mapping[str, str], *, is_kept: bool = False
-    ) -> tuple[Team, Callable[[Member], worker.Setup]]:
+    ) -> tuple[RankSupervisor, Callable[[RankProcess], worker.Setup]]:
         self._check_gpu_per_rank(world_size)
         settings = self.settings
-        team = Team(world_size, has_group=settings.backend is not None, is_kept=is_kept)
-        port = team.cleanup.enter_context(reserved_port())
+        supervisor = RankSupervisor(
+            world_size, has_group=settings.backend is not None, is_kept=is_kept
+        )
+        port = supervisor.cleanup.enter_context(reserved_port())
         rendezvous = None
         if settings.backend is not None:
-            store = trial.arena.scratch(f"store-{secrets.token_hex(8)}")
-            team.cleanup.callback(
-                trial.arena.remove_files, [os.path.relpath(store, trial.arena.root)]
+            store = trial.workspace.scratch(f"store-{secrets.token_hex(8)}")
+            supervisor.cleanup.callback(
+                trial.workspace.remove_files, [os.path.relpath(store, trial.workspace.root)]
             )
             rendezvous = group.Group(settings.backend, store, self._group_timeout(trial))
         shared = _ON_LOOPBACK | dict(os.environ)
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
         shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
 
-        def setup(member: Member) -> worker.Setup:
+        def setup(member: RankProcess) -> worker.Setup:
             own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(member.rank)) | dict(env)
             method, modules = settings.start_method, self.host.modules
             return worker.Setup(member.rank, world_size, method, own, modules, rendezvous, is_kept)
 
-        return team, setup
+        return supervisor, setup
 
     def _group_timeout(self, trial: Trial) -> float | None:
         """A little after the trial's own, since our watchdog has more to say than the group's."""
@@ -126,7 +128,7 @@ class Crew:
 
     def launch(
         self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
-    ) -> Team:
+    ) -> RankSupervisor:
         __tracebackhide__ = True
         if not self.settings.reuse:
             return self._start(trial, job, world_size, env)
@@ -136,16 +138,16 @@ class Crew:
             self.discard()
             self._kept = (key, self._start(trial, None, world_size, env))
             self._kept_environment = _raw_environment()
-        team = self._kept[1]
+        supervisor = self._kept[1]
         surroundings = (os.getcwd(), self._environment_changes(env))
-        trial.board.counters[SPAWNED] = 1
-        team.await_group()
-        for member, data in zip(team.members, packed, strict=True):
+        trial.shared.counters[SPAWNED] = 1
+        supervisor.await_group()
+        for member, data in zip(supervisor.members, packed, strict=True):
             if not member.raised:
                 member.report = None
                 address = trial.probe.address(member.name, "rank")
                 member.send(pickle.dumps((address, *surroundings, data)))
-        return team
+        return supervisor
 
     def _environment_changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """A fixture may set a variable anew in each trial, as to its own tmp_path."""
@@ -156,7 +158,7 @@ class Crew:
 
     def _start(
         self, trial: Trial, job: worker.Job | None, world_size: int, env: Mapping[str, str]
-    ) -> Team:
+    ) -> RankSupervisor:
         __tracebackhide__ = True
         method = self.settings.start_method
         if method == "fork" and self.gpus and group.fork_breaks_cuda():
@@ -165,27 +167,27 @@ class Crew:
                 'and can\'t be used after a fork: use start_method="forkserver" or "spawn", or '
                 "keep CUDA calls inside the ranks"
             )
-        team, setup_of = self._new_team(trial, world_size, env, is_kept=job is None)
+        supervisor, setup_of = self._new_supervisor(trial, world_size, env, is_kept=job is None)
         parcel = shipping.Parcel((self.settings.initializer, job))
 
-        def launch(member: Member) -> None:
+        def launch(member: RankProcess) -> None:
             __tracebackhide__ = True
             # A new interpreter reads some of these as it starts.
             with gpus.environment(dict(env) if method == "spawn" else {}):
                 member.start_process(setup_of(member), parcel)
-            if team.is_kept:
-                trial.arena.keep_rank(member.pid)
-                team.cleanup.callback(trial.arena.release_rank, member.pid)
+            if supervisor.is_kept:
+                trial.workspace.keep_rank(member.pid)
+                supervisor.cleanup.callback(trial.workspace.release_rank, member.pid)
 
         with contextlib.ExitStack() as on_error:
-            on_error.callback(team.close)
-            team.start(trial, launch)
+            on_error.callback(supervisor.close)
+            supervisor.start(trial, launch)
             on_error.pop_all()
-        return team
+        return supervisor
 
     def launch_script(
         self, trial: Trial, script: str | os.PathLike[str], world_size: int, env: Mapping[str, str]
-    ) -> Team:
+    ) -> RankSupervisor:
         __tracebackhide__ = True
         path = _script_file(trial, script)
         # So that the script can import what the test can.
@@ -194,9 +196,11 @@ class Crew:
         ]
         given = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
         search_path = os.pathsep.join(dict.fromkeys(filter(os.path.isdir, [*given, *own])))
-        team, setup_of = self._new_team(trial, world_size, {**env, "PYTHONPATH": search_path})
+        supervisor, setup_of = self._new_supervisor(
+            trial, world_size, {**env, "PYTHONPATH": search_path}
+        )
 
-        def launch(member: Member) -> None:
+        def launch(member: RankProcess) -> None:
             setup = setup_of(member)._replace(start_method="spawn")
             if setup.group is None and self.settings.initializer is None:
                 member.start_command([sys.executable, "-u", path], setup.env, "rank")
@@ -211,10 +215,10 @@ class Crew:
             member.send(message)
 
         with contextlib.ExitStack() as on_error:
-            on_error.callback(team.close)
-            team.start(trial, launch)
+            on_error.callback(supervisor.close)
+            supervisor.start(trial, launch)
             on_error.pop_all()
-        return team
+        return supervisor
 
 
 def _raw_environment() -> dict[bytes, bytes]:
@@ -222,9 +226,10 @@ def _raw_environment() -> dict[bytes, bytes]:
     return dict(getattr(os.environ, "_data", None) or os.environb)
 
 
-def _is_intact(team: Team) -> bool:
+def _is_intact(supervisor: RankSupervisor) -> bool:
     return all(
-        member.report and not member.raised and member.exitcode is None for member in team.members
+        member.report and not member.raised and member.exitcode is None
+        for member in supervisor.members
     )
 
 
@@ -250,7 +255,7 @@ def _script_file(trial: Trial, script: str | os.PathLike[str]) -> str:
         return os.path.abspath(script)
     text = textwrap.dedent(script)
     # The file's name is the same for every script, since pinned pauses name it.
-    folder = trial.arena.scratch(hashlib.sha256(text.encode()).hexdigest()[:16])
+    folder = trial.workspace.scratch(hashlib.sha256(text.encode()).hexdigest()[:16])
     path = f"{folder}/ranks_python.py"
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)

@@ -20,7 +20,8 @@ def lines_of(finding, actor):
 def without_py_spy(project):
     """It takes seconds for each new hang."""
     project.write(
-        "from pytest_raceprobe.trial import native\nnative._PROGRAM = 'no-py-spy'", "conftest.py"
+        "from pytest_raceprobe.execution import native\nnative._PROGRAM = 'no-py-spy'",
+        "conftest.py",
     )
 
 
@@ -128,7 +129,7 @@ def test_a_timeout_is_learned_and_slow_work_is_no_hang(project):
     run = project.run("""
         import itertools, threading, time
         import pytest
-        from pytest_raceprobe.trial import limit
+        from pytest_raceprobe.execution import limit
 
         limit._LEAST_LEARNED = 0.3
         calls = itertools.count(1)
@@ -183,7 +184,7 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
     run = project.run(f"""
         import ctypes, itertools
         import pytest
-        from pytest_raceprobe.trial import watchdog
+        from pytest_raceprobe.execution import watchdog
 
         watchdog._SECONDS_BETWEEN_INTERRUPTS = 0.2
         calls = itertools.count(1)

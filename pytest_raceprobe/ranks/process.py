@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.agent.follow import IDENTITY
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks import server, worker
 from pytest_raceprobe.ranks.output import Output
@@ -29,7 +29,7 @@ def readable(sources: Sequence[Any], seconds: float) -> list[Any]:
     return [by_fd[fd] for fd, _ in poll.poll(seconds * 1000)]
 
 
-class Member:
+class RankProcess:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.name = f"rank{rank}"

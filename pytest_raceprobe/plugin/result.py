@@ -14,7 +14,7 @@ from pytest_raceprobe.report.remarks import finding_remarks
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ProbeResult:
     entry: Entry
     key: int  # the test's place in the collection, since two may have one id
     share: int
@@ -36,7 +36,7 @@ class Delivery:
         return json.dumps(data | extra, default=str)
 
     @classmethod
-    def from_text(cls, text: str) -> "Delivery":
+    def from_text(cls, text: str) -> "ProbeResult":
         data = json.loads(text)
         return cls(**data | {"entry": codec.entry_from_json(data["entry"])})
 
@@ -72,7 +72,7 @@ class _FailureText:
         out.line(self.text)
 
 
-def join(shares: Sequence[Delivery]) -> Delivery:
+def join(shares: Sequence[ProbeResult]) -> ProbeResult:
     ordered = sorted(shares, key=lambda share: share.share)
     telling = next((one for one in ordered if one.entry.skipped or one.entry.error), ordered[0])
     return replace(
@@ -82,39 +82,39 @@ def join(shares: Sequence[Delivery]) -> Delivery:
     )
 
 
-def as_reports(delivery: Delivery) -> list[pytest.TestReport]:
+def as_reports(result: ProbeResult) -> list[pytest.TestReport]:
     """The test's one setup, call and teardown."""
-    entry = delivery.entry
-    properties = [(name, value) for name, value in delivery.properties] + _properties(entry)
-    sections = [] if entry.findings else [(title, text) for title, text in delivery.sections]
+    entry = result.entry
+    properties = [(name, value) for name, value in result.properties] + _properties(entry)
+    sections = [] if entry.findings else [(title, text) for title, text in result.sections]
 
     def report(when: Any, outcome: Any = "passed", longrepr: Any = None, **extra: Any) -> Any:
         seconds = entry.seconds if when == "call" else 0.0
         return pytest.TestReport(
             entry.nodeid,
-            (delivery.location[0], delivery.location[1], delivery.location[2]),
-            dict.fromkeys(delivery.keywords, 1),
+            (result.location[0], result.location[1], result.location[2]),
+            dict.fromkeys(result.keywords, 1),
             outcome,
             longrepr,
             when,
             sections=sections,
             duration=seconds,
-            start=delivery.started,
-            stop=delivery.started + seconds,
+            start=result.started,
+            stop=result.started + seconds,
             user_properties=properties,
             **extra,
         )
 
-    when = "call" if entry.trials else delivery.phase
+    when = "call" if entry.trials else result.phase
     reason = verdict.reason(entry)
-    definition = (delivery.location[0], (delivery.location[1] or 0) + 1)
+    definition = (result.location[0], (result.location[1] or 0) + 1)
     failure = _FailureText(_failure_text(entry), _Crash(*definition, reason))
     if entry.outcome == "failed":
         main = report(when, "failed", failure)
     elif entry.outcome == "xfailed":
         main = report(when, "skipped", failure, wasxfail=reason)
     elif entry.outcome == "skipped":
-        place = delivery.skipped_at or definition
+        place = result.skipped_at or definition
         main = report(when, "skipped", (*place, f"Skipped: {entry.skipped or reason}"))
     elif entry.outcome == "xpassed":
         main = report(when, wasxfail=reason)
@@ -122,7 +122,7 @@ def as_reports(delivery: Delivery) -> list[pytest.TestReport]:
         main = report(when)
     else:
         return []  # interrupted, as pytest leaves any test that Ctrl-C cuts short
-    error = delivery.teardown_error
+    error = result.teardown_error
     teardown = report("teardown", "failed", error) if error else report("teardown")
     return [main, teardown] if when == "setup" else [report("setup"), main, teardown]
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
-from pytest_raceprobe.agent.board import now
 from pytest_raceprobe.agent.environ import VARIABLE
+from pytest_raceprobe.agent.shared_state import now
 
 _CLOCK_SLACK_SECONDS = 2.0
 _DEATH_WAIT_SECONDS = 5.0

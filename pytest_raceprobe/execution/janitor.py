@@ -12,10 +12,10 @@ import time
 
 import psutil
 
-from pytest_raceprobe.agent.board import ALARM, CREDIT, STOPPED_UNTIL, Board, now
 from pytest_raceprobe.agent.postmortem import STACK_SIGNAL
+from pytest_raceprobe.agent.shared_state import ALARM, CREDIT, STOPPED_UNTIL, SharedState, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
-from pytest_raceprobe.trial import processes
+from pytest_raceprobe.execution import processes
 
 # One that programs don't use. It raises in the main thread, to get a hung trial out of its wait.
 INTERRUPT_SIGNAL: int = getattr(signal, "SIGRTMAX", signal.SIGXCPU + 2) - 2
@@ -33,7 +33,7 @@ import os, sys
 if os.fork():
     os._exit(0)
 sys.path[:0] = sys.argv[5:]
-from pytest_raceprobe.trial.janitor import serve
+from pytest_raceprobe.execution.janitor import serve
 serve(*map(int, sys.argv[1:4]), sys.argv[4])
 """
 # How execnet starts a worker, which takes over five seconds to notice that its controller died.
@@ -65,7 +65,7 @@ class Janitor:
 
 def serve(line: int, owner_pid: int, controller_pid: int, root: str) -> None:
     with contextlib.suppress(psutil.Error, OSError):
-        owner, board = psutil.Process(owner_pid), Board(root)
+        owner, shared = psutil.Process(owner_pid), SharedState(root)
         # Forked children hold the line open too, so its closing can't be relied on.
         while processes.is_running(owner):
             if select.select([line], [], [], _POLL_SECONDS)[0]:
@@ -75,7 +75,7 @@ def serve(line: int, owner_pid: int, controller_pid: int, root: str) -> None:
             if controller_pid and owner.ppid() != controller_pid:
                 controller_pid = 0
                 owner.terminate()
-            _check_alarm(owner, board)
+            _check_alarm(owner, shared)
     processes.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
     processes.sweep(root)
@@ -93,18 +93,18 @@ def _describe(dump: str) -> str:
     )
 
 
-def _check_alarm(owner: psutil.Process, board: Board) -> None:
+def _check_alarm(owner: psutil.Process, shared: SharedState) -> None:
     """The watchdog keeps the alarm in the future for as long as it can get the GIL."""
-    alarm = board.times[ALARM]
-    if not alarm or board.times[STOPPED_UNTIL] > now():
+    alarm = shared.times[ALARM]
+    if not alarm or shared.times[STOPPED_UNTIL] > now():
         return
     if owner.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-        board.times[CREDIT] += _POLL_SECONDS * 1.1  # Ctrl-Z is no hang
-        board.times[ALARM] += _POLL_SECONDS * 1.1
+        shared.times[CREDIT] += _POLL_SECONDS * 1.1  # Ctrl-Z is no hang
+        shared.times[ALARM] += _POLL_SECONDS * 1.1
     elif now() > alarm + _GIVE_UP_SECONDS:
         owner.send_signal(STACK_SIGNAL)
         time.sleep(0.3)
-        with open(f"{board.root}/{OWN_DUMP}", errors="replace") as dump:
+        with open(f"{shared.root}/{OWN_DUMP}", errors="replace") as dump:
             stacks = _describe(dump.read())
         try:
             print(

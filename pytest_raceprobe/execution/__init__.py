@@ -1,0 +1,1 @@
+"""Runs one trial: its processes, its watchdog and its clean-up."""

@@ -1,0 +1,1 @@
+"""The plain data that every other layer speaks: sites, pauses, schedules and traces."""

@@ -1,1 +1,0 @@
-"""Runs trials: their clock, their processes, and the loop over them."""
