@@ -3,7 +3,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pytest_raceprobe.agent.state import jitter
-    from pytest_raceprobe.pause import Pause
+    from pytest_raceprobe.model.pause import Pause
     from pytest_raceprobe.ranks.api import Ranks
     from pytest_raceprobe.ranks.group import device
     from pytest_raceprobe.ranks.results import RankFailure, RankResult
@@ -12,7 +12,7 @@ __all__ = ["Pause", "RankFailure", "RankResult", "Ranks", "device", "jitter"]
 
 # Loaded on first use: every process under test imports this package for the agent alone.
 _HOMES = {
-    "Pause": "pause",
+    "Pause": "model.pause",
     "RankFailure": "ranks.results",
     "RankResult": "ranks.results",
     "Ranks": "ranks.api",

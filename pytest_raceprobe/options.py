@@ -32,6 +32,7 @@ PER_TEST = (
     Option("timing", "MODE", "warn (default) or fail on pauses that outlast a test's own timer"),
     Option("isolate", None, "fork each trial, so that a crash or deadlock costs only that trial"),
     Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
+    Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
     Option("gpus", "N", "lease N GPUs for each probed test"),
     Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_raceprobe.agent.source import LABEL, RETURN
-from pytest_raceprobe.pause import Pause
+from pytest_raceprobe.model.pause import Pause
 
 _SEPARATOR = "::"
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.model.pause import Pause, pause_list
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.options import PER_RUN, PER_TEST
-from pytest_raceprobe.pause import Pause, Token, pause_list
 
 DEFAULT_TRIALS = 300
 PINNED_TRIALS = 20
@@ -31,6 +32,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "isolate": values.boolean,
     "explain": values.duration_or_zero,
     "pauses": pause_list,
+    "warm": values.boolean,
     "gpus": values.whole_number(0),
     "spread": values.boolean,
 }
@@ -61,6 +63,7 @@ class Settings:
     isolate: bool = False
     explain: float = 60.0
     pauses: tuple[Pause, ...] = ()
+    warm: bool = True
     gpus: int = 0
     spread: bool = True
     replay: Token | None = None

@@ -10,7 +10,8 @@ from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.execution.executor import Executor, Subject
-from pytest_raceprobe.pause import Pause, Token
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plan import NATURAL, Hold, Plan
 from pytest_raceprobe.report.model import BlamedPause, Counts, Finding, Replay
 from pytest_raceprobe.search.atlas import Atlas

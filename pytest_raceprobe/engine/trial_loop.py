@@ -16,7 +16,7 @@ from pytest_raceprobe.execution.executor import Executor, Subject
 from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
-from pytest_raceprobe.pause import Token
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plan import NATURAL, Plan
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.report.model import Entry, Finding, Recheck, Sites, StoppedBy

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.options import PER_RUN, PER_TEST
-from pytest_raceprobe.pause import Token
 from pytest_raceprobe.plugin import internals, rank_parameters
 from pytest_raceprobe.plugin.rank_support import uses_ranks
 from pytest_raceprobe.settings import Layer, RunSettings, Settings, read_marker

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from pytest_raceprobe.cli import main
-from pytest_raceprobe.pause import Pause, Token
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.token import Token
 
 RUN = (sys.executable, "-m", "pytest_raceprobe", "run", "--race-json=report.json")
 

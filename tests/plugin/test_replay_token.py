@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from plugin_support import by_name, module
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.pause import Pause, Token
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.token import Token
 
 # Tokens live on in reports and bug trackers, so this one must open in every release.
 FORMAT_1 = (

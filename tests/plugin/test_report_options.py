@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 import jsonschema
 from plugin_support import logged, module
 
-from pytest_raceprobe.pause import Pause, Token
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.token import Token
 
 SCHEMA = json.loads(resources.files("pytest_raceprobe.report").joinpath("schema.json").read_text())
 
