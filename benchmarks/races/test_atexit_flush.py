@@ -6,6 +6,10 @@ can end with it still in the sender's hands.
 
 Source: BerriAI/litellm#24873 (at exit: getsentry/raven-python#444)
 Start method: subprocess
+Window: test_atexit_flush.py: event = self.events.get()
+Window: test_atexit_flush.py: os.write(1, f"{event}\n".encode())
+Window: test_atexit_flush.py: while not self.events.empty():
+Forced by: holding the sender before its last `os.write` until the interpreter has ended.
 """
 
 import atexit

@@ -5,6 +5,9 @@ missing, and the slower one raises FileExistsError.
 
 Source: meta-pytorch/data#1186 (also Project-MONAI/MONAI#2374)
 Start method: fork
+Window: test_dataloader_cache_dir.py: if not os.path.exists(self.cache):
+Window: test_dataloader_cache_dir.py: os.makedirs(self.cache, exist_ok=self.exist_ok)
+Forced by: holding one worker before `os.makedirs` until the other has made the folder.
 """
 
 import os

@@ -6,6 +6,12 @@ to leave a waiter on the old file, and one to keep it inside until that arrival.
 
 Source: tox-dev/filelock#574 (also wolph/portalocker#115)
 Start method: fork
+Window: test_flock_unlink.py: with open(path, "a") as file:
+Window: test_flock_unlink.py: fcntl.flock(file, fcntl.LOCK_EX)
+Window: test_flock_unlink.py: path.unlink(missing_ok=True)
+Window: test_flock_unlink.py: seen = total.value
+Window: test_flock_unlink.py: total.value = seen + 1
+Forced by: two delays: each process before `total.value = seen + 1`, the parent first.
 """
 
 import contextlib

@@ -5,6 +5,10 @@ it, so its first use of the lock would block for ever.
 
 Source: getsentry/sentry-python#6159
 Start method: os.fork
+Window: test_fork_held_lock.py: with self.lock:
+Window: test_fork_held_lock.py: self.counts[name] = self.counts.get(name, 0) + 1
+Window: test_fork_held_lock.py: pid = os.fork()
+Forced by: holding the monitor inside `with self.lock` until the fork.
 """
 
 import os

@@ -7,6 +7,14 @@ because the other thread goes on to cache the file anew.
 
 Source: python/cpython#126775 (same shape: python/cpython#133253)
 Threads only.
+Window: linecache.py: elif filename in cache:
+Window: linecache.py: filenames = [filename]
+Window: linecache.py: for filename in filenames:
+Window: linecache.py: entry = cache[filename]
+Window: linecache.py: cache.pop(filename, None)
+Window: linecache.py: return updatecache(filename, module_globals)
+Window: linecache.py: cache[filename] = size, mtime, lines, fullname
+Forced by: two delays: one thread before `entry = cache[filename]` in `checkcache`, the other for longer before `updatecache`.
 """
 
 import contextlib

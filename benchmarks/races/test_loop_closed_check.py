@@ -6,6 +6,13 @@ call, which then raises "Event loop is closed".
 
 Source: agronholm/anyio#1265 (fix: agronholm/anyio#1279)
 Threads only.
+Window: test_loop_closed_check.py: if not self.loop.is_closed():
+Window: test_loop_closed_check.py: self.loop.call_soon_threadsafe(self.answers.put_nowait, answer)
+Window: base_events.py: self._check_closed()
+Window: base_events.py: if self._closed:
+Window: base_events.py: self._closed = True
+Window: runners.py: loop.close()
+Forced by: holding one lookup before `call_soon_threadsafe` until the loop has closed.
 """
 
 import asyncio

@@ -5,6 +5,11 @@ place yet, the default action kills the service and it never stops cleanly.
 
 Source: first-tree-ai/opentag#486 (same shape: code-yeongyu/senpi#1417)
 Start method: subprocess
+Window: test_sigterm_before_handler.py: ready.touch()
+Window: test_sigterm_before_handler.py: install_handler()
+Window: test_sigterm_before_handler.py: signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+Window: test_sigterm_before_handler.py: proc.terminate()
+Forced by: holding the service before `signal.signal` until the launcher has sent the signal.
 """
 
 import pathlib
