@@ -29,7 +29,7 @@ class Publisher:
         """The baseline's findings that can be run again, by test."""
         tests = self.baseline.tests if self.baseline else ()
         return {
-            entry.nodeid: [one for one in entry.findings if one.replay and one.kind != "timing"]
+            entry.nodeid: [one for one in entry.findings if one.confirmed and one.kind != "timing"]
             for entry in tests
         }
 
@@ -59,14 +59,14 @@ class Publisher:
     def summary(self, entries: Sequence[Entry]) -> list[str]:
         ran = [entry for entry in entries if entry.trials or entry.outcome == "interrupted"]
         ran += [entry for entry in entries if not entry.trials and (entry.missing or entry.lost)]
-        quiet = [e for e in ran if e.outcome == "passed" and not (e.findings or e.rechecks)]
+        quiet = [entry for entry in ran if _is_quiet(entry)]
         if len(quiet) <= _MOST_QUIET_TESTS:
             quiet = []
         left_out = set(map(id, quiet))
         lines = []
         for entry in sorted(ran, key=lambda one: bool(one.findings or verdict.defects(one))):
             if id(entry) not in left_out:
-                lines += [*terminal.entry_lines(entry), ""]
+                lines += [*terminal.entry_lines(entry, (), str(self._paths.get("json", ""))), ""]
         if quiet:
             trials = words.count(sum(entry.trials for entry in quiet), "trial")
             lines += [f"{len(quiet)} tests passed all of their {trials}", ""]
@@ -77,3 +77,8 @@ class Publisher:
             lines += ["Against the baseline:", *comparison, ""]
         lines += [f"seed {self._run.seed} (--race-seed={self._run.seed})"] if ran else []
         return lines + [f"{kind} report: {path}" for kind, path in self._paths.items()]
+
+
+def _is_quiet(entry: Entry) -> bool:
+    told = entry.findings or entry.rechecks or entry.gone or entry.ruled_out or entry.unprobed
+    return entry.outcome == "passed" and not (told or entry.not_probed)

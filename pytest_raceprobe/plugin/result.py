@@ -10,7 +10,7 @@ import pytest
 from pytest_raceprobe.report import codec, terminal, verdict, words
 from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.report.remarks import finding_remarks
+from pytest_raceprobe.report.remarks import finding_remarks, replay_command
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _failure_text(entry: Entry) -> str:
     for finding in entry.findings:
         if not verdict.only_warns(entry, finding):
             heading, *details = terminal.finding_details(finding)
-            remarks = [remark for remark in finding_remarks(entry, finding) if remark[0] != "note"]
+            remarks = finding_remarks(entry, finding)
             lines += [
                 "",
                 heading,
@@ -154,6 +154,15 @@ def _properties(entry: Entry) -> list[tuple[str, object]]:
         "provoked_trials": entry.provoked.trials,
         "provoked_failures": entry.provoked.failures,
     }
-    replays = [finding.replay.command for finding in entry.findings if finding.replay]
-    named: list[tuple[str, object]] = [*counts.items(), *(("replay", one) for one in replays)]
+    named: list[tuple[str, object]] = [*counts.items()]
+    for finding in entry.findings:
+        named += [("cause", words.one_line(finding.cause))] if finding.cause else []
+        if finding.confirmed or finding.schedule:
+            label = "replay" if finding.confirmed else "schedule"
+            named.append((label, replay_command(entry, finding)))
+    if entry.pairs.seen:
+        named += [(f"pairs_{name}", number) for name, number in asdict(entry.pairs).items()]
+    named += [("not_probed", "true")] if entry.not_probed else []
+    for name in ("unprobed", "ruled_out", "gone"):
+        named += [(name, words.one_line(text)) for text in getattr(entry, name)]
     return [(f"raceprobe_{name}", value) for name, value in named]

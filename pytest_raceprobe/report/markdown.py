@@ -79,15 +79,20 @@ def _needs_details(entry: Entry, comparison: Comparison | None) -> bool:
 def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
     entry = history.entry
     outcome: str = "**failed**" if entry.outcome == "failed" else entry.outcome
+    if not entry.failures and entry.skipped is None:
+        outcome += ", not probed" if entry.not_probed else ", partly probed" * bool(entry.unprobed)
     outcome += ", **new flake**" if history.new_flake else ""
     outcome += "" if history.current else ", not in the latest run"
     verdict = comparison.verdict if comparison else ""
+    provoked = words.ratio(entry.provoked) if entry.provoked.trials else ""
+    if entry.pairs.seen and not entry.failures:
+        provoked += f"<br>{words.pairs_text(entry.pairs)}"
     return {
         "Test": _code(words.shorten(entry.nodeid, 300)),
         "Outcome": outcome,
         "Natural": words.rate_text(entry.natural) if entry.natural.trials else "",
         "95% interval": words.interval_text(entry.natural),
-        "Provoked": words.ratio(entry.provoked) if entry.provoked.trials else "",
+        "Provoked": provoked,
         _TREND: "<br>".join(f"{basis}: {trend_text(p)}" for basis, p in history.rates.items()),
         "Baseline": "**worse**" if verdict == "worse" else verdict,
     }

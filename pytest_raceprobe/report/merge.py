@@ -11,6 +11,7 @@ from pytest_raceprobe.report.model import (
     Counts,
     Entry,
     Finding,
+    Pairs,
     Recheck,
     Report,
     Sites,
@@ -35,6 +36,8 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
     times: Counter[int] = Counter()
     for part in parts:
         times.update(part.times)
+    findings = _join_findings(finding for part in parts for finding in part.findings)
+    found = {finding.summary for finding in findings}
     merged = Entry(
         nodeid=parts[0].nodeid,
         settings=next((part.settings for part in (*ran, *parts) if part.settings), {}),
@@ -47,17 +50,16 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         seconds=sum(part.seconds for part in parts),
         natural=_add([part.natural for part in parts]),
         provoked=_add([part.provoked for part in parts]),
-        findings=_join_findings(finding for part in parts for finding in part.findings),
+        findings=findings,
         xfail=_first(part.xfail for part in parts),
         skipped=_first(part.skipped for part in parts),
         gave_up=_first(part.gave_up for part in parts),
         error=_first(part.error for part in parts),
-        unreached=_distinct(
-            pause
-            for part in ran
-            for pause in part.unreached
-            if all(pause in other.unreached for other in ran)
-        ),
+        unreached=_in_all([part.unreached for part in ran]),
+        ruled_out=_in_all([part.ruled_out for part in ran]),
+        unprobed=_distinct(actor for part in parts for actor in part.unprobed),
+        gone=_distinct(summary for part in parts for summary in part.gone if summary not in found),
+        pairs=_join_pairs([part.pairs for part in parts]),
         tolerated=tolerated,
         sites=Sites(seen, min(seen, sum(part.sites.tried for part in parts))),
         notes=_distinct(note for part in parts for note in part.notes),
@@ -189,27 +191,41 @@ def _join_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     groups: dict[tuple[str, bool], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.id, finding.kind == "timing"), []).append(finding)
-    joined = [
-        replace(
-            max(group, key=_how_well_explained),
-            count=sum(finding.count for finding in group),
-            natural=sum(finding.natural for finding in group),
-            expected=all(finding.expected for finding in group),
-        )
-        for group in groups.values()
-    ]
+    joined = map(_join_alike, groups.values())
     return tuple(sorted(joined, key=lambda f: (f.kind == "timing", -f.count, f.id)))
 
 
+def _join_alike(group: Sequence[Finding]) -> Finding:
+    best = max(group, key=_how_well_explained)
+    kept = next((finding for finding in (best, *group) if finding.schedule), best)
+    is_known = any(finding.history == "known" for finding in group)
+    return replace(
+        best,
+        count=sum(finding.count for finding in group),
+        natural=sum(finding.natural for finding in group),
+        expected=all(finding.expected for finding in group),
+        schedule=kept.schedule,
+        schedule_command=kept.schedule_command,
+        history="known" if is_known else _first(finding.history for finding in group),
+    )
+
+
+def _join_pairs(parts: Sequence[Pairs]) -> Pairs:
+    """The parts mostly try the same pairs, so a sum would claim more than was done."""
+    furthest = max(parts, key=lambda pairs: pairs.both_ways + pairs.ordered)
+    return replace(furthest, seen=max(pairs.seen for pairs in parts))
+
+
 def _how_well_explained(finding: Finding) -> tuple[float, ...]:
-    replay = finding.replay
+    replay = finding.confirmed
     lift = 0.0
-    if replay and replay.trials:
+    if replay:
         # The extra trial ranks 20/20 above 2/2.
         lift = replay.failures / (replay.trials + 1)
         lift -= replay.control.failures / (replay.control.trials + 1)
     diagnosis = len(finding.notes) + bool(finding.stacks) + bool(finding.collectives)
     return (
+        bool(finding.order or finding.conditions),
         bool(finding.pauses),
         lift,
         replay is not None,
@@ -235,6 +251,12 @@ def _join_rechecks(rechecks: Iterable[Recheck]) -> tuple[Recheck, ...]:
 
 def _add(counts: Sequence[Counts]) -> Counts:
     return Counts(sum(c.trials for c in counts), sum(c.failures for c in counts))
+
+
+def _in_all(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    return _distinct(
+        item for items in lists for item in items if all(item in other for other in lists)
+    )
 
 
 def _first(values: Iterable[T | None]) -> T | None:

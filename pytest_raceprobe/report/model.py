@@ -142,6 +142,13 @@ class Finding:
     resource: str | None = None  # what the steps share
     conditions: tuple[Condition, ...] = ()
     schedule: str | None = None  # the token of a provoked trial that failed, confirmed or not
+    schedule_command: str = ""  # runs `schedule`, quoted for a POSIX shell
+    history: Literal["new", "known"] | None = None  # whether the earlier reports had it
+
+    @property
+    def confirmed(self) -> Replay | None:
+        """The replay, if it ever failed. The first release also stored those that never did."""
+        return self.replay if self.replay and self.replay.failures else None
 
 
 @dataclass(frozen=True)
@@ -213,6 +220,7 @@ class Entry:
     ruled_out: tuple[str, ...] = ()  # pinned orders that were waited for, and never came about
     notes: tuple[str, ...] = ()  # what wasn't reached, what was left running
     rechecks: tuple[Recheck, ...] = ()
+    gone: tuple[str, ...] = ()  # summaries of earlier findings that no replay or trial had again
     # A character per trial, up to STRIP_LIMIT: passed "." natural, "," provoked;
     # failed "F" natural, "f" provoked; "t" for a timing finding.
     strip: str = ""
@@ -226,6 +234,11 @@ class Entry:
     @property
     def failures(self) -> int:
         return self.natural.failures + self.provoked.failures
+
+    @property
+    def not_probed(self) -> bool:
+        """Whether it was to be provoked and never was, so that a pass says little."""
+        return self.settings.get("jitter") in ("auto", "random") and not self.provoked.trials
 
 
 @dataclass(frozen=True)

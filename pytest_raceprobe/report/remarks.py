@@ -9,6 +9,9 @@ from pytest_raceprobe.report.trend import History, Point, latest_run
 
 Remark = tuple[str, str]
 
+# The label of a shell command, which goes on from the remark before it.
+COMMAND = "command"
+
 _RECENT_RUNS = 10
 
 
@@ -25,31 +28,61 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     elif entry.xfail:
         strict = " (strict)" if entry.xfail.strict else ""
         remarks.append(("xfail", (entry.xfail.reason or "expected to fail") + strict))
+    if entry.unprobed:
+        remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
+    remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
+    remarks += [("gone", summary) for summary in entry.gone]
     remarks += [("baseline", words.recheck_text(recheck)) for recheck in entry.rechecks]
     return remarks + note_remarks(entry.notes)
 
 
 def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
-    remarks = [("cause", words.cause(pause)) for pause in finding.pauses]
-    if finding.explanation:
-        remarks.append(("cause", finding.explanation))
+    causes = [finding.cause] if finding.cause else []
+    if finding.order:
+        causes.append("\n".join(words.order_lines(finding.order)))
+    elif not finding.cause:
+        causes += map(words.cause, finding.pauses)
+    if finding.resource and finding.resource not in finding.cause:
+        causes.append(f"they share {finding.resource}")
+    causes += map(words.condition_text, finding.conditions)
+    if finding.explanation and (finding.confirmed or finding.kind == "timing"):
+        causes.append(finding.explanation)
     if finding.shortest_ms is not None and all(p.ms != finding.shortest_ms for p in finding.pauses):
-        shortest = words.milliseconds(finding.shortest_ms)
-        remarks.append(("cause", f"the shortest pause that fails is {shortest}"))
+        causes.append(f"the shortest pause that fails is {words.milliseconds(finding.shortest_ms)}")
+    remarks = [("cause", cause) for cause in causes]
     if verdict.only_warns(entry, finding):
         text = "a long pause outlasted a timeout or sleep of the test's own; counted as no failure"
         remarks.append(("timing", text))
     return remarks
 
 
-def finding_remarks(entry: Entry, finding: Finding) -> list[Remark]:
-    remarks = cause_remarks(entry, finding)
-    if finding.replay:
-        remarks.append(("replay", words.replay_counts(finding)))
-        remarks.append(("replay", replay_command(entry, finding)))
-        if finding.replay.pinned:
-            remarks.append(("pin", finding.replay.pinned))
-    return remarks + note_remarks(finding.notes)
+def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:
+    """How to see it again. Without a confirmed replay: why there's none, and what to run next."""
+    if replay := finding.confirmed:
+        remarks = [("replay", words.replay_counts(finding, replay))]
+        remarks.append((COMMAND, replay_command(entry, finding)))
+        return remarks + ([("pin", replay.pinned)] if replay.pinned else [])
+    if finding.kind == "timing":
+        return []
+    why = finding.explanation or "its cause wasn't searched for"
+    remarks = [("replay", f"none was confirmed: {why}")]
+    if finding.schedule:
+        remarks.append(("replay", "this schedule failed once, and may again:"))
+        remarks.append((COMMAND, replay_command(entry, finding)))
+        source = "" if report_file else ", from the report that --race-json writes"
+        remarks.append(("next", f"search on for its cause{source}:"))
+        remarks.append(
+            (COMMAND, shlex.join(["raceprobe", "explain", report_file or "REPORT.json"]))
+        )
+    elif finding.natural < finding.count:
+        remarks.append(("next", "run the test again with more time, such as --race-explain=5m"))
+    elif finding.natural < entry.natural.trials:
+        remarks.append(("next", "run the test again with more --race-trials, to provoke it"))
+    return remarks
+
+
+def finding_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:
+    return cause_remarks(entry, finding) + replay_remarks(entry, finding, report_file)
 
 
 def note_remarks(notes: Sequence[str]) -> list[Remark]:
@@ -84,10 +117,11 @@ def run_description(runs: Sequence[Report]) -> str:
 
 
 def replay_command(entry: Entry, finding: Finding) -> str:
-    replay = finding.replay
-    if replay is None:
-        return ""
-    return replay.command or shlex.join(["pytest", entry.nodeid, f"--race-replay={replay.token}"])
+    """Runs the confirmed replay, or else the kept schedule."""
+    replay = finding.confirmed
+    command = replay.command if replay else finding.schedule_command
+    token = replay.token if replay else finding.schedule
+    return command or shlex.join(["pytest", entry.nodeid, f"--race-replay={token}"])
 
 
 def _stopped(entry: Entry) -> str | None:

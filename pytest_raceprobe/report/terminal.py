@@ -7,9 +7,11 @@ from pytest_raceprobe.report.collectives import Table, side_by_side
 from pytest_raceprobe.report.compare import compare, headline
 from pytest_raceprobe.report.model import Entry, Finding, Report, Stack
 from pytest_raceprobe.report.remarks import (
+    COMMAND,
     Remark,
     entry_remarks,
     finding_remarks,
+    note_remarks,
     run_description,
     trend_remarks,
 )
@@ -19,7 +21,7 @@ from pytest_raceprobe.report.trend import histories, latest_run
 _MESSAGE_LIMIT = 400
 
 
-def entry_lines(entry: Entry, extra: Sequence[Remark] = ()) -> list[str]:
+def entry_lines(entry: Entry, extra: Sequence[Remark] = (), report_file: str = "") -> list[str]:
     """One test's block in the summary, with any `extra` remarks below its rates."""
     plain = entry.outcome == ("failed" if entry.failures else "passed")
     outcome = "" if plain else f" ({entry.outcome})"
@@ -27,7 +29,8 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = ()) -> list[str]:
     lines += labelled([*_rates(entry), *extra, *entry_remarks(entry)], indent=2, width=10)
     for finding in entry.findings:
         lines += ["", f"  {words.one_line(finding.summary)}, {words.finding_count(finding)}"]
-        lines += labelled([*_message(finding), *finding_remarks(entry, finding)], indent=4, width=8)
+        said = [*_message(finding), *note_remarks(finding.notes)]
+        lines += labelled([*said, *finding_remarks(entry, finding, report_file)], indent=4, width=8)
     return lines
 
 
@@ -93,6 +96,8 @@ def _rates(entry: Entry) -> list[Remark]:
         if entry.sites.seen:
             parts.append(f"{entry.sites.tried} of {words.count(entry.sites.seen, 'site')} tried")
         remarks.append(("provoked", "  ".join(parts)))
+    if entry.pairs.seen and not entry.failures:
+        remarks.append(("orders", words.pairs_text(entry.pairs)))
     return remarks
 
 
@@ -102,7 +107,7 @@ def labelled(remarks: Iterable[Remark], indent: int, width: int) -> list[str]:
     previous = ""
     for label, text in remarks:
         for line in words.printable(text).strip("\n").split("\n"):
-            shown = "" if label == previous else label
+            shown = "" if label in (previous, COMMAND) else label
             lines.append(f"{'':{indent}}{shown:<{width}}{line}".rstrip())
             previous = label
     return lines
@@ -115,9 +120,4 @@ def _indented(text: str) -> list[str]:
 def _collective_lines(table: Table) -> list[str]:
     rows = [["#", *table.columns, ""]]
     rows += [[str(r.position), *r.cells, "<- differs" if r.differs else ""] for r in table.rows]
-    return [f"Last collectives in group {table.group}:", *_aligned(rows)]
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [f"Last collectives in group {table.group}:", *words.aligned(rows)]

@@ -2,20 +2,31 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pytest_raceprobe.report.model import (
     BlamedPause,
+    Condition,
     Counts,
     Entry,
     Finding,
     Outcome,
+    Pairs,
     Recheck,
     Replay,
+    Step,
 )
 from pytest_raceprobe.report.stats import interval, rate
 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
+
+_CONDITIONS = {
+    "hash_seed": "hash seed",
+    "random_seed": "random seed",
+    "port_taken": "port taken by another process",
+    "killed": "killed",
+    "earlier_trial": "state left by an earlier trial",
+}
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # Controls other than tab and newline, lone surrogates, and the marks that reorder or break lines.
@@ -79,7 +90,10 @@ def tally(entry: Entry) -> str:
     if not entry.trials:
         return "no trials ran"
     if not entry.failures:
-        return f"no failures in {count(entry.trials, 'trial')}"
+        clean = f"no failures in {count(entry.trials, 'trial')}"
+        if entry.not_probed:
+            return f"not probed: {clean}, but none of them was provoked"
+        return clean + (", but only partly probed" if entry.unprobed else "")
     return f"{entry.failures} of {count(entry.trials, 'trial')} failed"
 
 
@@ -109,18 +123,52 @@ def cause(pause: BlamedPause) -> str:
     return f"{who} {length} {where}" + (f"  {source}" if source else "") + until
 
 
-def replay_counts(finding: Finding) -> str:
-    replay = finding.replay
-    if replay is None or not replay.trials:
-        return "not confirmed on fresh runs"
-    pauses = {0: "this plan", 1: "that pause"}.get(len(finding.pauses), "those pauses")
-    without = f", {ratio(replay.control)} without" if replay.control.trials else ""
-    return f"fails {ratio(replay)} with {pauses}{without}"
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def order_lines(order: Sequence[Step]) -> list[str]:
+    """Numbered steps, first to last. Below a step in a library is the user's line behind it."""
+    rows = []
+    for number, step in enumerate(order, 1):
+        rows.append([str(number), step.actor, f"{step.file}:{step.line}", step.text.strip()])
+        if via := step.via:
+            rows.append(["", "  via", f"{via.file}:{via.line}", via.text.strip()])
+    return aligned([[one_line(cell) for cell in row] for row in rows])
+
+
+def condition_text(condition: Condition) -> str:
+    """Such as `hash seed: rank0 = 1, rank1 = 2`."""
+    name, value = _CONDITIONS[condition.kind], condition.value
+    if isinstance(value, dict):
+        value = ", ".join(f"{actor} = {number}" for actor, number in value.items())
+    return name if value is None else f"{name}: {value}"
+
+
+def pairs_text(pairs: Pairs) -> str:
+    return (
+        f"{count(pairs.seen, 'conflicting pair')} seen, {pairs.both_ways} run both ways, "
+        f"{pairs.ordered} proved ordered"
+    )
+
+
+def replay_counts(finding: Finding, replay: Replay) -> str:
+    if finding.order:
+        how, otherwise = "in this order", "left alone"
+    elif finding.conditions:
+        how, otherwise = "under these conditions", "left alone"
+    else:
+        pauses = {0: "this schedule", 1: "that pause"}.get(len(finding.pauses), "those pauses")
+        how, otherwise = f"with {pauses}", "without"
+    control = f", {ratio(replay.control)} {otherwise}" if replay.control.trials else ""
+    return f"fails {ratio(replay)} {how}{control}"
 
 
 def finding_count(finding: Finding) -> str:
     natural = f" ({finding.natural} natural)" if finding.natural else ""
-    return count(finding.count, "trial") + natural
+    history = f", {finding.history}" if finding.history else ""
+    return count(finding.count, "trial") + natural + history
 
 
 def recheck_text(recheck: Recheck) -> str:

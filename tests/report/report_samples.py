@@ -10,6 +10,7 @@ import hypothesis
 from pytest_raceprobe.report.model import (
     BlamedPause,
     Collective,
+    Condition,
     Counts,
     Entry,
     Finding,
@@ -21,6 +22,8 @@ from pytest_raceprobe.report.model import (
     Sites,
     Span,
     Stack,
+    Step,
+    Via,
     Xfail,
 )
 from pytest_raceprobe.report.verdict import judge
@@ -81,6 +84,42 @@ MISSING_FILE = Finding(
         command="pytest 'test_ckpt.py::test_checkpoint[forkserver]' --race-replay=TOKEN",
         pinned='pauses=[Pause(actor="rank0", at="save", ms=40)]',
     ),
+)
+
+READS_EARLY = Finding(
+    id="reads-early",
+    kind="error",
+    count=14,
+    summary="FileNotFoundError in rank1 at test_ckpt.py:21",
+    message="[Errno 2] No such file or directory: 'weights.pt'",
+    cause="rank1 reads weights.pt before rank0 writes it",
+    resource="weights.pt",
+    order=(
+        Step(
+            "rank1",
+            "torch/serialization.py",
+            740,
+            "__init__",
+            "open(name, mode)",
+            Via("test_ckpt.py", 21, "state = torch.load(path)"),
+        ),
+        Step("rank0", "test_ckpt.py", 18, "save", "torch.save(model.state_dict(), path)"),
+    ),
+    explanation="nothing orders these two lines",
+    replay=Replay("TOKEN", 20, 20, Counts(20, 0), "pytest t --race-replay=TOKEN", "pauses=[...]"),
+    schedule="KEPT",
+    history="new",
+)
+
+SET_ORDER = Finding(
+    id="set-order",
+    kind="error",
+    count=5,
+    summary="AssertionError in rank0 at test_keys.py:9",
+    conditions=(Condition("hash_seed", {"rank0": 1, "rank1": 2}), Condition("earlier_trial")),
+    explanation="time ran out",
+    schedule="KEPT",
+    history="known",
 )
 
 CROSSED = Finding(
@@ -207,7 +246,13 @@ def hostile_report():
             return tuple(map(poison, value))
         if name in ("settings", "environment"):
             return {**{key: poison(item) for key, item in value.items()}, HOSTILE: HOSTILE}
-        if isinstance(value, str) and name not in ("outcome", "kind", "stopped_by", "started"):
+        if isinstance(value, str) and name not in (
+            "outcome",
+            "kind",
+            "stopped_by",
+            "started",
+            "history",
+        ):
             return value + HOSTILE
         return value
 
