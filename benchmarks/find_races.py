@@ -1,176 +1,305 @@
-"""How soon each method finds the races in races/.
+"""Score the plugin on cases, with default settings, -x and no focus. Exits 1 if a target is missed.
 
-By default: median trials and seconds to the first failure of each test_racy, over the seeds.
-Seconds run from the end of collection on every side. A seed that finds nothing counts as infinite,
-so a median of "-" means that half or more found nothing. pytest-repeat, which has no seed, is
-run as many times.
+Each case and seed gets a row:
 
---fixed checks that no test_fixed fails. --replay checks each finding's replay in a new process.
-Exits 1 if a target is missed.
+  trial    the first failing trial of test_racy
+  s        seconds from the command to its exit, start-up and explaining included
+  right    a step of the finding's order, its via or a blamed pause is on a Window: line,
+           or the kind of one of its conditions is the case's Cause:
+  sides    the order has two actors. A case with a Cause: needs none
+  replay   how often the printed replay fails in a new process; 16 of 20 counts as replayed
+  fixed    failures of test_fixed, run with the first seed only. A timing finding isn't clean either
+
+In the medians, a run that found nothing counts as infinite, so "-" means that half or more didn't.
+Arguments after -- go to each search and each test_fixed, as in: -- --race-faults=ports
 """
 
 import argparse
+import contextlib
 import math
+import shlex
+import subprocess
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
-from harness import BENCHMARKS, print_header, print_row, probe, run_pytest, verdict
+from case_files import Case, read_case
+from harness import BENCHMARKS, Unfinished, print_header, print_row, probe, run_pytest, verdict
 
-RACES = BENCHMARKS / "races"
-CASES = sorted(path.stem.removeprefix("test_") for path in RACES.glob("test_*.py"))
-METHODS = ["repeat", "random", "auto"]
-NOT_FOUND = (math.inf, math.inf)
-
-MEDIAN_TRIALS_TARGET = 10
-REPLAY_RATE_TARGET = 16 / 20
-REPLAY_PAUSES_TARGET = 3
-REPLAYED_CASES_TARGET = 0.8
+REPLAY_TRIALS = 20
+REPLAY_FAILURES_TARGET = 16
+MEDIAN_TRIALS_TARGET = 3
+SLOWEST_SECONDS_TARGET = 60
+MEDIAN_SECONDS_TARGETS = {"thread": 5, "process": 20}
+EXPLAINED_SHARE_TARGET = 0.9
 
 
-def node(case, test):
-    return f"{RACES}/test_{case}.py::{test}"
+@dataclass
+class Score:
+    """What one search of one case gave. `replay` is failures and trials, if one was run."""
+
+    case: Case
+    trial: float = math.inf
+    seconds: float = math.inf
+    right: bool = False
+    sides: bool = False
+    replay: tuple[int, int] | None = None
+    remark: str = ""
+
+    @property
+    def found(self):
+        return self.trial < math.inf
+
+    @property
+    def replayed(self):
+        failures, trials = self.replay or (0, 0)
+        return trials == REPLAY_TRIALS and failures >= REPLAY_FAILURES_TARGET
 
 
-def probe_case(target, jitter, seed, options, *extra, env=None):
-    args = [f"--race-jitter={jitter}", f"--race-seed={seed}", f"--race-trials={options.trials}"]
+@contextlib.contextmanager
+def busy_core():
+    # It spins only while this process lives.
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as spinner:
+        try:
+            yield
+        finally:
+            spinner.kill()
+
+
+def run_options(case, test, label, options):
+    return {
+        "import_path": case.import_path(test),
+        "keep": options.keep and options.keep / f"{case.name}-{label}",
+        "limit": options.limit,
+    }
+
+
+def probe_case(case, test, seed, trials, options):
+    args = ["-x", f"--race-trials={trials}", f"--race-seed={seed}"]
+    if options.method != "auto":
+        args.append(f"--race-jitter={options.method}")
+    if options.strategy:
+        args.append(f"--race-strategy={options.strategy}")
     if options.cap:
         args.append(f"--race-duration={options.cap}")
-    return probe(target, *args, *extra, env=env)
+    settings = run_options(case, test, f"{test}-{seed}", options)
+    return probe(case.tests[test], *args, *options.pytest_args, **settings)
 
 
-def first_failure(case, method, seed, options):
-    """Trials and seconds to the first failure."""
-    target, env = node(case, "test_racy"), {"STOPWATCH_FAILURE": "1"}
-    if method == "repeat":
-        cap = [f"--session-timeout={options.cap}"] if options.cap else []
-        plugins = ["repeat", "timeout"] if cap else ["repeat"]
-        run = run_pytest(target, "-x", f"--count={options.trials}", *cap, plugins=plugins, env=env)
-        return (run.passed + 1, run.failure_seconds) if run.failed else NOT_FOUND
-    extra = ["--race-stop-after=1", "--race-explain=0"]
-    run = probe_case(target, method, seed, options, *extra, env=env)
+def replay(case, command, seed, options):
+    """Run a printed replay, with any variables that it sets."""
+    words = shlex.split(command)
+    start = words.index("pytest")
+    env = dict(word.split("=", 1) for word in words[:start] if "=" in word)
+    settings = run_options(case, "racy", f"replay-{seed}", options)
+    with busy_core() if options.busy else contextlib.nullcontext():
+        (test,) = probe(*words[start + 1 :], env=env, **settings).tests
+    return test["failures"], test["trials"]
+
+
+def blamed(finding):
+    places = finding["order"] or finding["pauses"]
+    causes = [f"{place['actor']} `{place['text'] or place['line']}`" for place in places]
+    causes += [condition["kind"] for condition in finding["conditions"]]
+    return "; ".join(causes) or f"no cause for {finding['summary']}"
+
+
+def search(score, seed, options):
+    case = score.case
+    run = probe_case(case, "racy", seed, options.trials, options)
     (test,) = run.tests
-    if test["first_failure"] is None:
-        return NOT_FOUND
-    # The first exception may have been a timing finding's, which is no failure.
-    is_first = all(finding["kind"] != "timing" for finding in test["findings"])
-    return test["first_failure"], (is_first and run.failure_seconds) or run.test_seconds
+    findings = [finding for finding in test["findings"] if finding["kind"] != "timing"]
+    if not findings:
+        timing = ", but a timing finding" if test["findings"] else ""
+        nothing = f"no failure in {test['trials']} trials, {run.wall_seconds:.0f} s{timing}"
+        score.remark = test["error"] or nothing
+        return
+    finding = next((finding for finding in findings if finding["replay"]), findings[0])
+    score.trial, score.seconds = test["first_failure"], run.wall_seconds
+    score.right = case.is_right(finding)
+    actors = {step["actor"] for step in finding["order"]}
+    score.sides = len(actors) > 1 or bool(case.labels("Cause"))
+    score.remark = blamed(finding)
+    if options.replay and finding["replay"]:
+        score.replay = replay(case, finding["replay"]["command"], seed, options)
 
 
-def summarise(results):
-    trials, seconds = map(median, zip(*results, strict=True))
-    found = f"{sum(result != NOT_FOUND for result in results)}/{len(results)}"
-    return [found, "-", "-"] if math.isinf(trials) else [found, f"{trials:g}", f"{seconds:.2f}"]
+def repeat(score, seed, options):
+    """The peer: pytest-repeat, which has no seed and names no cause."""
+    args, plugins = ["-x", f"--count={options.trials}"], ["repeat"]
+    if options.cap:
+        args.append(f"--session-timeout={options.cap}")
+        plugins.append("timeout")
+    settings = run_options(score.case, "racy", f"repeat-{seed}", options)
+    run = run_pytest(score.case.tests["racy"], *args, plugins=plugins, **settings)
+    if run.failed:
+        score.trial, score.seconds = run.passed + 1, run.wall_seconds
 
 
-def compare_methods(options):
-    methods = options.methods or METHODS
-    columns = [f"{method} {what}" for method in methods for what in ("found", "trials", "s")]
-    print_header("case", *columns)
-    pooled = {method: [] for method in methods}
+def score_case(case, seed, options):
+    score = Score(case)
+    try:
+        (repeat if options.method == "repeat" else search)(score, seed, options)
+    except Unfinished as error:
+        score.remark += f" **{error.reason}**"
+    return score
+
+
+def check_fixed(case, seed, options):
+    """Whether test_fixed is clean, and the text for its cell."""
+    try:
+        (test,) = probe_case(case, "fixed", seed, options.fixed_trials, options).tests
+    except Unfinished as error:
+        return False, f"**{error.reason}**"
+    counts = f"{test['failures']}/{test['trials']}"
+    if test["outcome"] == "passed" and not test["findings"]:
+        return True, counts
+    reasons = [f"{finding['kind']}: {finding['summary']}" for finding in test["findings"]]
+    return False, f"**{counts}, {'; '.join(reasons) or test['error'] or test['outcome']}**"
+
+
+def number(value, form):
+    return format(value, form) if value < math.inf else "-"
+
+
+def score_cells(score):
+    if not score.found:
+        return ["-"] * 5
+    answers = ["yes" if answer else "**no**" for answer in (score.right, score.sides)]
+    counts = "{}/{}".format(*score.replay) if score.replay else "-"
+    return [score.trial, f"{score.seconds:.1f}", *answers, counts]
+
+
+def score_cases(options):
+    """Print a row for each case and seed. Returns the scores, and whether each twin is clean."""
+    print_header("case", "seed", "trial", "s", "right", "sides", "replay", "fixed", "blamed")
+    scores, twins = [], []
     for case in options.cases:
-        cells = []
-        for method in methods:
-            results = [first_failure(case, method, seed, options) for seed in options.seeds]
-            pooled[method] += results
-            cells += summarise(results)
-        print_row(case, *cells)
-    print_row("**all**", *(cell for method in methods for cell in summarise(pooled[method])))
-    if "auto" not in pooled:
-        return True
-    all_found = NOT_FOUND not in pooled["auto"]
-    soon = median(trials for trials, _ in pooled["auto"]) <= MEDIAN_TRIALS_TARGET
-    print(f"\nauto finds every race with every seed: {verdict(all_found)}")
-    print(f"auto's median is {MEDIAN_TRIALS_TARGET} trials or fewer: {verdict(soon)}")
-    return all_found and soon
+        for seed in options.seeds:
+            cells, fixed, remark = [""] * 5, "", ""
+            if options.racy and "racy" in case.tests:
+                scores.append(score := score_case(case, seed, options))
+                cells, remark = score_cells(score), score.remark
+            if options.fixed and "fixed" in case.tests and seed == options.seeds[0]:
+                clean, fixed = check_fixed(case, seed, options)
+                twins.append(clean)
+            if fixed or any(cells):
+                print_row(case.name, seed, *cells, fixed, remark)
+    return scores, twins
 
 
-def check_fixed(options):
-    print_header("case", "jitter", "seed", "failures", "seconds", "findings")
-    clean = True
-    for case in options.cases:
-        for jitter in options.methods or ["auto"]:
-            for seed in options.seeds:
-                run = probe_case(node(case, "test_fixed"), jitter, seed, options)
-                (test,) = run.tests
-                clean &= test["outcome"] == "passed"
-                findings = "; ".join(f"{f['kind']}: {f['summary']}" for f in test["findings"])
-                failures = f"{test['failures']}/{test['trials']}"
-                print_row(case, jitter, seed, failures, f"{run.test_seconds:.1f}", findings)
-    print(f"\nNo test_fixed fails: {verdict(clean)}")
-    return clean
+def median_of(scores, field):
+    return median(getattr(score, field) for score in scores)
 
 
-def replay_case(case, seed, options):
-    """Print how the commonest finding replays, and return whether that meets the target."""
-    extra = [f"--race-stop-after={options.stop_after}"] if options.stop_after else []
-    if options.explain:
-        extra.append(f"--race-explain={options.explain}")
-    search = probe_case(node(case, "test_racy"), "auto", seed, options, *extra)
-    (test,) = search.tests
-    seconds = f"{search.test_seconds:.0f}"
-    replayable = [finding for finding in test["findings"] if finding.get("replay")]
-    if not replayable:
-        reason = "no replay" if test["findings"] else "not found"
-        print_row(case, seed, seconds, "-", "-", reason, verdict(False))
-        return False
-    finding = max(replayable, key=lambda finding: finding["count"])
-    (replay,) = probe(test["nodeid"], f"--race-replay={finding['replay']['token']}").tests
-    pauses = finding["pauses"]
-    met = (
-        replay["failures"] / replay["trials"] >= REPLAY_RATE_TARGET
-        and 1 <= len(pauses) <= REPLAY_PAUSES_TARGET  # with none, no cause was named
-    )
-    cause = "; ".join(f"{p['actor']} {p['ms']:g} ms at `{p['at']}`" for p in pauses)
-    failures = f"{replay['failures']}/{replay['trials']}"
-    print_row(case, seed, seconds, failures, len(pauses), cause, verdict(met))
-    return met
+def by_kind(scores):
+    kinds = {kind: [s for s in scores if s.case.kind == kind] for kind in MEDIAN_SECONDS_TARGETS}
+    return {kind: group for kind, group in kinds.items() if group}
 
 
-def check_replays(options):
-    print_header("case", "seed", "search s", "replay fails", "pauses", "cause", "target")
-    results = [replay_case(case, seed, options) for case in options.cases for seed in options.seeds]
-    met = sum(results) / len(results) >= REPLAYED_CASES_TARGET
-    print(
-        f"\n{sum(results)} of {len(results)} replays fail {REPLAY_RATE_TARGET:.0%} of their trials "
-        f"with 1 to {REPLAY_PAUSES_TARGET} pauses. "
-        f"The target is {REPLAYED_CASES_TARGET:.0%} of them: {verdict(met)}"
-    )
-    return met
+def print_totals(scores, options):
+    print()
+    print_header("cases", "found", "median trial", "median s", "right", "sides", "replayed")
+    for kind, group in {**by_kind(scores), "all": scores}.items():
+        found, right, sides, replayed = (
+            f"{sum(getattr(score, field) for score in group)}/{len(group)}"
+            for field in ("found", "right", "sides", "replayed")
+        )
+        trial, seconds = median_of(group, "trial"), median_of(group, "seconds")
+        medians = number(trial, "g"), number(seconds, ".1f")
+        print_row(kind, found, *medians, right, sides, replayed if options.replay else "-")
 
 
-def parse_options():
+def targets(scores, twins, options):
+    """Yield each target that this run can judge, and whether it is met."""
+    if scores and options.method == "auto":
+        slowest = max(score.seconds for score in scores)
+        yield f"All are found within {SLOWEST_SECONDS_TARGET} s", slowest <= SLOWEST_SECONDS_TARGET
+        soon = median_of(scores, "trial") <= MEDIAN_TRIALS_TARGET
+        yield f"The median is {MEDIAN_TRIALS_TARGET} trials or fewer", soon
+        for kind, group in by_kind(scores).items():
+            most = MEDIAN_SECONDS_TARGETS[kind]
+            yield (
+                f"The {kind} cases' median is {most} s or less",
+                median_of(group, "seconds") <= most,
+            )
+        whole = sum(s.right and s.sides and (s.replayed or not options.replay) for s in scores)
+        what = "right, two-sided and replayed" if options.replay else "right and two-sided"
+        enough = whole / len(scores) >= EXPLAINED_SHARE_TARGET
+        yield f"{EXPLAINED_SHARE_TARGET:.0%} are {what} ({whole} of {len(scores)})", enough
+    if twins:
+        yield f"Every test_fixed is clean ({sum(twins)} of {len(twins)})", all(twins)
+
+
+def find_cases(parser, paths, words):
+    files = []
+    for path in paths:
+        if not path.exists():
+            parser.error(f"{path} doesn't exist")
+        files += sorted(path.glob("test_*.py")) if path.is_dir() else [path]
+    if unmatched := [word for word in words if not any(word in file.stem for file in files)]:
+        parser.error(f"no case's name contains {', '.join(unmatched)}")
+    cases = [read_case(f) for f in files if not words or any(word in f.stem for word in words)]
+    for case in cases:
+        if not case.tests:
+            parser.error(f"{case.path} has neither a test_racy nor a test_fixed")
+        if case.labels("Launch") not in ([], ["pytest"]):
+            parser.error(f"{case.path} needs a launcher, and this script only runs pytest")
+    return cases or parser.error("there is no test_*.py in " + ", ".join(map(str, paths)))
+
+
+def parse_options(argv):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--fixed", action="store_true", help="probe each test_fixed")
-    mode.add_argument("--replay", action="store_true", help="explain each race, then replay it")
-    add("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE", help="default: all")
-    add("--methods", nargs="+", choices=METHODS, help="default: all, or auto with --fixed")
-    add("--seeds", type=int, metavar="N", help="default: 5, or 1 with --fixed or --replay")
+    add("paths", nargs="*", type=Path, metavar="PATH", help="folders or files; default: races/")
+    add(
+        "-k", action="append", default=[], metavar="TEXT[,TEXT]", help="cases with TEXT in the name"
+    )
+    add("--seeds", type=int, default=5, metavar="N", help="default: 5")
     add("--first-seed", type=int, default=1, metavar="N")
-    add("--trials", type=int, default=300, metavar="N", help="per run; default: 300")
-    add("--cap", type=float, metavar="SECONDS", help="time limit on each run's trials")
-    add("--stop-after", type=int, metavar="N", help="with --replay: explain after N failures")
-    add("--explain", metavar="TIME", help="with --replay: the budget for explaining")
-    options = parser.parse_args()
-    if options.fixed and "repeat" in (options.methods or ()):
-        parser.error("--fixed takes the methods random and auto")
-    if options.replay and options.methods:
-        parser.error("--replay always uses auto")
-    count = options.seeds or (1 if options.fixed or options.replay else 5)
-    options.seeds = range(options.first_seed, options.first_seed + count)
+    add("--trials", type=int, default=300, metavar="N", help="of test_racy; default: 300")
+    add("--fixed-trials", type=int, default=300, metavar="N", help="of test_fixed; default: 300")
+    add("--cap", type=float, metavar="SECONDS", help="passed as --race-duration")
+    add("--limit", type=float, default=900, metavar="SECONDS", help="kill a run; default: 900")
+    add("--strategy", metavar="NAME[,NAME]", help="passed as --race-strategy")
+    add(
+        "--method",
+        choices=["auto", "random", "repeat"],
+        default="auto",
+        help="a jitter, or pytest-repeat",
+    )
+    add("--busy", action="store_true", help="keep another core busy during each replay")
+    add("--no-racy", dest="racy", action="store_false", help="skip test_racy")
+    add("--no-replay", dest="replay", action="store_false", help="skip the replays")
+    add("--no-fixed", dest="fixed", action="store_false", help="skip test_fixed")
+    add("--keep", type=Path, metavar="FOLDER", help="keep each run's output and JSON report here")
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = parser.parse_intermixed_args(argv[:split])
+    options.pytest_args = argv[split + 1 :]
+    if options.seeds < 1:
+        parser.error("--seeds must be 1 or more")
+    if options.method == "repeat":
+        options.replay = options.fixed = False
+    if not (options.racy or options.fixed):
+        parser.error("nothing is left to run")
+    options.seeds = range(options.first_seed, options.first_seed + options.seeds)
+    words = [word for text in options.k for word in text.split(",")]
+    options.cases = find_cases(parser, options.paths or [BENCHMARKS / "races"], words)
     return options
 
 
 def main():
-    options = parse_options()
-    if options.fixed:
-        return check_fixed(options)
-    if options.replay:
-        return check_replays(options)
-    return compare_methods(options)
+    options = parse_options(sys.argv[1:])
+    scores, twins = score_cases(options)
+    if scores:
+        print_totals(scores, options)
+    results = dict(targets(scores, twins, options))
+    print("", *(f"{target}: {verdict(met)}" for target, met in results.items()), sep="\n")
+    return all(results.values())
 
 
 if __name__ == "__main__":

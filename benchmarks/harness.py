@@ -1,18 +1,32 @@
 """What the benchmarks share: running pytest in a new process, and printing a table."""
 
+import contextlib
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import psutil
+
 BENCHMARKS = Path(__file__).resolve().parent
 ROOT = BENCHMARKS.parent
 WORKLOADS = BENCHMARKS / "workloads"
+
+
+class Unfinished(SystemExit):
+    """A run that gave no result. Uncaught, it ends the benchmark with the run's last output."""
+
+    def __init__(self, output, reason):
+        super().__init__(f"{output[-6000:]}\n{reason}")
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -21,7 +35,6 @@ class Run:
 
     wall_seconds: float
     test_seconds: float  # from the end of collection
-    failure_seconds: float | None  # from then to the first exception, with STOPWATCH_FAILURE
     lap_seconds: float | None  # per trial, for a test that calls stopwatch.lap()
     peak_megabytes: float
     passed: int
@@ -30,7 +43,7 @@ class Run:
     output: str
 
     def abort(self, reason):
-        sys.exit(f"{self.output[-6000:]}\n{reason}")
+        raise Unfinished(self.output, reason)
 
 
 def only_plugins(wanted):
@@ -41,8 +54,32 @@ def only_plugins(wanted):
     return [f"-pno:{name}" for name in sorted(installed - set(wanted))]
 
 
-def run_pytest(*args, plugins=(), env=None, cwd=ROOT, report=False):
-    """Run pytest with only these plugins. Failed tests are a result; any other trouble exits."""
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for one in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                one.kill()
+
+
+def call(command, limit, **options):
+    """Run a command, and kill it with its children after `limit` seconds."""
+    with subprocess.Popen(command, **options) as process:
+        # Popen.wait(timeout) polls, which would add up to 50 ms to a reading.
+        alarm = threading.Timer(limit, kill_tree, [psutil.Process(process.pid)])
+        alarm.start()
+        try:
+            return process.wait()
+        finally:
+            alarm.cancel()
+
+
+def run_pytest(
+    *args, plugins=(), env=None, cwd=ROOT, report=False, import_path=(), keep=None, limit=None
+):
+    """Run pytest with only these plugins. Failed tests are a result; other trouble is `Unfinished`.
+
+    `keep` is a path without a suffix, for copies of the output and the report.
+    """
     with tempfile.TemporaryDirectory(prefix="raceprobe-bench-") as folder:
         scratch = Path(folder)
         readings, report_file = scratch / "stopwatch.json", scratch / "report.json"
@@ -50,11 +87,11 @@ def run_pytest(*args, plugins=(), env=None, cwd=ROOT, report=False):
         command += ["-o", f"cache_dir={scratch / 'cache'}", *map(str, args)]
         if report:
             command.append(f"--race-json={report_file}")
-        import_path = filter(None, [str(BENCHMARKS), os.environ.get("PYTHONPATH")])
+        folders = filter(None, [*import_path, BENCHMARKS, os.environ.get("PYTHONPATH")])
         environment = {
             **os.environ,
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": os.pathsep.join(import_path),
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
             "STOPWATCH_FILE": str(readings),
             "TMPDIR": folder,
             **(env or {}),
@@ -62,12 +99,24 @@ def run_pytest(*args, plugins=(), env=None, cwd=ROOT, report=False):
         # A file, because a leaked child would hold a pipe open.
         with open(scratch / "output", "w+", errors="replace") as log:
             started = time.perf_counter()
-            code = subprocess.call(command, cwd=cwd, env=environment, stdout=log, stderr=log)
+            code = call(
+                command,
+                limit or threading.TIMEOUT_MAX,
+                cwd=cwd,
+                env=environment,
+                stdout=log,
+                stderr=log,
+            )
             seconds = time.perf_counter() - started
             log.seek(0)
             output = log.read()
+        if keep:
+            keep.parent.mkdir(parents=True, exist_ok=True)
+            Path(f"{keep}.txt").write_text(f"$ {shlex.join(command)}\n{output}")
+            if report_file.exists():
+                shutil.copy(report_file, f"{keep}.json")
         if code not in (0, 1) or not readings.exists() or (report and not report_file.exists()):
-            sys.exit(f"{output[-6000:]}\npytest didn't finish (exit {code}): {args}")
+            raise Unfinished(output, f"pytest didn't finish (exit {code} after {seconds:.0f} s)")
         tests = json.loads(report_file.read_text())["tests"] if report else []
         return Run(seconds, **json.loads(readings.read_text()), tests=tests, output=output)
 
@@ -87,7 +136,7 @@ def print_header(*titles):
 
 def print_row(*cells):
     """Print at once, so that a long run shows its progress."""
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print("| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |", flush=True)
 
 
 def verdict(met):

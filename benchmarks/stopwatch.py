@@ -1,7 +1,6 @@
 """A pytest plugin that measures raceprobe and its peers in the same way.
 
-It doesn't import pytest, and has no per-test hook unless STOPWATCH_FAILURE is set, so it adds to
-neither side's cost per trial.
+It doesn't import pytest, and has no per-test hook, so it adds to neither side's cost per trial.
 """
 
 import json
@@ -11,7 +10,6 @@ import time
 
 _collected = time.perf_counter()  # xdist's controller collects nothing
 _laps = 0
-_failure_seconds = None
 _second_lap = _last_lap = 0.0
 
 
@@ -30,21 +28,12 @@ def pytest_collection_finish():
     _collected = time.perf_counter()
 
 
-if os.environ.get("STOPWATCH_FAILURE"):
-
-    def pytest_runtest_makereport(call):
-        global _failure_seconds
-        if call.excinfo is not None and _failure_seconds is None:
-            _failure_seconds = time.perf_counter() - _collected
-
-
 def pytest_sessionfinish(session):
     if hasattr(session.config, "workerinput"):
         return
     outcomes = session.config.pluginmanager.get_plugin("terminalreporter").stats
     readings = {
         "test_seconds": time.perf_counter() - _collected,
-        "failure_seconds": _failure_seconds,
         "lap_seconds": (_last_lap - _second_lap) / (_laps - 2) if _laps > 2 else None,
         "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
         "passed": len(outcomes.get("passed", [])),
