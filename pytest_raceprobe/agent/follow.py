@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from pytest_raceprobe.agent.participant import Participant
     from pytest_raceprobe.agent.patches import Patches
-    from pytest_raceprobe.agent.probe import Probe
 
-# On a Process or Popen that we start ourselves: its name and role, as for Probe.address.
+# On a Process or Popen that we start ourselves: its name and role, as for Participant.address.
 IDENTITY = "_raceprobe_identity"
 _TICKET = "_raceprobe_ticket"
 
@@ -48,7 +48,7 @@ def install(patches: Patches) -> None:
         patches.wrap(os, name, _around_other_spawn)
 
 
-def _probe_of_this_thread() -> Probe | None:
+def _probe_of_this_thread() -> Participant | None:
     probe = state.probe
     if probe is not None and get_ident() in probe.actors and probe.is_current():
         return probe
@@ -82,25 +82,12 @@ def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
 
     def run(*args: Any, **kwargs: Any) -> None:
         def traced() -> None:
-            if probe.tracer is not None:
-                probe.tracer.enter_thread()
+            probe.enter_thread()
             function(*args, **kwargs)
 
         probe.run_thread(actor, traced)
 
     return start(run, *args[1:])
-
-
-class _Ticket:
-    """Rides in a pickled Process, and joins the trial as the child unpickles it."""
-
-    def __init__(self, address: str) -> None:
-        self.address = address
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from pytest_raceprobe.agent.probe import join
-
-        return join, (self.address,)
 
 
 def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
@@ -114,7 +101,7 @@ def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
     address = probe.address(name, role)
     probe.forking[get_ident()] = (name, role == "rank")
     probe.shared.counters[SPAWNED] = 1
-    process.__dict__[_TICKET] = _Ticket(address)
+    process.__dict__[_TICKET] = probe.ticket(address)
     try:
         start(process)
     finally:

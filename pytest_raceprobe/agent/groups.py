@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from pytest_raceprobe.agent.participant import Participant
     from pytest_raceprobe.agent.patches import Patches
-    from pytest_raceprobe.agent.probe import Probe
 
 _POLL_SECONDS = 0.05
 
@@ -29,7 +29,7 @@ _group_rank = 0
 _shapes_noted: tuple[object, int] = (None, 0)  # in which log, and how many
 
 
-def record_collectives(probe: Probe) -> bool:
+def record_collectives(probe: Participant) -> bool:
     # A forked child, such as a DataLoader's worker, has only a stale copy of its parent's.
     is_own = probe.supervises or _listener_pid == os.getpid()
     record = torch_hooks.flight_record() if is_own else None
@@ -38,7 +38,7 @@ def record_collectives(probe: Probe) -> bool:
     return record is not None
 
 
-def _answer_dump_requests(probe: Probe) -> None:
+def _answer_dump_requests(probe: Participant) -> None:
     probe.outsiders.add(get_ident())
     answered = 0
     while probe.is_current() and _newest_probe is probe:
@@ -52,7 +52,7 @@ def _answer_dump_requests(probe: Probe) -> None:
 
 _listener_pid = 0
 # Not state.probe: a kept rank that has returned has left the trial, but must still answer.
-_newest_probe: Probe | None = None
+_newest_probe: Participant | None = None
 
 
 def _listen() -> None:
@@ -119,7 +119,7 @@ def watch_groups(patches: Patches) -> None:
     patches.when_imported(torch_hooks.C10D, patch)
 
 
-def answer_for(probe: Probe) -> None:
+def answer_for(probe: Participant) -> None:
     global _newest_probe
     _newest_probe = probe
     if _listener_pid == probe.pid:

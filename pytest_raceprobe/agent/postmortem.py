@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from pytest_raceprobe.agent.participant import Participant
     from pytest_raceprobe.agent.patches import Patches
-    from pytest_raceprobe.agent.probe import Probe
 
     Frames = list[tuple[str, int, str]]
 
@@ -195,7 +195,7 @@ def watch_threads(patches: Patches) -> None:
     )
 
 
-def watch_child(probe: Probe, patches: Patches) -> None:
+def watch_child(probe: Participant, patches: Patches) -> None:
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(os, "_exit", _around_exit)
     groups.answer_for(probe)

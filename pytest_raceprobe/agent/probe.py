@@ -7,16 +7,12 @@ import faulthandler
 import os
 import sys
 from _thread import get_ident
-from _weakref import ref
-from os import close, getpid
-from os import open as open_fd
 from time import process_time
 
 from pytest_raceprobe.agent import environ, follow, groups, postmortem, state, torch_hooks
-from pytest_raceprobe.agent.actors import Actor, Namer
 from pytest_raceprobe.agent.knobs import Knobs
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
-from pytest_raceprobe.agent.patches import Patches
+from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.pauser import Pauser, call_as_test
 from pytest_raceprobe.agent.shared_state import EPOCH, SPAWNED, SharedState, now
 
@@ -34,32 +30,19 @@ _shared_states: dict[str, SharedState] = {}
 _owns_crashes = False
 
 
-class Probe:
+class Probe(Participant):
+    """A participant with its hooks installed, which pauses as the schedule says."""
+
     def __init__(self, shared: SharedState, orders: dict[str, Any], log: MemoryLog | None) -> None:
-        """`log` is given in the process that supervises the trial; the others keep a file."""
-        self.shared, self.orders = shared, orders
-        self.epoch: int = shared.counters[EPOCH]
-        self.supervises = log is not None
-        self.log: MemoryLog | FileLog = log or MemoryLog()
-        self.patches = Patches()
+        super().__init__(shared, log)
+        self.orders = orders
         self.pauser = Pauser(self) if orders["provoked"] else None
         self.tracer = Tracer(self, self.pauser) if self.pauser and orders["traced"] else None
-        self.hidden = False  # this process was given an exact environment
         self._knobs: Knobs | None = None
 
     def begin(self, process: str, *, supervised: bool = False) -> None:
         """Become `process`: at first, and again in a forked child."""
-        self.pid, self.process = getpid(), process
-        self.namer = Namer()
-        self.actors = {get_ident(): Actor(process)}
-        self.outsiders = set(sys._current_frames()) - {get_ident()}
-        self.starting: dict[int, Actor] = {}
-        self.running: dict[int, Actor] = {}
-        self.forking: dict[int, tuple[str, bool]] = {}
-        self.handles: dict[int, Callable[[], Any]] = {}
-        self.thread_errors: list[str] = []
-        self.at_work = False
-        self.shared.enrol(self.pid)
+        self.become(process)
         if not self.supervises:
             self._open_files()
         self.log.write(("begin", process, self.pid, get_ident(), now(), process_time(), supervised))
@@ -69,9 +52,6 @@ class Probe:
         stem = f"{self.shared.root}/{self.epoch}-{self.pid}-{int(now() * 1e6)}"
         self.log = FileLog(f"{stem}.log")
         postmortem.dump_to(f"{stem}.dump", crashes=_owns_crashes)
-
-    def is_current(self) -> bool:
-        return self.shared.counters[EPOCH] == self.epoch
 
     def attach(self) -> None:
         state.probe = self
@@ -98,20 +78,12 @@ class Probe:
             environ.unmark(os.environ)
             state.probe = None
 
-    def mark_environment(self) -> None:
-        """For children that start where we have no hook, as under os.system."""
-        if self.hidden:
-            environ.unmark(os.environ)
-        else:
-            environ.mark(os.environ, self.address(f"{self.process}/python"))
-
     def finish(self) -> None:
         if self.orders["survey"] and torch_hooks.cuda_in_use():
             self.log.write(("cuda", self.process))
         self.log.write(("end", self.process, now()))
 
     def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run what this process was started for. To exit in the middle is to leave early."""
         __tracebackhide__ = True
         self.at_work = True
         try:
@@ -119,71 +91,26 @@ class Probe:
         finally:
             self.at_work = False
 
-    def address(self, name: str, role: str = "child") -> str:
-        """All that a child needs to join this trial under `name`.
+    def enter_thread(self) -> None:
+        if self.tracer is not None:
+            self.tracer.enter_thread()
 
-        `role` is "rank" if `ranks` judges how it ends, and "hidden" if it must not see our
-        variables in its environment.
-        """
-        rank = os.environ.get("RANK", "")
-        return f"{self.epoch}|{role}|{rank}|{name.replace('|', '_')}|{self.shared.root}"
+    def at_label(self, label: str) -> None:
+        if self.pauser is not None:
+            self.pauser.at_label(label)
 
-    def name_child(self, target: str) -> str:
-        # After the thread that starts it, since two threads may start theirs in either order.
-        actor = self.actors.get(get_ident())
-        return self.namer.numbered(f"{actor.name if actor else self.process}/{target}").name
-
-    def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
-        self.handles[pid] = ref(handle)
-        self.shared.enrol(pid)
-        self.log.write(("child", name, pid, is_python))
-        try:
-            close(open_fd(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
-        except OSError:
-            return  # the test has used up its descriptors, or the run is over
-
-    def run_thread(self, actor: Actor | None, run: Callable[[], None]) -> None:
-        thread = get_ident()
-        if actor is None:
-            self.outsiders.add(thread)
-            run()
-            return
-        self.outsiders.discard(thread)
-        self.actors[thread] = self.running[thread] = actor
-        self.log.write(("thread", actor.name, thread, now()))
-        try:
-            run()
-        finally:
-            self.actors.pop(thread, None)
-            self.running.pop(thread, None)
-            self.log.write(("end", actor.name, now()))
-
-    def native_actor(self, role: str | None) -> Actor:
-        """For a thread that we didn't see start."""
-        actor = self.namer.shared(f"{self.process}/{role or 'thread'}")
-        if get_ident() not in self.outsiders:
-            self.actors[get_ident()] = actor
-            self.log.write(("thread", actor.name, get_ident(), now()))
-        return actor
-
-    def unobserved(self) -> _Unobserved:
-        """For the agent's own use of libraries. Gives the name of this thread's actor."""
-        return _Unobserved(self)
+    def ticket(self, address: str) -> object:
+        return _Ticket(address)
 
 
-class _Unobserved:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+class _Ticket:
+    """Rides in a pickled Process, and joins the trial as the child unpickles it."""
 
-    def __enter__(self) -> str:
-        self._probe.outsiders.add(get_ident())
-        self._actor = self._probe.actors.pop(get_ident(), None)
-        return self._actor.name if self._actor else f"{self._probe.process}/thread"
+    def __init__(self, address: str) -> None:
+        self.address = address
 
-    def __exit__(self, *details: object) -> None:
-        if self._actor is not None:
-            self._probe.actors[get_ident()] = self._actor
-            self._probe.outsiders.discard(get_ident())
+    def __reduce__(self) -> tuple[Any, ...]:
+        return join, (self.address,)
 
 
 def join(address: str) -> None:
@@ -217,7 +144,7 @@ def join(address: str) -> None:
 
 def leave() -> None:
     probe = state.probe
-    if probe is not None and not probe.supervises:
+    if isinstance(probe, Probe) and not probe.supervises:
         probe.detach()
         probe.finish()
 
@@ -237,7 +164,7 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     global _owns_crashes
     probe = state.probe
-    if probe is None:
+    if not isinstance(probe, Probe):
         return
     child = probe.forking.get(get_ident())
     _owns_crashes = _owns_crashes or probe.supervises

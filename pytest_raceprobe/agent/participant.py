@@ -1,0 +1,146 @@
+"""What the hooks know of this process's part in a trial: its actors, its children and its log."""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import get_ident
+from _weakref import ref
+from os import close, getpid
+from os import open as open_fd
+
+from pytest_raceprobe.agent import environ
+from pytest_raceprobe.agent.actors import Actor, Namer
+from pytest_raceprobe.agent.log import FileLog, MemoryLog
+from pytest_raceprobe.agent.patches import Patches
+from pytest_raceprobe.agent.shared_state import EPOCH, SharedState, now
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+class Participant:
+    """One process in one trial. `Probe` adds the hooks and the pauses, which depend on this."""
+
+    def __init__(self, shared: SharedState, log: MemoryLog | None) -> None:
+        """`log` is given in the process that supervises the trial; the others keep a file."""
+        self.shared = shared
+        self.epoch: int = shared.counters[EPOCH]
+        self.supervises = log is not None
+        self.log: MemoryLog | FileLog = log or MemoryLog()
+        self.patches = Patches()
+        self.hidden = False  # this process was given an exact environment
+
+    def become(self, process: str) -> None:
+        """Forget all actors but this thread: at first, and again in a forked child."""
+        self.pid, self.process = getpid(), process
+        self.namer = Namer()
+        self.actors = {get_ident(): Actor(process)}
+        self.outsiders = set(sys._current_frames()) - {get_ident()}
+        self.starting: dict[int, Actor] = {}
+        self.running: dict[int, Actor] = {}
+        self.forking: dict[int, tuple[str, bool]] = {}
+        self.handles: dict[int, Callable[[], Any]] = {}
+        self.thread_errors: list[str] = []
+        self.at_work = False
+        self.shared.enrol(self.pid)
+
+    def finish(self) -> None:
+        """Record that this process has done its part."""
+        raise NotImplementedError
+
+    def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run what this process was started for. To exit in the middle is to leave early."""
+        raise NotImplementedError
+
+    def enter_thread(self) -> None:
+        """Trace a thread that `threading` didn't start."""
+        raise NotImplementedError
+
+    def at_label(self, label: str) -> None:
+        """Pause here, if the schedule says so."""
+        raise NotImplementedError
+
+    def ticket(self, address: str) -> object:
+        """An object that joins the trial when a child unpickles it."""
+        raise NotImplementedError
+
+    def is_current(self) -> bool:
+        return self.shared.counters[EPOCH] == self.epoch
+
+    def mark_environment(self) -> None:
+        """For children that start where we have no hook, as under os.system."""
+        if self.hidden:
+            environ.unmark(os.environ)
+        else:
+            environ.mark(os.environ, self.address(f"{self.process}/python"))
+
+    def address(self, name: str, role: str = "child") -> str:
+        """All that a child needs to join this trial under `name`.
+
+        `role` is "rank" if `ranks` judges how it ends, and "hidden" if it must not see our
+        variables in its environment.
+        """
+        rank = os.environ.get("RANK", "")
+        return f"{self.epoch}|{role}|{rank}|{name.replace('|', '_')}|{self.shared.root}"
+
+    def name_child(self, target: str) -> str:
+        # After the thread that starts it, since two threads may start theirs in either order.
+        actor = self.actors.get(get_ident())
+        return self.namer.numbered(f"{actor.name if actor else self.process}/{target}").name
+
+    def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
+        self.handles[pid] = ref(handle)
+        self.shared.enrol(pid)
+        self.log.write(("child", name, pid, is_python))
+        try:
+            close(open_fd(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
+        except OSError:
+            return  # the test has used up its descriptors, or the run is over
+
+    def run_thread(self, actor: Actor | None, run: Callable[[], None]) -> None:
+        thread = get_ident()
+        if actor is None:
+            self.outsiders.add(thread)
+            run()
+            return
+        self.outsiders.discard(thread)
+        self.actors[thread] = self.running[thread] = actor
+        self.log.write(("thread", actor.name, thread, now()))
+        try:
+            run()
+        finally:
+            self.actors.pop(thread, None)
+            self.running.pop(thread, None)
+            self.log.write(("end", actor.name, now()))
+
+    def native_actor(self, role: str | None) -> Actor:
+        """For a thread that we didn't see start."""
+        actor = self.namer.shared(f"{self.process}/{role or 'thread'}")
+        if get_ident() not in self.outsiders:
+            self.actors[get_ident()] = actor
+            self.log.write(("thread", actor.name, get_ident(), now()))
+        return actor
+
+    def unobserved(self) -> _Unobserved:
+        """For the agent's own use of libraries. Gives the name of this thread's actor."""
+        return _Unobserved(self)
+
+
+class _Unobserved:
+    """A block in which this thread is no actor."""
+
+    def __init__(self, probe: Participant) -> None:
+        self._probe = probe
+
+    def __enter__(self) -> str:
+        self._probe.outsiders.add(get_ident())
+        self._actor = self._probe.actors.pop(get_ident(), None)
+        return self._actor.name if self._actor else f"{self._probe.process}/thread"
+
+    def __exit__(self, *details: object) -> None:
+        if self._actor is not None:
+            self._probe.actors[get_ident()] = self._actor
+            self._probe.outsiders.discard(get_ident())
