@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from types import MethodType
 from typing import Any, NoReturn
@@ -12,23 +12,29 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_raceprobe.agent import environ, postmortem, state
+from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution import live, shutdown
 from pytest_raceprobe.execution.limit import FIRST_LIMIT
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plugin import internals, last_resort, rank_support, selection
 from pytest_raceprobe.plugin.budget import Budget
+from pytest_raceprobe.plugin.partial_report import PartialReport
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.screen import Screen
 from pytest_raceprobe.plugin.selection import Probed
 from pytest_raceprobe.plugin.workers import Controller, Worker, is_worker
+from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import server
 from pytest_raceprobe.ranks.api import Ranks
 from pytest_raceprobe.report import codec, verdict
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.settings import read_run
+
+# How stale the counts of passed trials may be when a process dies. A failure is saved at once.
+_SAVE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -40,6 +46,8 @@ def _as_pytest_usage_error() -> Iterator[None]:
 
 
 class Run:
+    """The plugin object: runs each probed test in pytest's place, and gathers the results."""
+
     def __init__(self, config: pytest.Config, *, has_repeat_alias: bool) -> None:
         self._config, self._has_repeat_alias = config, has_repeat_alias
         self._worker = Worker(config) if is_worker(config) else None
@@ -53,6 +61,9 @@ class Run:
             self._settings = read_run(config.getoption, folder, ini, ini_folder)
             writes = not (self._worker or self._is_nested or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
+        self._json = self._settings.json if writes else None
+        self._partial: PartialReport | None = None
+        self._saved_failures, self._save_due = 0, 0.0
         self._replays = self._publisher.replays()
         if self._worker is not None and self._worker.briefing:
             self._settings = replace(self._settings, seed=self._worker.briefing["seed"])
@@ -106,6 +117,11 @@ class Run:
         if (seconds := self._settings.budget) is not None:
             self._budget = (worker.budget if worker else Budget)(seconds, list(self._probed))
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> None:
+        if self._json is not None:
+            self._partial = PartialReport(self._json, self._publisher._report((), described=True))
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         replays = [
@@ -134,18 +150,18 @@ class Run:
         shutdown.install()
         internals.cancel_faulthandler_timeout(self._config)
         test, worker = probed.item, self._worker
-        show = functools.partial(self._screen.display.update, test.nodeid)
+        self._saved_failures, self._save_due = 0, now() + _SAVE_SECONDS
         circumstances = Circumstances(
             self._settings,
             self._open_workspace,
             self._budget.take(item) if self._budget else None,
             self._replays.get(test.nodeid, ()),
-            worker.progress if worker else show,
+            functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
         )
         probing = self._probing = Probing(probed, circumstances)
         if worker is not None:
-            worker.announce(probing.blank, probing.so_far)
+            worker.announce(probing.blank)
         else:
             self._screen.begin(test)
         try:
@@ -155,6 +171,25 @@ class Run:
         self._conclude(test, nextitem, result, probing.interrupt)
         return True
 
+    def _on_progress(self, test: pytest.Item, progress: Callable[[], Progress]) -> None:
+        if self._worker is not None:
+            self._worker.progress(progress)
+        else:
+            self._screen.display.update(test.nodeid, progress)
+        failures = progress().failures
+        if self._probing and (failures != self._saved_failures or now() >= self._save_due):
+            self._saved_failures, self._save_due = failures, now() + _SAVE_SECONDS
+            self._save(self._probing.so_far(), is_whole=False)
+
+    def _save(self, result: ProbeResult, *, is_whole: bool) -> None:
+        """Puts the test's counts where they outlive this process."""
+        if self._worker is not None:
+            if result.entry.findings or not is_whole:
+                self._worker.save(result)
+        elif self._partial is not None and (is_whole or result.entry.findings):
+            entry = result.entry if is_whole else replace(result.entry, stopped_by="interrupt")
+            self._partial.put(result.key, verdict.judge(entry))
+
     def _conclude(
         self,
         test: pytest.Item,
@@ -162,6 +197,7 @@ class Run:
         result: ProbeResult,
         interrupt: BaseException | None,
     ) -> None:
+        self._save(result, is_whole=True)  # the teardown of a wide fixture may crash
         if self._worker is not None:
             self._worker.heed_maxfail(test.session, result)
         elif self._reaches_maxfail(test.session, result.entry):
@@ -198,6 +234,8 @@ class Run:
         if result.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
         self._results.append((result.key, entry))
+        if self._partial is not None:
+            self._partial.put(result.key, entry)
 
     @property
     def _entries(self) -> list[Entry]:
@@ -283,6 +321,7 @@ class Run:
         if self._controller is not None:
             was_cut_short = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldstop)
             self._controller.finish(exitstatus, was_cut_short=was_cut_short)
+        self._partial = None
         try:
             if exitstatus != pytest.ExitCode.USAGE_ERROR:
                 self._publisher.write(self._entries)

@@ -31,7 +31,7 @@ _BATCHES: dict[str | None, Callable[[pytest.Item], Hashable]] = {
     "loadfile": lambda item: item.path,
     "loadscope": lambda item: item.parent,
 }
-_PROGRESS_SECONDS, _SNAPSHOT_SECONDS = 0.25, 1.0
+_PROGRESS_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 3.0
 _FORWARD_AFTER_SECONDS = 0.4
 
@@ -41,12 +41,14 @@ def is_worker(config: pytest.Config) -> bool:
 
 
 class Worker:
+    """The end of the line to the controller, in an xdist worker."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
         self.briefing: dict[str, Any] = config.workerinput.get("raceprobe", {})
         self._count: int = config.workerinput["workercount"]
         self._mode: str | None = self.briefing.get("dist")
-        self._progress_due = self._snapshot_due = 0.0
+        self._progress_due = 0.0
         self._failed: set[int] = set()
 
     def share_out(
@@ -76,18 +78,18 @@ class Worker:
         interactor = next(one for one in plugins if type(one).__name__ == "WorkerInteractor")
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
 
-    def announce(self, blank: ProbeResult, so_far: Callable[[], ProbeResult]) -> None:
+    def announce(self, blank: ProbeResult) -> None:
         """So that the controller knows what is lost if this worker dies."""
-        self._so_far, self._snapshot_due = so_far, now() + _SNAPSHOT_SECONDS
         self._send("start", blank.to_text())
 
     def progress(self, progress: Callable[[], Progress]) -> None:
         if now() >= self._progress_due:
             self._progress_due = now() + _PROGRESS_SECONDS
             self._send("progress", json.dumps(progress()))
-        if now() >= self._snapshot_due:
-            self._snapshot_due = now() + _SNAPSHOT_SECONDS
-            self._send("so far", self._so_far().to_text())
+
+    def save(self, so_far: ProbeResult) -> None:
+        """What the controller is to report if it hears no more of this test."""
+        self._send("so far", so_far.to_text())
 
     def deliver(self, result: ProbeResult, *, is_last: bool = False) -> None:
         self._send("last" if is_last else "result", result.to_text())
@@ -103,6 +105,8 @@ class Worker:
 
 
 class Controller:
+    """Gathers each test's shares from the workers, and reports them to pytest as one result."""
+
     def __init__(
         self, config: pytest.Config, display: Display, collect: Callable[[ProbeResult], None]
     ) -> None:
@@ -174,15 +178,14 @@ class Controller:
 
     def _on_crash(self, nodeid: str, worker: Any) -> None:
         if worker in self._running:
-            blank = self._running[worker][0]
+            last = self._so_far.get(worker, self._running[worker][0])
             note = (
                 f"worker {worker.gateway.id} crashed while running this test. If the test did "
                 "that, isolate=True makes it a finding"
             )
-            entry = replace(
-                blank.entry, missing=blank.entry.requested or 0, lost=True, notes=(note,)
-            )
-            self._receive(worker, replace(blank, entry=entry))
+            missing = max(0, (last.entry.requested or 0) - last.entry.trials)
+            entry = replace(last.entry, missing=missing, lost=True, notes=(*last.entry.notes, note))
+            self._receive(worker, replace(last, entry=entry))
         elif worker not in self._leaving:
             self._crashed(nodeid, worker)
 

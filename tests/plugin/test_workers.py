@@ -152,7 +152,7 @@ STUCK_IN_THE_FOURTH = """
 
 def interrupt(project, workers, send):
     project.write(module(ONCE + STUCK_IN_THE_FOURTH))
-    options = ("--race-trials=20", "--race-jitter=off", "--race-timeout=2m")
+    options = ("--race-trials=20", "--race-jitter=off", "--race-timeout=2m", "--junitxml=end.xml")
     with subprocess.Popen(
         project.command(*workers, *options, plugins=["xdist"]),
         stdout=subprocess.PIPE,
@@ -198,7 +198,7 @@ def one_remote_one_local(project):
     """Options for two workers. The first has a copy of the tests, and a folder of its own."""
     (project.path / "remote").mkdir()
     command = [sys.executable, "-c", SERVER]
-    env = {**os.environ, "THIRD_TAKES": "1.1", "STUCK_UNTIL": str(project.report_path)}
+    env = {**os.environ, "THIRD_TAKES": "1.1", "STUCK_UNTIL": str(project.path / "end.xml")}
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd="remote", env=env) as server:
         remote = f"--tx=socket=127.0.0.1:{int(server.stdout.readline())}"
         copy = ("--rsyncdir=.", "--rsyncignore=remote", project.path / "test_it.py")
