@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Patches:
+    """A set of replaced attributes, undone together."""
+
     def __init__(self) -> None:
         self._made: list[tuple[object, str, object, object]] = []
         self._waiting: dict[str, list[Callable[[Any], None]]] = {}
@@ -72,6 +74,8 @@ class Patches:
 
 
 class _NotifyingLoader:
+    """Loads a module as its own loader would, and then patches it."""
+
     def __init__(self, loader: Any, waiting: dict[str, list[Callable[[Any], None]]]) -> None:
         self._loader, self._waiting = loader, waiting
 

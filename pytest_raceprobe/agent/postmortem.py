@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import faulthandler
-import os
+import os as shared_os
 import sys
 from _signal import SIG_DFL, SIGKILL, SIGTERM, SIGURG, getsignal  # type: ignore[import-not-found]
 from _thread import get_ident
 from fcntl import F_DUPFD_CLOEXEC, fcntl
-from os import close
-from os import open as open_fd
 
 from pytest_raceprobe.agent import groups, state
 from pytest_raceprobe.agent.shared_state import DUMP_REQUESTS, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR, real_file
+from pytest_raceprobe.agent.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,13 +36,13 @@ _dump_fd: int | None = None
 def dump_to(path: str, *, crashes: bool) -> None:
     """faulthandler writes from the signal handler itself, so it needs no GIL."""
     global _dump_fd
-    fd = open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
         high = fcntl(fd, F_DUPFD_CLOEXEC, _HIGH_FD)
     except OSError:
         high = fd  # the limit on open files is lower than that
     else:
-        close(fd)
+        os.close(fd)
     faulthandler.register(STACK_SIGNAL, high, all_threads=True)
     if crashes:
         faulthandler.enable(high, all_threads=True)
@@ -61,7 +60,7 @@ def _close_dump() -> None:
     fd, _dump_fd = _dump_fd, None
     try:
         if fd is not None:
-            close(fd)
+            os.close(fd)
     except OSError:
         return  # the program has closed it already
 
@@ -186,7 +185,7 @@ def _around_kill(original: Callable[[int, int], None], pid: int, number: int) ->
 
 
 def watch_kills(patches: Patches) -> None:
-    patches.wrap(os, "kill", _around_kill)
+    patches.wrap(shared_os, "kill", _around_kill)
 
 
 def watch_threads(patches: Patches) -> None:
@@ -197,5 +196,5 @@ def watch_threads(patches: Patches) -> None:
 
 def watch_child(probe: Participant, patches: Patches) -> None:
     patches.wrap(sys, "excepthook", _around_process_error)
-    patches.wrap(os, "_exit", _around_exit)
+    patches.wrap(shared_os, "_exit", _around_exit)
     groups.answer_for(probe)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import NoReturn, Self
 
-import psutil
-
 from pytest_raceprobe.agent.actors import Actor
 from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import time
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
@@ -18,6 +17,7 @@ from pytest_raceprobe.diagnose.symptom import Diagnostician
 from pytest_raceprobe.execution import live, processes
 from pytest_raceprobe.execution.limit import TimeLimit
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.own_psutil import psutil
 from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plan import Plan
@@ -42,6 +42,8 @@ class Subject:
 
 
 class Executor:
+    """Runs the trials of one subject."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -61,11 +63,10 @@ class Executor:
         self._trials = 0
 
     def __enter__(self) -> Self:
-        self._watchdog.start()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._watchdog.stop()
+        self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
 
     def run(self, plan: Plan, budget: float) -> Outcome:
         subject, workspace = self._subject, self._workspace
@@ -89,6 +90,8 @@ class Executor:
             self._watchdog.release(trial)
             live.current = outer
             evidence = self._clean_up(trial)
+        if trial.spawned and result.interrupt is None:
+            workspace.check_room()
         outcome = Outcome(plan, result, evidence, seconds, suspended=trial.suspended_seconds)
         outcome = self._judge(trial, outcome)
         if outcome.finding is not None and (left := trial.probe.running):
@@ -180,7 +183,7 @@ class Executor:
             f"process {child.name()}"
             for child in psutil.Process().children()
             if child.pid not in own
-            and not self._workspace.is_kept_rank(child.pid)
+            and not self._workspace.is_ours(child.pid)
             and processes.is_running(child)
             and not processes.is_helper(child)
         ]
@@ -191,7 +194,7 @@ class Executor:
     def notes(self) -> tuple[str, ...]:
         deadline = now() + _THREAD_GRACE_SECONDS
         while any(self._left_threads) and now() < deadline:
-            threading.Event().wait(0.005)
+            time.sleep(0.005)
         if any(self._left_threads):
             names = [actor.name for left in self._left_threads for actor in list(left.values())]
             self._remark("threads left running by a trial, so not reached in later ones", names)

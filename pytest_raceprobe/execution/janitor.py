@@ -1,119 +1,155 @@
-"""A process apart, for what the supervisor can't do once it's dead or has lost the GIL."""
+"""A process apart: it keeps each trial's time, and cleans up after a pytest that has died."""
 
 import contextlib
-import os
-import select
+import importlib.util
 import shutil
-import signal
-import socket
-import subprocess
 import sys
-import time
-
-import psutil
+from io import FileIO
 
 from pytest_raceprobe.agent.postmortem import STACK_SIGNAL
-from pytest_raceprobe.agent.shared_state import ALARM, CREDIT, STOPPED_UNTIL, SharedState, now
+from pytest_raceprobe.agent.shared_state import CREDIT, STOPPED_UNTIL, SharedState, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
+from pytest_raceprobe.agent.unpatched import os, time
 from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution.alarm import (
+    EXIT_SIGNAL,
+    INTERRUPT_SIGNAL,
+    NUDGE_SIGNAL,
+    Alarm,
+    trial_clock,
+)
+from pytest_raceprobe.execution.own_psutil import psutil
 
-# One that programs don't use. It raises in the main thread, to get a hung trial out of its wait.
-INTERRUPT_SIGNAL: int = getattr(signal, "SIGRTMAX", signal.SIGXCPU + 2) - 2
 OWN_DUMP = "supervisor.dump"
 ISOLATE_ADVICE = (
     "Run it with isolate=True (--race-isolate): each trial then has a process of its own, "
     "and a hang like this costs one trial"
 )
 
-_POLL_SECONDS = 0.2
-_GIVE_UP_SECONDS = 8.0
+_POLL_SECONDS = 0.05
+# A main thread that runs Python answers the alarm well within this.
+_ANSWER_SECONDS = 0.3
+# Past the last of its time: until one that's busy in native code is broken into, and given up on.
+_BREAK_IN_SECONDS, _GIVE_UP_SECONDS = 4.0, 10.0
 # It forks at once, so that a test which looks at pytest's children finds none of ours.
 _PROGRAM = """
 import os, sys
-if os.fork():
+if pid := os.fork():
+    with open(sys.argv[3] + "/janitor", "w") as file:
+        file.write(str(pid))
     os._exit(0)
-sys.path[:0] = sys.argv[5:]
+os.closerange(3, 4096)
+sys.path[:0] = sys.argv[4:]
 from pytest_raceprobe.execution.janitor import serve
-serve(*map(int, sys.argv[1:4]), sys.argv[4])
+serve(*map(int, sys.argv[1:3]), sys.argv[3])
 """
 # How execnet starts a worker, which takes over five seconds to notice that its controller died.
 _WORKER_BOOT = "exec(eval(sys.stdin.readline()))"
 
 
 class Janitor:
+    """pytest's handle on the janitor's process."""
+
     def __init__(self, root: str) -> None:
-        self._line, theirs = socket.socketpair()
-        homes = [os.path.dirname(os.path.dirname(file)) for file in (PACKAGE_DIR, psutil.__file__)]
+        found = importlib.util.find_spec("psutil")
+        assert found is not None
+        homes = [os.path.dirname(os.path.dirname(str(one))) for one in (PACKAGE_DIR, found.origin)]
         controller = os.getppid() if any(_WORKER_BOOT in word for word in sys.orig_argv) else 0
-        arguments = [*map(str, (theirs.fileno(), os.getpid(), controller)), root, *homes]
-        with theirs:
-            subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _PROGRAM, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of reach of a signal to pytest's process group
-                check=True,
-            )
+        arguments = [str(os.getpid()), str(controller), root, *homes]
+        starter = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-I", "-S", "-c", _PROGRAM, *arguments],
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)],
+            setsid=True,  # out of reach of a signal to pytest's process group
+        )
+        with contextlib.suppress(ChildProcessError):  # the program reaps all children itself
+            os.waitpid(starter, 0)
+        with FileIO(f"{root}/janitor") as file:
+            self.pid = int(file.readall())
+        self._process = psutil.Process(self.pid)
 
     def dismiss(self) -> None:
-        with self._line, contextlib.suppress(OSError):
-            self._line.settimeout(10)
-            self._line.sendall(b".")
-            self._line.recv(1)  # ends as its process does
+        processes.kill([self._process])
+        # As pid 1 or a subreaper, pytest has become its parent after all.
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self.pid, os.WNOHANG)
 
 
-def serve(line: int, owner_pid: int, controller_pid: int, root: str) -> None:
+def serve(owner_pid: int, controller_pid: int, root: str) -> None:
     with contextlib.suppress(psutil.Error, OSError):
-        owner, shared = psutil.Process(owner_pid), SharedState(root)
-        # Forked children hold the line open too, so its closing can't be relied on.
+        owner = psutil.Process(owner_pid)
+        timekeeper = _Timekeeper(owner, root)
         while processes.is_running(owner):
-            if select.select([line], [], [], _POLL_SECONDS)[0]:
-                if os.read(line, 1):
-                    os._exit(0)
-                break
             if controller_pid and owner.ppid() != controller_pid:
                 controller_pid = 0
                 owner.terminate()
-            _check_alarm(owner, shared)
+            time.sleep(timekeeper.check())
     processes.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
     processes.sweep(root)
     shutil.rmtree(root, ignore_errors=True)
 
 
-def _describe(dump: str) -> str:
-    from pytest_raceprobe.diagnose import stacks  # here, since nearly no run gets this far
+class _Timekeeper:
+    """Rings the alarm, and goes further for as long as pytest doesn't answer by moving it."""
 
-    threads = [stacks.test_frames(thread.frames) for thread in stacks.parse_dump(dump)]
-    return "".join(
-        "\n".join(["A thread was at:", *stacks.format_frames(frames), ""])
-        for frames in threads
-        if frames
-    )
+    def __init__(self, owner: psutil.Process, root: str) -> None:
+        self._owner, self._shared, self._alarm = owner, SharedState(root), Alarm(root)
+        self._checked = now()
+        self._rung_for = self._rung_at = 0.0
+        self._has_nudged = False
+        self._switches = -1
 
+    def check(self) -> float:
+        """Returns the time until the next check."""
+        owner, shared, due = self._owner, self._shared, self._alarm.due
+        earlier, self._checked = self._checked, now()
+        if not due or shared.times[STOPPED_UNTIL] > now():
+            return _POLL_SECONDS
+        if owner.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            shared.times[CREDIT] += self._checked - earlier  # Ctrl-Z is no hang
+            return _POLL_SECONDS
+        clock = trial_clock(shared)
+        if clock < due:
+            return min(_POLL_SECONDS, due - clock + 0.001)
+        if due != self._rung_for:
+            self._rung_for, self._rung_at, self._has_nudged = due, clock, False
+            self._switches = -1
+            owner.send_signal(INTERRUPT_SIGNAL)
+        elif clock > self._rung_at + _ANSWER_SECONDS:
+            self._insist(clock - max(self._alarm.last, self._rung_at))
+        return _POLL_SECONDS
 
-def _check_alarm(owner: psutil.Process, shared: SharedState) -> None:
-    """The watchdog keeps the alarm in the future for as long as it can get the GIL."""
-    alarm = shared.times[ALARM]
-    if not alarm or shared.times[STOPPED_UNTIL] > now():
-        return
-    if owner.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-        shared.times[CREDIT] += _POLL_SECONDS * 1.1  # Ctrl-Z is no hang
-        shared.times[ALARM] += _POLL_SECONDS * 1.1
-    elif now() > alarm + _GIVE_UP_SECONDS:
-        owner.send_signal(STACK_SIGNAL)
-        time.sleep(0.3)
-        with open(f"{shared.root}/{OWN_DUMP}", errors="replace") as dump:
-            stacks = _describe(dump.read())
+    def _insist(self, overdue: float) -> None:
+        if overdue > _GIVE_UP_SECONDS:
+            self._give_up()
+        # Python run from a C handler is safe in a blocked thread. In a busy one it's a last resort.
+        elif not self._has_nudged and (self._is_blocked() or overdue > _BREAK_IN_SECONDS):
+            self._has_nudged = True
+            self._owner.send_signal(NUDGE_SIGNAL)
+
+    def _is_blocked(self) -> bool:
+        """Whether the main thread has slept since the last call."""
+        earlier, self._switches = self._switches, sum(self._owner.num_ctx_switches())
+        return earlier == self._switches and self._owner.status() == psutil.STATUS_SLEEPING
+
+    def _give_up(self) -> None:
+        from pytest_raceprobe.diagnose import stacks  # here, since nearly no run gets this far
+
         try:
+            self._owner.send_signal(STACK_SIGNAL)
+            time.sleep(0.3)
+            with open(f"{self._shared.root}/{OWN_DUMP}", errors="replace") as dump:
+                threads = [
+                    stacks.format_frames(one.frames) for one in stacks.parse_dump(dump.read())
+                ]
+            shown = "".join("\n".join(["A thread was at:", *one, ""]) for one in threads if one)
             print(
                 "\nraceprobe: a trial hangs in native code that holds the GIL, so this run can't "
-                f"go on.\n\n{stacks}\n{ISOLATE_ADVICE}.",
+                f"go on.\n\n{shown}\n{ISOLATE_ADVICE}.",
                 file=sys.stderr,
                 flush=True,
             )
         finally:
-            owner.kill()
-    elif now() > alarm:
-        owner.send_signal(INTERRUPT_SIGNAL)
+            self._owner.send_signal(EXIT_SIGNAL) if self._owner.pid == 1 else self._owner.kill()

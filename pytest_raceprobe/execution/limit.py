@@ -2,15 +2,14 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Collection, Sequence
 
-import psutil
-
 from pytest_raceprobe.agent import source
+from pytest_raceprobe.agent.unpatched import time
 from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack
 from pytest_raceprobe.diagnose.symptom import loop_head
 from pytest_raceprobe.diagnose.timers import TIMED_WAIT
+from pytest_raceprobe.execution.own_psutil import psutil
 
 FIRST_LIMIT = 300.0
 _LEAST_LEARNED = 5.0
@@ -18,10 +17,11 @@ _TIMES_SLOWEST = 10
 _LEAST_PATIENCE = 30.0
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.04
 _LITERAL_WAIT = re.compile(r"(?:\(|timeout=)(\d[\d_.e]*)\)")
-_sleep = time.sleep  # bound now, since tests mock it
 
 
 class TimeLimit:
+    """A limit that was given, or else is learned from the trials that passed."""
+
     def __init__(self, fixed: float | None) -> None:
         self.fixed = fixed
         self._slowest: float | None = None
@@ -57,7 +57,7 @@ def is_working(running: Collection[psutil.Process]) -> bool:
 
     samples = []
     for _ in range(_SAMPLES):
-        _sleep(_SAMPLE_SECONDS)
+        time.sleep(_SAMPLE_SECONDS)
         samples.append(sample())
     return samples[-1][0] - samples[0][0] > 0.035 or sum(state for _, state in samples) >= 3
 

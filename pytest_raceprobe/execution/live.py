@@ -2,41 +2,42 @@
 
 import contextlib
 import math
-import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from io import FileIO
 from typing import Any
-
-import psutil
 
 from pytest_raceprobe.agent import groups, postmortem, state
 from pytest_raceprobe.agent.log import MemoryLog, read_log
 from pytest_raceprobe.agent.probe import Probe
 from pytest_raceprobe.agent.shared_state import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
+from pytest_raceprobe.agent.unpatched import os, time
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.stacks import ThreadStack, parse_crash, parse_dump
 from pytest_raceprobe.diagnose.symptom import Hang
 from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution.alarm import trial_clock
+from pytest_raceprobe.execution.own_psutil import psutil
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plan import NATURAL
 
 _ANSWER_WAIT_SECONDS = 1.5
-_sleep, _time_ns = time.sleep, time.time_ns  # bound now, since tests mock them
 
 current: "Trial | None" = None
 
 
 class Trial:
+    """One run of a test, seen from the process that supervises it."""
+
     def __init__(self, workspace: Workspace, orders: dict[str, Any], *, hosts_test: bool) -> None:
         """`hosts_test` is false when the test's main thread is in a child process."""
         self.workspace, self.shared = workspace, workspace.shared
         self.epoch = workspace.next_epoch()
         self.hosts_test = hosts_test
-        self.began, self.began_ns = now(), _time_ns()
+        self.began, self.began_ns = now(), time.time_ns()
         self.allowed = self.longest = math.inf
         self.hang: Hang | None = None
         self.peers: list[ThreadStack] = []  # where the other ranks stood when one failed
@@ -56,7 +57,7 @@ class Trial:
 
     def elapsed(self) -> float:
         """What counts against the time limit."""
-        return now() - self.began - self.shared.times[CREDIT] - self.shared.spent()
+        return trial_clock(self.shared) - self.began
 
     def stop_clock(self, at_most: float = math.inf) -> None:
         self._stops += 1
@@ -128,7 +129,7 @@ class Trial:
 
     def snapshot(self) -> list[ThreadStack]:
         """Every thread's stack in every process. Has each write down its collectives, too."""
-        stacks = self._own_stacks()
+        stacks = self.own_stacks()
         groups.record_collectives(self.probe)
         dumps = self._dumps(self.workspace.files(self.epoch))
         running = processes.registered(self.workspace.root, map(os.path.basename, dumps.values()))
@@ -154,14 +155,14 @@ class Trial:
         self.shared.counters[DUMP_REQUESTS] += 1
         deadline = now() + _ANSWER_WAIT_SECONDS / 3
         while not self._has_answers() and now() < deadline:
-            _sleep(0.01)
+            time.sleep(0.01)
 
     def _has_answers(self) -> bool:
         wanted = self.shared.counters[DUMP_REQUESTS]
         silent = [pid for pid, seen in self.evidence().answered.items() if seen < wanted]
         return not any(map(processes.has_pid, silent))
 
-    def _own_stacks(self) -> list[ThreadStack]:
+    def own_stacks(self) -> list[ThreadStack]:
         if not self.hosts_test and self.probe.supervises:
             return []
         older = {thread.ident: thread.name for thread in older_threads(self.probe)}
@@ -172,8 +173,7 @@ class Trial:
                 name = actor.name if actor else f"{older[ident]} (older than the trial)"
                 frames = postmortem.stack_frames(frame)
                 names = [function for _, _, function in frames]
-                if "_on_interrupt" in names:
-                    del frames[names.index("_on_interrupt") :]
+                del frames[[*names, "_on_interrupt"].index("_on_interrupt") :]
                 stacks.append(ThreadStack(name, frames, 0, ident, is_older=actor is None))
         return stacks
 
@@ -188,7 +188,7 @@ class Trial:
         deadline = now() + _ANSWER_WAIT_SECONDS
         sizes = before
         while asked and now() < deadline:
-            _sleep(0.01)
+            time.sleep(0.01)
             earlier, sizes = sizes, {pid: _size(dumps[pid]) for pid in before}
             alive = [process.pid for process in asked if processes.is_running(process)]
             has_stacks = sizes == earlier and all(sizes[pid] > before[pid] for pid in alive)
@@ -239,8 +239,8 @@ def _size(path: str) -> int:
 
 def _read(path: str, start: int = 0) -> str:
     try:
-        with open(path, "rb") as file:
+        with FileIO(path) as file:
             file.seek(start)
-            return file.read().decode(errors="replace")
+            return file.readall().decode(errors="replace")
     except OSError:
         return ""

@@ -1,21 +1,18 @@
 """Finds the processes that trials started, and ends them. Always by id, never by name."""
 
 import contextlib
-import os
 import signal
-import time
 from collections.abc import Collection, Iterable
-
-import psutil
 
 from pytest_raceprobe.agent.environ import VARIABLE
 from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import os, time
+from pytest_raceprobe.execution.own_psutil import psutil
 
 _CLOCK_SLACK_SECONDS = 2.0
 _DEATH_WAIT_SECONDS = 5.0
 _EXEC_SECONDS = 0.2
 _HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
-_sleep = time.sleep  # bound now, since tests mock it
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -61,7 +58,7 @@ def marked(root: str, pids: Iterable[int], epoch: int | None = None) -> set[psut
             process = psutil.Process(pid)
             # It has none for a moment in the middle of an exec.
             while not (environment := process.environ()) and _is_busy(process) and now() < deadline:
-                _sleep(0.001)
+                time.sleep(0.001)
             address = (environment or process.environ()).get(VARIABLE, "")
             is_ours = address.endswith(f"|{root}") and address.startswith(
                 f"{epoch}|" if epoch else ""
@@ -105,7 +102,7 @@ def wait_gone(processes: Collection[psutil.Process], seconds: float) -> set[psut
     """Those still running after that. Reaps none, since that would rob their owners."""
     deadline = now() + seconds
     while (running := set(filter(is_running, processes))) and now() < deadline:
-        _sleep(0.002)
+        time.sleep(0.002)
     return running
 
 

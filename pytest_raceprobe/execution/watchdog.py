@@ -1,36 +1,38 @@
-"""A thread that notices a hung trial, takes its stacks, and gets the main thread out of it."""
+"""Examines a trial that has overrun, takes its stacks, and gets the main thread out of it.
 
-import _thread
+The janitor keeps the time. Its signal starts a thread here, which lasts only while there is
+something to do, so a test that stays within its limit never meets one.
+"""
+
 import contextlib
 import ctypes
-import os
 import signal
 import sys
-import threading
-import time
+from _signal import pthread_sigmask  # type: ignore[import-not-found]
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import psutil
-
-from pytest_raceprobe.agent.shared_state import ALARM, STOPPED_UNTIL, now
+from pytest_raceprobe.agent.shared_state import STOPPED_UNTIL, now
+from pytest_raceprobe.agent.unpatched import os, thread, time
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.diagnose.symptom import Diagnostician, Hang
-from pytest_raceprobe.execution import processes
-from pytest_raceprobe.execution.janitor import INTERRUPT_SIGNAL
+from pytest_raceprobe.execution import handlers, processes
+from pytest_raceprobe.execution.alarm import INTERRUPT_SIGNAL, trial_clock
 from pytest_raceprobe.execution.limit import TimeLimit, is_working, will_wake
 from pytest_raceprobe.execution.live import Trial, is_stopped
 from pytest_raceprobe.execution.native import add_native_frames
+from pytest_raceprobe.execution.own_psutil import psutil
 
 _TICK_SECONDS = 0.1
-_ALARM_MARGIN = 2.0
+_POLL_SECONDS = 0.002
+# The janitor rings again after this long without a tick, as when native code holds the GIL.
+_SNOOZE_SECONDS = 2.0
 _DIAGNOSIS_SECONDS = 60.0
 _SECONDS_BETWEEN_INTERRUPTS = 1.0
 _INTERRUPTS_BEFORE_FORCE, _MOST_INTERRUPTS = 3, 6
 _TEARDOWN_SECONDS = 3.0
 _MOST_NOTES = 4
-_sleep = time.sleep  # bound now, since tests mock it
 
 
 def raise_in_thread(ident: int, exception: type[BaseException]) -> None:
@@ -39,6 +41,8 @@ def raise_in_thread(ident: int, exception: type[BaseException]) -> None:
 
 
 class Watchdog:
+    """Watches the trials of one test, one at a time."""
+
     def __init__(
         self,
         limit: TimeLimit,
@@ -50,75 +54,87 @@ class Watchdog:
         self._interrupt, self._on_wedged = interrupt, on_wedged
         self._trial: Trial | None = None
         self._known_hangs: dict[str, bool] = {}  # and whether the CPU was busy in it
-        self._verdict = _thread.allocate_lock()
-        self._stop = _thread.allocate_lock()
-        self._running = _thread.allocate_lock()
-        self._main = _thread.get_ident()
-        self._signals = threading.current_thread() is threading.main_thread()
+        self._has_thread = False
+        self._wake = thread.allocate_lock()
+        self._main = thread.get_ident()
+        # No signal reaches a pytest that runs in another thread, so there ours runs all along.
+        self._signals = handlers.is_main_thread()
         self._interrupts = 0
         self._last_interrupt = 0.0
         self._earlier_trace, self._has_traced = sys.gettrace(), False
-
-    def start(self) -> None:
-        if self._signals:
-            self._earlier_handler = signal.signal(INTERRUPT_SIGNAL, self._on_interrupt)
-        self._stop.acquire()
-        self._running.acquire()
-        # Not a threading.Thread, which a test that counts or joins all threads would see.
-        _thread.start_new_thread(self._run, ())
-
-    def stop(self) -> None:
-        self._stop.release()
-        self._running.acquire(timeout=_DIAGNOSIS_SECONDS)
-        if self._signals:
-            signal.signal(INTERRUPT_SIGNAL, self._earlier_handler)
 
     def watch(self, trial: Trial) -> None:
         trial.allowed = self._limit.seconds
         trial.longest = self._limit.patience(traced=trial.probe.tracer is not None)
         self._interrupts = 0
-        self._set_alarm(trial, trial.longest)
         self._trial = trial
+        trial.workspace.on_alarm = self._on_alarm
+        self._set_alarm(trial)
+        if not self._signals:
+            self._start_thread(trial)
 
     def release(self, trial: Trial) -> None:
         """After this, `trial.hang` is final."""
         trial.interruptible = False
         trial.phase_began = now()
-        with self._verdict:
-            self._trial = None
+        self._trial = trial.workspace.on_alarm = None
+        if self._has_thread:
+            self._wake.release()
+            deadline = now() + _DIAGNOSIS_SECONDS
+            while self._has_thread and now() < deadline:
+                time.sleep(_POLL_SECONDS)
+        trial.workspace.alarm.clear()
         if self._has_traced:
             self._has_traced = False
             sys.settrace(self._earlier_trace)
 
-    def _set_alarm(self, trial: Trial, seconds: float) -> None:
+    def _set_alarm(self, trial: Trial) -> None:
         if self._signals:
-            trial.shared.times[ALARM] = now() + max(0.0, seconds) + _ALARM_MARGIN
+            due, last = trial.began + trial.allowed, trial.began + trial.longest
+            trial.workspace.alarm.set(due, last, waits_for_sleep=self._limit.fixed is None)
 
-    def _run(self) -> None:
+    def _snooze(self, trial: Trial, seconds: float = _SNOOZE_SECONDS) -> None:
+        if self._signals:
+            last = trial.began + trial.longest if trial.hang is None else 0.0
+            trial.workspace.alarm.set(trial_clock(trial.shared) + seconds, last)
+
+    def _start_thread(self, trial: Trial) -> None:
+        self._has_thread = True
+        self._wake.acquire(blocking=False)
+        # It inherits the mask, and so takes no signal that was meant for the test.
+        earlier = pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            wait = _TICK_SECONDS
-            while not self._stop.acquire(timeout=wait):
-                with self._verdict:
-                    wait = _TICK_SECONDS if self._trial is None else self._tick(self._trial)
+            thread.start_new_thread(self._run, (trial,))
+        except RuntimeError:
+            self._has_thread = False  # the test has used up the threads
         finally:
-            self._running.release()
+            pthread_sigmask(signal.SIG_SETMASK, earlier)
 
-    def _tick(self, trial: Trial) -> float:
+    def _run(self, trial: Trial) -> None:
+        trial.probe.outsiders.add(thread.get_ident())
+        try:
+            while self._trial is trial and (self._tick(trial) or not self._signals):
+                self._wake.acquire(timeout=_TICK_SECONDS)
+            self._set_alarm(trial)
+        finally:
+            self._has_thread = False
+
+    def _tick(self, trial: Trial) -> bool:
+        """Returns whether there's more to do."""
+        self._snooze(trial)
         if trial.shared.times[STOPPED_UNTIL] > now():
-            self._set_alarm(trial, trial.longest)
             trial.phase_began = now()
-            return _TICK_SECONDS
-        elapsed = trial.elapsed()
-        if trial.hang is None and elapsed < trial.allowed:
-            self._set_alarm(trial, trial.longest - elapsed)
-            return min(_TICK_SECONDS, trial.allowed - elapsed + 0.001)
-        self._set_alarm(trial, _DIAGNOSIS_SECONDS)
-        if trial.hang is None:
-            trial.hang = self._examine(trial, elapsed)
+            return trial.hang is not None
+        if trial.hang is None and (elapsed := trial.elapsed()) >= trial.allowed:
+            try:
+                trial.hang = self._examine(trial, elapsed)
+            except OSError as error:  # as when the test has used up the descriptors
+                trial.allowed = trial.longest
+                if elapsed >= trial.longest:
+                    trial.hang = Hang(elapsed, trial.own_stacks(), [f"not examined: {error}"])
         if trial.hang is not None:
             self._unstick(trial)
-        self._set_alarm(trial, max(trial.longest - elapsed, _TEARDOWN_SECONDS))
-        return _TICK_SECONDS
+        return trial.hang is not None
 
     def _examine(self, trial: Trial, elapsed: float) -> Hang | None:
         began = now()
@@ -164,38 +180,57 @@ class Watchdog:
             self._interrupts = 0
         elif self._interrupts and now() < self._last_interrupt + _SECONDS_BETWEEN_INTERRUPTS:
             return
-        if self._interrupts == _MOST_INTERRUPTS:
-            self._on_wedged(trial)
         self._interrupts += 1
+        if self._interrupts > _MOST_INTERRUPTS:
+            self._on_wedged(trial)
         self._last_interrupt = now()
         # The wait for ranks ends as they do, and an exception could cut its clean-up short.
         gets_out = self._interrupts == 1 and trial.waits_for_ranks
-        processes.kill(trial.workspace.running(trial.epoch))
+        with contextlib.suppress(OSError):
+            processes.kill(trial.workspace.running(trial.epoch))
         if gets_out:
             return
-        # Late on, in case the test has blocked the signal or taken it over.
+        # Late on, in case the test has taken the signal over.
         if self._signals and self._interrupts != _MOST_INTERRUPTS - 1:
             with contextlib.suppress(OSError):
                 signal.pthread_kill(self._main, INTERRUPT_SIGNAL)
         elif trial.interruptible:
             raise_in_thread(self._main, self._interrupt)
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+    def _on_alarm(self, frame: FrameType | None) -> None:
+        """In a signal handler. `frame` is None in the C handler, which can't raise."""
         __tracebackhide__ = True
         trial = self._trial
-        if trial is None or not trial.interruptible:
+        if trial is None:
             return
+        was_known = trial.hang is not None
+        if not self._has_thread:
+            self._start_thread(trial)
+        # The code that we interrupted may hold the GIL, which the thread needs.
+        deadline = now() + _DIAGNOSIS_SECONDS
+        while self._has_thread and now() < deadline:
+            self._snooze(trial)
+            if trial.hang is not None or trial.elapsed() < trial.longest:
+                break
+            time.sleep(_POLL_SECONDS)
         if trial.hang is None:
-            # From the janitor: native code held the GIL, and the watchdog needs it to look.
-            deadline = now() + _TEARDOWN_SECONDS
-            while trial.hang is None and now() < deadline:
-                _sleep(_TICK_SECONDS)
-        elif trial.phase_began > self._last_interrupt:
-            return  # killing its children was enough
-        if trial.hang is not None:
+            return
+        if frame is None:
+            self._lend_the_gil(trial)
+        # If it has moved on since the last interrupt, killing its children was enough.
+        elif trial.interruptible and not (was_known and trial.phase_began > self._last_interrupt):
             if self._interrupts >= _INTERRUPTS_BEFORE_FORCE:
                 self._raise_again_where_caught(trial, frame)
             raise self._interrupt("the trial ran out of time")
+
+    def _lend_the_gil(self, trial: Trial) -> None:
+        """For the thread's next step, or for good once it has begun to end the run."""
+        time.sleep(_SECONDS_BETWEEN_INTERRUPTS / 2)
+        deadline = now() + _DIAGNOSIS_SECONDS
+        while self._interrupts > _MOST_INTERRUPTS and now() < deadline:
+            self._snooze(trial)
+            time.sleep(_TICK_SECONDS)
+        self._snooze(trial, 0.0)
 
     def _raise_again_where_caught(self, trial: Trial, frame: FrameType | None) -> None:
         """For a retry loop with a bare `except`, which only an exception in its handler leaves."""

@@ -1,37 +1,61 @@
 """What all the trials of one process share: a private folder, the shared state and the janitor."""
 
 import contextlib
+import errno
 import gc
-import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from io import FileIO
+from types import FrameType
 from typing import Any
-
-import psutil
 
 from pytest_raceprobe.agent import postmortem
 from pytest_raceprobe.agent.shared_state import SharedState
-from pytest_raceprobe.execution import processes
+from pytest_raceprobe.agent.unpatched import os
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.execution import handlers, processes
+from pytest_raceprobe.execution.alarm import EXIT_SIGNAL, INTERRUPT_SIGNAL, NUDGE_SIGNAL, Alarm
 from pytest_raceprobe.execution.janitor import OWN_DUMP, Janitor
+from pytest_raceprobe.execution.own_psutil import psutil
 
 _MOST_KEPT = 64
+# With less than this left, the next few processes of a trial may find no room for their logs.
+_LEAST_ROOM = 256 << 10
 # LLVM's OpenMP, which conda's torch uses, leaves it behind in each process that ends by os._exit.
 _OPENMP_FILE = "/dev/shm/__KMP_REGISTERED_LIB_{pid}_{uid}"
 
 
 class Workspace:
+    """Made for the first test that needs it, and closed with the run."""
+
     def __init__(self) -> None:
-        self.root = os.path.realpath(tempfile.mkdtemp(prefix="raceprobe-"))
-        self.shared = SharedState(self.root, create=True)
+        self.root = _make_folder()
         self._epoch = 0
         self._kept: set[psutil.Process] = set()
         self._kept_ranks: set[int] = set()
         self._seen_pids = set(psutil.pids())
         self._grace = 0.1
-        postmortem.dump_to(f"{self.root}/{OWN_DUMP}", crashes=False)
-        self._janitor = Janitor(self.root)
+        self.on_alarm: Callable[[FrameType | None], None] | None = None
+        self._is_nudged = False
+        try:
+            os.mkdir(f"{self.root}/scratch")
+            self.alarm = Alarm(self.root, create=True)
+            self.shared = SharedState(self.root, create=True)
+            self._take_up_room()
+            self.check_room()
+            postmortem.dump_to(f"{self.root}/{OWN_DUMP}", crashes=False)
+            self._janitor = Janitor(self.root)
+        except (OSError, UsageError) as error:
+            shutil.rmtree(self.root, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _no_room(os.path.dirname(self.root), "is full") from None
+            raise
+        handlers.claim(INTERRUPT_SIGNAL, self._on_interrupt, keep_open=True)
+        handlers.claim(NUDGE_SIGNAL, handlers.C_HANDLER(self._on_nudge), keep_open=True)
+        if os.getpid() == 1:
+            handlers.claim(EXIT_SIGNAL, handlers.libc._exit, keep_open=True)
 
     def close(self) -> None:
         try:
@@ -41,7 +65,39 @@ class Workspace:
         finally:
             postmortem.stop_dumping()
             self._janitor.dismiss()
+            for number in (INTERRUPT_SIGNAL, NUDGE_SIGNAL, EXIT_SIGNAL):
+                if handlers.is_main_thread():
+                    handlers.release(number)
             shutil.rmtree(self.root, ignore_errors=True)
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        # Python runs a pending handler as soon as the C handler calls into it.
+        is_in_c = self._is_nudged or (frame and frame.f_code is self._on_nudge.__code__)
+        if self.on_alarm is not None and not is_in_c:
+            self.on_alarm(frame)
+
+    def _on_nudge(self, number: int) -> None:
+        self._is_nudged = True
+        try:
+            with contextlib.suppress(BaseException):  # there's no caller to take it
+                if self.on_alarm is not None:
+                    self.on_alarm(None)
+        finally:
+            self._is_nudged = False
+
+    def _take_up_room(self) -> None:
+        """To touch a hole in a mapped file, once the disk is full, is to die of SIGBUS."""
+        for name in os.listdir(self.root) if hasattr(os, "posix_fallocate") else ():
+            if name != "scratch":
+                with FileIO(f"{self.root}/{name}", "r+") as file:
+                    os.posix_fallocate(file.fileno(), 0, os.fstat(file.fileno()).st_size or 1)
+
+    def check_room(self) -> None:
+        disk = os.statvfs(self.root)
+        free = disk.f_bavail if os.geteuid() else disk.f_bfree
+        if disk.f_blocks and free * disk.f_frsize < _LEAST_ROOM:
+            raise _no_room(os.path.dirname(self.root), "is full")
 
     def next_epoch(self) -> int:
         self._epoch += 1
@@ -49,7 +105,6 @@ class Workspace:
 
     def scratch(self, name: str) -> str:
         """A path in a folder of its own, since the names of files in the root stand for pids."""
-        os.makedirs(f"{self.root}/scratch", exist_ok=True)
         return f"{self.root}/scratch/{name}"
 
     def files(self, epoch: int) -> list[str]:
@@ -80,8 +135,9 @@ class Workspace:
         self._kept_ranks.add(pid)
         self._register(pid)
 
-    def is_kept_rank(self, pid: int) -> bool:
-        return pid in self._kept_ranks
+    def is_ours(self, pid: int) -> bool:
+        """Whether that process is here for our sake, and not the test's."""
+        return pid in self._kept_ranks or pid == self._janitor.pid
 
     def release_rank(self, pid: int) -> None:
         self._kept_ranks.discard(pid)
@@ -126,6 +182,26 @@ class Workspace:
         for process in left - spared:
             _reap(process.pid, handles[process.pid]() if process.pid in handles else None)
         return {one.pid for one in left - spared}, {one.pid for one in spared}
+
+
+def _make_folder() -> str:
+    """Not by `tempfile.mkdtemp`, which may be looking at a fake file system."""
+    parent = os.environ.get("TMPDIR", "/tmp")
+    with contextlib.suppress(OSError):  # it found none that it could write to
+        parent = tempfile.gettempdir()
+    root = f"{os.path.realpath(parent)}/raceprobe-{os.urandom(4).hex()}"
+    try:
+        os.mkdir(root, 0o700)
+    except OSError as error:
+        raise _no_room(parent, f"can't be written ({error.strerror})") from None
+    return root
+
+
+def _no_room(folder: str, trouble: str) -> UsageError:
+    return UsageError(
+        f"the temporary folder {folder} {trouble}, so trials can't be recorded. "
+        "Make room there, or set TMPDIR to another folder"
+    )
 
 
 def _still_held(handles: Mapping[int, Callable[[], Any]]) -> set[int]:

@@ -8,15 +8,16 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from io import BufferedWriter, FileIO
 from typing import NoReturn, TypeVar
 
 import cloudpickle
 
+from pytest_raceprobe.agent import unpatched
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import signal_name
 from pytest_raceprobe.diagnose.symptom import Failure
-from pytest_raceprobe.execution.janitor import INTERRUPT_SIGNAL
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import group
 
@@ -44,10 +45,10 @@ def run_in_fork(trial: Trial, work: Callable[[], T]) -> tuple[T | None, Failure 
             raise
     with contextlib.suppress(FileNotFoundError):
         try:
-            with open(path, "rb") as file:
-                return pickle.load(file), None
+            with FileIO(path) as file:
+                return pickle.loads(file.readall()), None
         finally:
-            os.unlink(path)
+            unpatched.os.unlink(path)
     origin, name = ("crash", signal_name(-code)) if code < 0 else ("exit", f"os._exit({code})")
     death = Incident(origin, "main", name, time=now(), pid=pid)
     return None, Failure(death, rank_pids=[pid])
@@ -56,15 +57,14 @@ def run_in_fork(trial: Trial, work: Callable[[], T]) -> tuple[T | None, Failure 
 def _child(trial: Trial, work: Callable[[], object], path: str) -> NoReturn:
     status = 1
     try:
-        signal.signal(INTERRUPT_SIGNAL, signal.SIG_DFL)
         group.limit_threads()
         trial.probe.at_work = True
         returned = work()
         trial.probe.at_work = False
         if os.getpid() == trial.probe.pid:
-            with open(f"{path}.part", "wb") as file:
+            with BufferedWriter(FileIO(f"{path}.part", "w")) as file:
                 cloudpickle.dump(returned, file)
-            os.rename(f"{path}.part", path)
+            unpatched.os.rename(f"{path}.part", path)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         status = 0

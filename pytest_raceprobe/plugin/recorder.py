@@ -26,6 +26,8 @@ class TrialTimeout(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 
 
 class Recorder:
+    """The hooks of one trial's item, and what they have told of it."""
+
     def __init__(
         self, hooks: Any, trial: Trial, may_debug: Callable[[], bool], *, times_fixtures: bool
     ) -> None:

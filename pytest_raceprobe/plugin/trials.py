@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.agent.postmortem import clip, error_message
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
@@ -23,7 +23,7 @@ from pytest_raceprobe.plugin.selection import Probed
 
 _FAILED_FOLDERS_KEPT = 5
 _MOST_WARNINGS = 50
-# Our watchdog is the thread that this would complain of.
+# Python 3.12 says this of our own forks, too.
 _FORK_WARNING = "is multi-threaded, use of fork"
 
 
@@ -39,7 +39,31 @@ class Traces:
     folder: Path | None = None
 
 
+class _FlatWarning(NamedTuple):
+    """A warning as text alone, since its object or class may not survive pickling."""
+
+    text: str
+    classes: list[tuple[str, str]]  # module and name: its own, and then its bases
+    file: str
+    line: int
+
+
+def _flatten(warned: warnings.WarningMessage) -> _FlatWarning:
+    classes = [(one.__module__, one.__qualname__) for one in warned.category.__mro__]
+    message = warned.message
+    text = message if isinstance(message, str) else error_message(message)
+    return _FlatWarning(text, classes, warned.filename, warned.lineno)
+
+
+def _rebuild(flat: _FlatWarning) -> warnings.WarningMessage:
+    known = (getattr(sys.modules.get(module), name, None) for module, name in flat.classes)
+    category = next((one for one in known if isinstance(one, type)), Warning)
+    return warnings.WarningMessage(flat.text, category, flat.file, flat.line)
+
+
 class ItemTrials:
+    """The body of a Subject: call it to run one trial of the item."""
+
     def __init__(self, probed: Probed, resources: RankResources) -> None:
         item = self._item = probed.item
         self._probed, self.resources, self._isolate = probed, resources, probed.settings.isolate
@@ -107,19 +131,20 @@ class ItemTrials:
                 return self._set_up_result
             trial.interruptible = True
 
-        def in_child() -> tuple[Result, Traces]:
+        def in_child() -> tuple[Result, Traces, list[_FlatWarning]]:
             result = self._run(trial)
             if self.resources.launcher is not None:
                 self.resources.launcher.discard()  # ranks kept by `reuse` can't outlive this fork
             _save_coverage()
-            for warned in self.traces.warned:
-                warned.source = None
+            warned = [_flatten(one) for one in self.traces.warned]
+            self.traces.warned = []
             self.traces.properties = [(name, str(value)) for name, value in self.traces.properties]
-            return result, self.traces
+            return result, self.traces, warned
 
         returned, death = run_in_fork(trial, in_child)
         if returned is not None:
-            result, self.traces = returned
+            result, self.traces, warned = returned
+            self.traces.warned = list(map(_rebuild, warned))
             return result
         self.traces = Traces()
         capture = self._item.config.pluginmanager.getplugin("capturemanager")
