@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Option(NamedTuple):
+    """One setting: its flag, its ini key and its line of help."""
+
     name: str
     metavar: str | None  # None for a switch
     help: str
@@ -40,6 +42,9 @@ PER_RUN = (
     Option("replay", "TOKEN", "run a finding's pauses again, in every trial"),
     Option("seed", "N", "seed of the pauses (default: a new one, which is printed)"),
     Option("budget", "TIME", "probe every selected test, sharing TIME among them"),
+    Option("from", "PATH", "probe only what failed or was rerun in this JUnit XML file or folder"),
+    Option("changed", "REF", "probe only the tests added or edited since this git ref"),
+    Option("history", "PATH", "a folder of earlier reports: replay their findings, mark new ones"),
     Option("json", "PATH", "write a JSON report"),
     Option("html", "PATH", "write a self-contained HTML report"),
     Option("markdown", "PATH", "append a Markdown report, fit for a GitHub step summary"),
@@ -55,6 +60,6 @@ def add_options(add: Callable[..., Any]) -> None:
         how: dict[str, Any] = {"metavar": option.metavar}
         if option.metavar is None:
             how = {"action": "store_const", "const": not option.negated}
-        elif option.name == "focus":
+        elif option.name in ("focus", "from"):
             how["action"] = "append"
         add(option.flag, dest=option.key, default=None, help=option.help, **how)

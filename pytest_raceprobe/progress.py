@@ -12,6 +12,8 @@ _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[K"
 
 
 class Progress(NamedTuple):
+    """How far a test's trials have come."""
+
     trials: int
     requested: int | None
     failures: int
@@ -28,6 +30,8 @@ class Progress(NamedTuple):
 
 
 class Display:
+    """Writes the progress, no more often than a terminal or a log can bear."""
+
     def __init__(
         self,
         write: Callable[[str], object],

@@ -40,9 +40,11 @@ _RUN_PARSERS: dict[str, Callable[[Any], Any]] = {
     "replay": Token.decode,
     "seed": values.whole_number(0),
     "budget": values.duration,
+    "changed": values.git_ref,
     "shard": values.shard,
     "require_gpu": values.boolean,
 }
+_PROBE_UNMARKED = ("trials", "duration", "budget", "from", "changed")
 # What a replay keeps of the marker: the conditions that the test needs, not how it's judged.
 _KEPT_IN_REPLAY = ("timeout", "isolate", "gpus", "spread")
 
@@ -51,6 +53,8 @@ Layer = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Settings:
+    """How one test is probed."""
+
     trials: int | None = DEFAULT_TRIALS
     duration: float | None = None
     stop_after: int | None = None
@@ -79,11 +83,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class RunSettings:
+    """The settings of the whole run, and the layers from which each test's are made."""
+
     seed: int
     options: Layer
     ini: Layer
     replay: Token | None = None
     budget: float | None = None
+    junit: tuple[Path, ...] = ()  # --race-from
+    changed: str | None = None
+    history: Path | None = None
     json: Path | None = None
     html: Path | None = None
     markdown: Path | None = None
@@ -91,6 +100,10 @@ class RunSettings:
     shard: tuple[int, int] | None = None
     require_gpu: bool = False
     probes_everything: bool = False
+
+    @property
+    def chooses_tests(self) -> bool:
+        return bool(self.junit or self.changed)
 
     def for_test(
         self, marker: Layer, *, replay: Token | None = None, exit_first: bool = False
@@ -136,7 +149,8 @@ def read_run(
 ) -> RunSettings:
     """`option` and `ini` look up a key such as race_trials, and give None where it's not set.
     Paths start from their folders, and are made absolute since a test may change directory."""
-    options, from_ini, run = {}, {}, {}
+    options, from_ini = {}, {}
+    run: dict[str, Any] = {}
     for entry in PER_TEST:
         if (value := option(entry.key)) is not None:
             options[entry.name] = values.read(entry.flag, value, _PARSERS[entry.name])
@@ -144,14 +158,18 @@ def read_run(
             from_ini[entry.name] = values.read(entry.key, value, _PARSERS[entry.name])
     for entry in PER_RUN:
         parse = _RUN_PARSERS.get(entry.name)
-        if (value := option(entry.key)) is not None:
-            run[entry.name] = values.read(entry.flag, value, parse or values.file_in(folder))
+        path_in = values.path_in if entry.name in ("from", "history") else values.file_in
+        if entry.name == "from":
+            paths = option(entry.key) or ()
+            run["junit"] = tuple(values.read(entry.flag, one, path_in(folder)) for one in paths)
+        elif (value := option(entry.key)) is not None:
+            run[entry.name] = values.read(entry.flag, value, parse or path_in(folder))
         elif (value := ini(entry.key)) not in (None, ""):
-            run[entry.name] = values.read(entry.key, value, parse or values.file_in(ini_folder))
+            run[entry.name] = values.read(entry.key, value, parse or path_in(ini_folder))
     if "shard" in run and "seed" not in run:
         raise UsageError("--race-shard needs --race-seed=N, with the same N in every shard")
     run.setdefault("seed", secrets.randbelow(1_000_000))
-    is_asked = any(option(f"race_{name}") is not None for name in ("trials", "duration", "budget"))
+    is_asked = any(option(f"race_{name}") is not None for name in _PROBE_UNMARKED)
     run["probes_everything"] = is_asked and "replay" not in run
     return RunSettings(options=options, ini=from_ini, **run)
 

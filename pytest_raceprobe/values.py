@@ -152,6 +152,21 @@ def file_in(folder: Path) -> Callable[[Any], Path]:
     return parse
 
 
+def path_in(folder: Path) -> Callable[[Any], Path]:
+    def parse(value: Any) -> Path:
+        if not isinstance(value, str) or not value.strip():
+            raise BadValue("the path of a file or folder")
+        return folder / os.path.expanduser(value)
+
+    return parse
+
+
+def git_ref(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise BadValue("a git ref, such as origin/main")
+    return value.strip()
+
+
 def shard(value: Any) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", str(value))
     if not match or not 1 <= int(match[1]) <= int(match[2]):

@@ -17,8 +17,10 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution import live, shutdown
 from pytest_raceprobe.execution.limit import FIRST_LIMIT
 from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.plugin import internals, last_resort, rank_support, selection
-from pytest_raceprobe.plugin.budget import Budget
+from pytest_raceprobe.history import History
+from pytest_raceprobe.plugin import budget, internals, last_resort, rank_support, selection
+from pytest_raceprobe.plugin.briefing import Briefing
+from pytest_raceprobe.plugin.choice import Choice
 from pytest_raceprobe.plugin.partial_report import PartialReport
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
@@ -29,8 +31,8 @@ from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import server
 from pytest_raceprobe.ranks.api import Ranks
-from pytest_raceprobe.report import codec, verdict
-from pytest_raceprobe.report.model import Entry, Finding
+from pytest_raceprobe.report import verdict
+from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.settings import read_run
 
 # How stale the counts of passed trials may be when a process dies. A failure is saved at once.
@@ -61,16 +63,17 @@ class Run:
             self._settings = read_run(config.getoption, folder, ini, ini_folder)
             writes = not (self._worker or self._is_nested or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
+            history = self._settings.history
+            self._history = History(history) if history and writes else None
+            self._briefing = self._brief()
+            self._settings = replace(self._settings, seed=self._briefing.seed)
+            chooses = self._settings.chooses_tests and not self._is_nested
+            self._choice = Choice(config, self._settings, self._briefing.cases) if chooses else None
         self._json = self._settings.json if writes else None
         self._partial: PartialReport | None = None
         self._saved_failures, self._save_due = 0, 0.0
-        self._replays = self._publisher.replays()
-        if self._worker is not None and self._worker.briefing:
-            self._settings = replace(self._settings, seed=self._worker.briefing["seed"])
-            entries = map(codec.entry_from_json, self._worker.briefing["replays"])
-            self._replays = {entry.nodeid: list(entry.findings) for entry in entries}
         self._probed: dict[pytest.Item, Probed] = {}
-        self._budget: Budget | None = None
+        self._budget: budget.Budget | None = None
         self._results: list[tuple[int, Entry]] = []
         self._workspace: Workspace | None = None
         self._probing: Probing | None = None
@@ -78,6 +81,11 @@ class Run:
         self._bodies: dict[str, Any] = {}
         self._pid = os.getpid()
         config.add_cleanup(self._close)
+
+    def _brief(self) -> Briefing:
+        if self._worker is not None and self._worker.briefing:
+            return Briefing.from_text(self._worker.briefing["run"])
+        return Briefing.gather(self._settings, self._publisher.replays(), self._history)
 
     def _close(self) -> None:
         if self._pid == os.getpid():
@@ -94,6 +102,15 @@ class Run:
     @functools.cached_property
     def _screen(self) -> Screen:
         return Screen(self._config)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Before -k and -m, so that what they leave out isn't listed as matching no test."""
+        if self._choice is not None:
+            with _as_pytest_usage_error():
+                self._choice.narrow(items)
+            if self._worker is not None:
+                self._worker.tell_choice(self._choice.lines)
 
     def select(self, session: pytest.Session) -> None:
         config, worker = self._config, self._worker
@@ -115,7 +132,9 @@ class Run:
         else:
             self._probed = worker.share_out(session.items, probed)
         if (seconds := self._settings.budget) is not None:
-            self._budget = (worker.budget if worker else Budget)(seconds, list(self._probed))
+            tests = [one.item for one in self._probed.values()]
+            claims = zip(self._probed, budget.claims(tests, self._briefing.records), strict=True)
+            self._budget = (worker.budget if worker else budget.Budget)(seconds, dict(claims))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
@@ -124,14 +143,9 @@ class Run:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        replays = [
-            codec.entry_to_json(Entry(nodeid, findings=tuple(map(_bare, found))))
-            for nodeid, found in self._replays.items()
-            if found
-        ]
         if self._controller is None:
             self._controller = Controller(self._config, self._screen.display, self._collect)
-        self._controller.brief(node, {"seed": self._settings.seed, "replays": replays})
+        self._controller.brief(node, {"run": self._briefing.to_text()})
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
@@ -155,7 +169,7 @@ class Run:
             self._settings,
             self._open_workspace,
             self._budget.take(item) if self._budget else None,
-            self._replays.get(test.nodeid, ()),
+            self._briefing.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
         )
@@ -168,6 +182,8 @@ class Run:
             result = probing.run()
         finally:
             self._probing = None
+        if self._budget is not None:
+            self._budget.settle(item, used_it_all=result.entry.stopped_by == "time")
         self._conclude(test, nextitem, result, probing.interrupt)
         return True
 
@@ -223,19 +239,21 @@ class Run:
             self._worker.deliver(result, is_last=is_last)
             return
         self._screen.make_way_for_result(test)
-        result = join([result])
-        self._collect(result)
-        for report in as_reports(result):
+        for report in as_reports(self._collect(join([result]))):
             test.ihook.pytest_runtest_logreport(report=report)
         test.ihook.pytest_runtest_logfinish(nodeid=test.nodeid, location=test.location)
 
-    def _collect(self, result: ProbeResult) -> None:
+    def _collect(self, result: ProbeResult) -> ProbeResult:
+        """Keeps a test's whole result for the report, and returns it as it's to be shown."""
+        if self._history is not None:
+            result = replace(result, entry=self._history.mark(result.entry))
         entry = result.entry
         if result.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
         self._results.append((result.key, entry))
         if self._partial is not None:
             self._partial.put(result.key, entry)
+        return result
 
     @property
     def _entries(self) -> list[Entry]:
@@ -327,6 +345,8 @@ class Run:
                 self._publisher.write(self._entries)
         except UsageError as error:
             self._write_error = str(error)
+        if self._choice and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
         # Whatever pytest.exit(returncode=0) said.
         has_failed = any(entry.outcome == "failed" for entry in self._entries)
         if session.exitstatus == pytest.ExitCode.OK and (has_failed or self._write_error):
@@ -334,7 +354,7 @@ class Run:
         last_resort.exit_past_stuck_threads(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        lines = self._publisher.summary(self._entries)
+        lines = [*self._selection_lines(exitstatus), *self._publisher.summary(self._entries)]
         if lines and self._worker is None and exitstatus != pytest.ExitCode.USAGE_ERROR:
             terminalreporter.section("raceprobe")
             for line in lines:
@@ -342,8 +362,12 @@ class Run:
         if self._write_error:
             print(f"raceprobe: {self._write_error}", file=sys.stderr)
 
-
-def _bare(finding: Finding) -> Finding:
-    return Finding(
-        finding.id, finding.kind, finding.count, ascii(finding.summary)[1:-1], replay=finding.replay
-    )
+    def _selection_lines(self, exitstatus: int) -> list[str]:
+        lines = []
+        if self._choice is not None:
+            lines += self._controller.choice_lines if self._controller else self._choice.lines
+            if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                lines.append("no test was selected, so there is nothing to probe")
+        if self._history is not None:
+            lines += self._history.summary(self._entries)
+        return [*lines, ""] if lines else []

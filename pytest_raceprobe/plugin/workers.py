@@ -9,7 +9,7 @@ import json
 import os
 import queue
 import signal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ import pytest
 
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.execution import shutdown
-from pytest_raceprobe.plugin.budget import Budget
+from pytest_raceprobe.plugin.budget import Budget, Claim
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.selection import Probed, lay_out_shares
 from pytest_raceprobe.progress import Display, Progress
@@ -69,14 +69,17 @@ class Worker:
         settings = replace(probed.settings, trials=trials and trials * self._count)
         return replace(probed, settings=settings, share=self.briefing["seat"], shares=self._count)
 
-    def budget(self, seconds: float, items: Sequence[pytest.Item]) -> Budget:
+    def budget(self, seconds: float, claims: Mapping[pytest.Item, Claim]) -> Budget:
         workers = 1 if self._mode == "each" else self._count
-        return Budget(seconds, items, workers, _BATCHES.get(self._mode, id))
+        return Budget(seconds, claims, workers, _BATCHES.get(self._mode, id))
 
     def _send(self, kind: str, text: str) -> None:
         plugins = self._config.pluginmanager.get_plugins()
         interactor = next(one for one in plugins if type(one).__name__ == "WorkerInteractor")
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
+
+    def tell_choice(self, lines: Sequence[str]) -> None:
+        self._send("choice", json.dumps(lines))
 
     def announce(self, blank: ProbeResult) -> None:
         """So that the controller knows what is lost if this worker dies."""
@@ -108,12 +111,13 @@ class Controller:
     """Gathers each test's shares from the workers, and reports them to pytest as one result."""
 
     def __init__(
-        self, config: pytest.Config, display: Display, collect: Callable[[ProbeResult], None]
+        self, config: pytest.Config, display: Display, collect: Callable[[ProbeResult], ProbeResult]
     ) -> None:
         dsession: Any = config.pluginmanager.getplugin("dsession")
         self._mode = config.getoption("dist")
         self._specs: list[Any] = []
         self._tests: int | None = None
+        self.choice_lines: list[str] = []
         self._dsession, self._display, self._collect = dsession, display, collect
         self._running: dict[Any, tuple[ProbeResult, int]] = {}
         self._progress: dict[Any, Progress] = {}
@@ -150,6 +154,8 @@ class Controller:
         kind, (text, pid) = nodeid.removeprefix(_ADDRESS), location
         if kind == "tests":
             self._tests = int(text)
+        elif kind == "choice":
+            self.choice_lines = json.loads(text)
         elif kind == "start":
             shutdown.install()
             self._running[node] = (ProbeResult.from_text(text), pid)
@@ -205,8 +211,7 @@ class Controller:
     def _publish(self, key: int) -> None:
         self._published.add(key)
         self._display.clear()
-        result, node = join(self._shares.pop(key)), self._nodes.pop(key)
-        self._collect(result)
+        result, node = self._collect(join(self._shares.pop(key))), self._nodes.pop(key)
         where = {"nodeid": result.entry.nodeid, "location": tuple(result.location)}
         self._logstart(node=node, **where)
         for report in as_reports(result):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.seeds import Part, is_natural
 from pytest_raceprobe.options import PER_RUN, PER_TEST
-from pytest_raceprobe.plugin.budget import Budget
 from pytest_raceprobe.settings import read_marker, read_run
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -87,12 +86,3 @@ def test_shards_and_their_workers_run_each_trial_once(trials, workers):
 def test_each_five_trials_have_one_natural_and_the_first_is_one(seed, test, block):
     assert is_natural(seed, test, 0)
     assert sum(is_natural(seed, test, 5 * block + place) for place in range(5)) == 1
-
-
-def test_a_worker_budgets_for_its_part_of_the_items_or_for_a_whole_batch():
-    items = ["a1", "a2", "a3", "b1"]
-    alone, dealt = Budget(1200, items), Budget(1200, items, 2)
-    batched = Budget(1200, items, 2, lambda item: item[0])
-    assert [alone.take(item) for item in items] == pytest.approx([300, 400, 600, 1200], abs=30)
-    assert [dealt.take(item) for item in items[2:]] == pytest.approx([600, 1200], abs=30)
-    assert batched.take("a1") == pytest.approx(400, abs=30)

@@ -1,0 +1,163 @@
+"""--race-from: the tests that failed in some JUnit XML files, and which items those are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import pytest
+
+from pytest_raceprobe.errors import UsageError
+
+# torch's runner writes <rerun>. The last four are from Surefire's schema, which others borrow.
+_TROUBLE = {"failure", "error", "rerun", "rerunFailure", "rerunError", "flakyFailure", "flakyError"}
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+# What runners add to a name: xdist its group, and xmlrunner a subtest's description.
+_NAME = re.compile(r"[^\[@ ]+(\[.*\])?", re.DOTALL)
+
+_Address = tuple[str, ...]
+
+
+class Case(NamedTuple):
+    """A test as a <testcase> names it."""
+
+    classname: str
+    name: str
+    file: str
+
+    def __str__(self) -> str:
+        file = "" if "." in self.classname else self.file
+        return "::".join(filter(None, (file, self.classname, self.name)))
+
+
+def read_failures(paths: Sequence[Path]) -> list[Case]:
+    """The tests that failed, erred or were rerun. Each path is a file, or a folder to search."""
+    cases: dict[Case, None] = {}
+    for path in paths:
+        found = sorted(path.rglob("*.[xX][mM][lL]")) if path.is_dir() else [path]
+        # A folder of CI artifacts may hold other XML, such as coverage.xml.
+        roots = [_parse(file) for file in found if not file.is_dir()]
+        roots = [root for root in roots if _tag(root) in ("testsuites", "testsuite")]
+        if not roots:
+            problem = "holds no JUnit XML file" if path.is_dir() else "isn't JUnit XML"
+            raise UsageError(f"--race-from: {path} {problem}. Write one with --junitxml=PATH")
+        for root in roots:
+            for suite in (root, *root.iterfind(".//{*}testsuite")):
+                cases.update(dict.fromkeys(_failures_in(suite)))
+    return list(cases)
+
+
+def _parse(file: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(file).getroot()
+    except OSError as error:
+        raise UsageError(f"--race-from: can't read {file}: {error.strerror}") from None
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UsageError(f"--race-from: {file} isn't well-formed XML: {error}") from None
+
+
+def _tag(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2]
+
+
+def _failures_in(suite: ElementTree.Element) -> Iterator[Case]:
+    """pytest-rerunfailures leaves no mark but a further, empty <testcase> for each rerun."""
+    elements = suite.findall("{*}testcase")
+    runs: Counter[Case] = Counter()
+    for element in elements:
+        case = Case(*(element.get(field, "").strip() for field in Case._fields))
+        tags = set(map(_tag, element))
+        runs[case] += "skipped" not in tags
+        if tags & _TROUBLE:
+            yield case
+    # --dist=each repeats every test too, but counts them all, where a rerun isn't counted.
+    is_counted = len(runs) > 1 and suite.get("tests") == str(len(elements))
+    usual = min(filter(None, runs.values()), default=1) if is_counted else 1
+    yield from (case for case, count in runs.items() if count > usual)
+
+
+def match(
+    cases: Sequence[Case], items: Sequence[pytest.Item], root: Path
+) -> tuple[set[pytest.Item], list[Case]]:
+    """The items that the cases name, and the cases that name none."""
+    index: dict[tuple[str, str], list[_Candidate]] = defaultdict(list)
+    for item in items:
+        candidate = _candidate(item)
+        index[candidate.address[-1], candidate.name].append(candidate)
+    folders = {path.name for path in root.iterdir() if path.is_dir()}
+    chosen: set[pytest.Item] = set()
+    unmatched = []
+    for case in cases:
+        fits = [
+            (fit, candidate.item)
+            for address in _addresses(case)
+            for candidate in (
+                index.get((address[-1], case.name))
+                or index.get((address[-1], _plain(case.name)), [])
+            )
+            if (fit := candidate.fit(address, folders, needs_module=bool(case.file)))
+        ]
+        if not fits:
+            unmatched.append(case)
+        best = max((fit for fit, _ in fits), default=None)
+        chosen.update(item for fit, item in fits if fit == best)
+    return chosen, unmatched
+
+
+class _Candidate(NamedTuple):
+    """An item as JUnit would name it."""
+
+    item: pytest.Item
+    name: str
+    address: _Address  # the folders from the top of the disk, the module, and the classes
+    from_root: int  # how many of those are in its node id
+    from_module: int
+
+    def fit(
+        self, address: _Address, folders: set[str], *, needs_module: bool
+    ) -> tuple[bool, int] | None:
+        """How well the ends of the two addresses agree, since their roots may differ."""
+        most = min(len(address), len(self.address))
+        shared = next((n for n in range(most) if address[~n] != self.address[~n]), most)
+        if shared < self.from_module:  # a script that runs its own tests gives only the class
+            return (False, shared) if shared == len(address) and not needs_module else None
+        # If it starts in our root folder and then goes another way, it's another file.
+        if shared < min(len(address), self.from_root) and address[0] in folders:
+            return None
+        return shared == len(address) == self.from_root, shared
+
+
+def _candidate(item: pytest.Item) -> _Candidate:
+    head, bracket, parameters = item.nodeid.partition("[")
+    path, *names = head.split("::")
+    # A plugin's item may be a whole file, and then JUnit has its path for a name.
+    name = names.pop() + bracket + parameters if names else item.name
+    if ungrouped := re.fullmatch(rf"({re.escape(item.name)})@.*", name, re.DOTALL):
+        name = ungrouped[1]
+    name = _NOT_IN_XML.sub(lambda character: f"#x{ord(character[0]):02X}", name)
+    classes = _parts(".".join(names))
+    address = _module_parts(str(item.path)) + classes
+    from_root = len(_module_parts(path)) + len(classes)
+    return _Candidate(item, name, address, from_root, len(classes) + 1)
+
+
+def _addresses(case: Case) -> list[_Address]:
+    """torch's runner leaves only the class in `classname`, and moves the rest to `file`."""
+    dotted = _parts(case.classname.removeprefix("__main__."))
+    with_file = _module_parts(case.file) + dotted if case.file and len(dotted) < 2 else ()
+    return [address for address in (dotted, with_file) if address]
+
+
+def _plain(name: str) -> str:
+    found = _NAME.match(name)
+    return found[0] if found else name
+
+
+def _module_parts(path: str) -> _Address:
+    return _parts(path.removesuffix(".py"))
+
+
+def _parts(text: str) -> _Address:
+    return tuple(filter(None, re.split(r"[./\\]", text)))
