@@ -84,6 +84,7 @@ def _around_new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     if probe is not None and not probe.supervises:
         probe.log.write(("group", 0))
         _listen()
+    torch_hooks.enable_flight_recorder()
     return original(*args, **kwargs)
 
 
@@ -100,14 +101,17 @@ def _around_tensor_check(original: Callable[..., None], tensor: Any, *args: Any)
     """gloo aborts a rank that's sent more than it expects, and its Flight Recorder is lost."""
     global _shapes_noted
     original(tensor, *args)
-    probe, op = state.probe, sys._getframe(2).f_code.co_name
-    if probe is not None and not probe.supervises and op in SAME_SHAPE_OPS:
+    probe, caller = state.probe, sys._getframe(2)
+    if probe is not None and not probe.supervises and caller.f_code.co_name in SAME_SHAPE_OPS:
+        if (group := torch_hooks.group_of_call(caller)) is None:
+            return
+        call = f"{group}:{caller.f_code.co_name}"
         count = _shapes_noted[1] + 1 if _shapes_noted[0] is probe.log else 1
         _shapes_noted = (probe.log, count)
         if count <= _MOST_SHAPES and type(tensor).__module__.startswith("torch"):
             sizes = [size for size in tensor.shape if type(size) is int]
             is_last = count == _MOST_SHAPES
-            probe.log.write(("shape", _group_rank, op, str(tensor.dtype), sizes, is_last))
+            probe.log.write(("shape", _group_rank, call, str(tensor.dtype), sizes, is_last))
 
 
 def watch_groups(patches: Patches) -> None:

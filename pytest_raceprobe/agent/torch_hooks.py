@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FunctionType
 
@@ -20,6 +21,9 @@ _ENTRY_POINTS = (
     ("torch.autograd.function", "BackwardCFunction.apply", "autograd"),
 )
 _FALLBACK_CLOCK_KHZ = 1_500_000
+# Flight Recorder's size, as named from torch 2.8 and before that. From 2.11 it has this default.
+_RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_RECORDER_ENTRIES = "2000"
 
 
 def thread_role(frame: FrameType) -> str | None:
@@ -76,6 +80,21 @@ def stall_stream(seconds: float) -> None:
 def has_group() -> bool:
     is_initialized = getattr(sys.modules.get(C10D), "is_initialized", None)
     return is_initialized is not None and bool(is_initialized())
+
+
+def group_of_call(frame: FrameType) -> str | None:
+    """Of a collective in c10d. None if this rank is no member, so that the call does nothing."""
+    group = frame.f_locals.get("group")
+    if group is None or group is sys.modules[C10D].GroupMember.WORLD:
+        return "default"
+    return getattr(group, "group_name", None)
+
+
+def enable_flight_recorder() -> None:
+    """Before the first group. Only C++ reads the variable, so os.environ needn't show it."""
+    version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
+    if version < (2, 11) and not any(name in os.environ for name in _RECORDER_VARIABLES):
+        os.putenv(_RECORDER_VARIABLES[version < (2, 8)], _RECORDER_ENTRIES)
 
 
 def flight_record() -> tuple[int, list[bytes]] | None:

@@ -1,6 +1,7 @@
 """Lines up each rank's collectives, and names the first place where they disagree."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -11,15 +12,20 @@ from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.report.model import Collective
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 3, 4
+_AUTOGRAD = "autograd"
 
 
 class Disagreement(NamedTuple):
+    """The first turn at which the ranks of a group did different things."""
+
     key: tuple[str, ...] | None  # equal for one bug; None where the stacks say more
     summary: str
     detail: str
 
 
 class Lineup(NamedTuple):
+    """The collectives worth showing, and where they disagree."""
+
     shown: tuple[Collective, ...] = ()
     disagreement: Disagreement | None = None
 
@@ -41,6 +47,8 @@ def _members(dumps: Sequence[bytes], group: str) -> set[int]:
 
 
 class _GroupId(NamedTuple):
+    """One process group, as all its ranks know it."""
+
     name: str
     backend: str
     generation: int  # a process that destroys its group and makes another uses the name again
@@ -64,6 +72,8 @@ def _issued(evidence: Evidence, pid: int, since_ns: int) -> Iterator[tuple[_Grou
         thread = evidence.threads.get((pid, int(entry.get("thread_id") or 0)), "")
         # A child that the test started itself may have any name.
         thread = thread.replace(evidence.processes[pid].name, f"rank{rank}", 1)
+        if entry.get("thread_name", "").startswith("pt_autograd"):
+            thread = f"rank{rank}/{_AUTOGRAD}"
         shapes = ", ".join(
             f"{dtype.lower()}{size}"
             for size, dtype in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
@@ -102,18 +112,19 @@ def line_up(evidence: Evidence, since_ns: int) -> Lineup:
 
 def _shapes_before_abort(evidence: Evidence) -> Lineup | None:
     """Positions here count only the ops whose shapes must agree."""
-    shapes = {
-        pid: noted for pid, noted in evidence.shapes.items() if not _is_replaced(evidence, pid)
-    }
-    for crash in evidence.incidents:
-        if crash.name == "SIGABRT" and not crash.frames and crash.pid in shapes:
-            for position in range(len(shapes[crash.pid]), 0, -1)[:_SHOWN_AFTER]:
-                calls = sorted(one[position - 1] for one in shapes.values() if len(one) >= position)
-                row = [
-                    Collective(rank, "default", position, op, tensor) for rank, op, tensor in calls
-                ]
-                if len({one.op for one in row}) == 1 and (found := _crossing(row, row)):
-                    return Lineup(tuple(row), found)
+    groups: dict[str, dict[int, list[Collective]]] = {}  # and then by pid
+    for pid, noted in evidence.shapes.items():
+        for rank, call, tensor in () if _is_replaced(evidence, pid) else noted:
+            group, _, op = call.rpartition(":")
+            calls = groups.setdefault(group, {}).setdefault(pid, [])
+            calls.append(Collective(rank, group, len(calls) + 1, op, tensor))
+    aborted = [one.pid for one in evidence.incidents if one.name == "SIGABRT" and not one.frames]
+    for pid, by_pid in itertools.product(aborted, groups.values()):
+        for index in reversed(range(len(by_pid.get(pid, ())))[-_SHOWN_AFTER:]):
+            row = [calls[index] for calls in by_pid.values() if len(calls) > index]
+            row.sort(key=lambda one: one.rank)
+            if len({one.op for one in row}) == 1 and (found := _crossing(row, row)):
+                return Lineup(tuple(row), found)
     return None
 
 
@@ -179,6 +190,10 @@ def _swapped_threads(one: Collective, other: Collective, issued: Sequence[Collec
     """Ranks may each use another thread. It's a fault when a rank has two at work on the group."""
     if _role(one) == _role(other):
         return False
+    if _AUTOGRAD in (_role(one), _role(other)):
+        # Autograd's thread works while the one that called backward() waits for it.
+        ranks = (one.rank, other.rank)
+        return len({_role(each) for each in issued if each.rank in ranks} - {_AUTOGRAD}) > 1
     if one.op != other.op:
         return True
     return any(

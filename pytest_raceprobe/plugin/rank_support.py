@@ -36,6 +36,8 @@ def runs_in_every_rank(item: pytest.Item) -> bool:
 
 
 class RankResources:
+    """One test's GPU lease and launcher, made at its first trial."""
+
     def __init__(self, item: pytest.Item, gpus_asked: int, *, require_gpu: bool) -> None:
         self._item, self._gpus_asked, self._require_gpu = item, gpus_asked, require_gpu
         self._held = contextlib.ExitStack()

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from pytest_raceprobe.diagnose.stacks import format_frames
 from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.ranks.failure import outputs, rank_failure
+from pytest_raceprobe.ranks.failure import outputs, rank_failure, stuck_leaving
 from pytest_raceprobe.ranks.launcher import Launcher
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
 from pytest_raceprobe.ranks.shipping import Unsendable
@@ -118,6 +119,8 @@ class Ranks:
         finally:
             trial.waits_for_ranks = False
         if trial.hang is not None:
+            notes = (*stuck_leaving(trial.hang.stacks), *trial.hang.notes)
+            trial.hang = replace(trial.hang, notes=notes)
             _echo(results)
             raise RankFailure("the trial ran out of time, so its ranks were ended", 0, results)
         for member in supervisor.members:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.evidence import Incident
-from pytest_raceprobe.diagnose.stacks import format_frames, signal_name
+from pytest_raceprobe.diagnose.stacks import ThreadStack, format_frames, signal_name
 from pytest_raceprobe.diagnose.symptom import context_advice, is_echo, is_group_timeout
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.ranks import group
 from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
 from pytest_raceprobe.ranks.worker import Raised
@@ -52,6 +53,17 @@ def rank_failure(
     failure._pids = tuple(member.pid for member in members)
     failure._deaths = tuple(deaths.values())
     return failure
+
+
+def stuck_leaving(stacks: Sequence[ThreadStack]) -> list[str]:
+    """No line of the test's is on such a rank's stack, so nothing else would explain it."""
+    ours = (group.__file__, group.leave_group.__name__)
+    return [
+        f"{stack.actor} had returned, and hung in destroy_process_group, which raceprobe calls "
+        "for it. That waits for the rank's collectives: look for one that a peer never issued"
+        for stack in stacks
+        if any((file, function) == ours for file, _, function in stack.frames)
+    ][:_RANKS_SHOWN]
 
 
 def death(member: RankProcess) -> Incident:

@@ -1,17 +1,16 @@
 """A rank's device and process group. Only these functions import torch."""
 
-import contextlib
 import os
 import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from pytest_raceprobe.agent import state
-
 GPU_COUNT_VARIABLE = "RACEPROBE_GPUS"
 
 
 class Group(NamedTuple):
+    """What a rank needs to join its process group."""
+
     backend: str
     store: str
     timeout: float | None
@@ -40,28 +39,6 @@ def limit_threads() -> None:
         torch.set_num_threads(int(threads) if threads.isdigit() and int(threads) else 1)
 
 
-def reseed() -> None:
-    """Children of a server that has these loaded would all draw the same numbers."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-
-
-def fork_breaks_cuda() -> bool:
-    """Even counting devices can start the driver, which torch lets on only in a forked child."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or cuda.is_initialized():
-        return cuda is not None
-    if not cuda._is_compiled():
-        return False
-    with state.probe.unobserved() if state.probe else contextlib.nullcontext():
-        pid = os.fork()
-        if pid == 0:
-            os._exit(int(cuda._is_in_bad_fork()))
-    return os.waitpid(pid, 0)[1] != 0
-
-
 def set_device() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and device().type == "cuda" and torch.cuda.is_available():
@@ -70,9 +47,14 @@ def set_device() -> None:
 
 def join_group(group: Group, rank: int, world_size: int) -> None:
     dist = load_torch()
-    timeout = {} if group.timeout is None else {"timeout": timedelta(seconds=group.timeout)}
     store = dist.FileStore(group.store, world_size)
-    dist.init_process_group(group.backend, store=store, rank=rank, world_size=world_size, **timeout)
+    options: dict[str, Any] = {}
+    if group.timeout is not None:
+        options["timeout"] = timedelta(seconds=group.timeout)
+        store.set_timeout(options["timeout"])  # torch does this only for a store that it makes
+    if "nccl" in group.backend:
+        options["device_id"] = device()  # or NCCL would connect only at the first collective
+    dist.init_process_group(group.backend, store=store, rank=rank, world_size=world_size, **options)
 
 
 def leave_group() -> None:

@@ -17,15 +17,18 @@ from pytest_raceprobe.agent import environ, source
 from pytest_raceprobe.agent.shared_state import SPAWNED
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.ranks import gpus, group, preload, server, shipping, worker
+from pytest_raceprobe.ranks import environment, gpus, group, server, shipping, worker
 from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
 from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.settings import RankSettings
 from pytest_raceprobe.ranks.supervisor import RankSupervisor
+from pytest_raceprobe.warm import forking, variables
 
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _ON_LOOPBACK = {f"{prefix}_SOCKET_IFNAME": _INTERFACE for prefix in ("GLOO", "NCCL", "TP")}
-_SET_BY_US = (*preload.PER_RANK, "OMP_NUM_THREADS", environ.VARIABLE)
+# After a timeout NCCL's watchdog sleeps for four times this, a minute by default, and then aborts.
+_PROMPT_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+_SET_BY_US = (*variables.PER_RANK, "OMP_NUM_THREADS", environ.VARIABLE)
 _GROUP_TIMEOUT_MARGIN = 10.0
 _SCRIPT_BOOT = "__import__('pytest_raceprobe.ranks.worker').ranks.worker.run_script({fd}, {path!r})"
 
@@ -41,6 +44,8 @@ class Host:
 
 
 class Launcher:
+    """Starts the ranks of one test, and keeps them between trials if it may."""
+
     def __init__(self, settings: RankSettings, host: Host) -> None:
         self.settings, self.host = settings, host
         self.gpus = 0
@@ -58,14 +63,23 @@ class Launcher:
             )
         asked = gpus_asked if settings.gpus is None else max(settings.gpus, gpus_asked)
         if backend == "auto":
-            usable = len(gpus.visible_gpus()) if settings.gpus is None else asked
-            has_nccl = usable >= settings.world_size and group.load_torch().is_nccl_available()
-            backend = "nccl" if has_nccl else "gloo"
+            backend = "nccl" if self._can_use_nccl(asked) else "gloo"
         self.settings = replace(settings, backend=backend)
         self.gpus = asked
         if self._uses_nccl:
             self.gpus = asked if settings.gpus is not None else max(asked, settings.world_size)
             self._check_gpu_per_rank(settings.world_size)
+
+    def _can_use_nccl(self, asked: int) -> bool:
+        settings = self.settings
+        if settings.gpus is not None and asked < settings.world_size:
+            return False
+        usable = gpus.usable_gpus()
+        if settings.gpus is None and len(usable) < settings.world_size:
+            return False
+        # NCCL can't join MIG instances.
+        has_instances = any(gpu.is_instance for gpu in usable)
+        return not has_instances and bool(group.load_torch().is_nccl_available())
 
     @property
     def _uses_nccl(self) -> bool:
@@ -81,12 +95,13 @@ class Launcher:
     def warm_up(self) -> None:
         """What would otherwise be paid for in every rank of every trial."""
         if self.settings.start_method == "forkserver":
-            torch = dict.fromkeys(
-                ("torch", "torch.distributed") if self.settings.backend else (), ""
-            )
-            server.start({**torch, **self.host.preload})
+            self._choose_server({})
         elif self.settings.start_method == "fork" and self.settings.backend:
             group.load_torch()
+
+    def _choose_server(self, env: Mapping[str, str]) -> None:
+        torch = dict.fromkeys(("torch", "torch.distributed") if self.settings.backend else (), "")
+        server.start({**torch, **self.host.preload}, {**os.environ, "OMP_NUM_THREADS": "1", **env})
 
     def discard(self) -> None:
         kept, self._kept = self._kept, None
@@ -109,12 +124,13 @@ class Launcher:
                 trial.workspace.remove_files, [os.path.relpath(store, trial.workspace.root)]
             )
             rendezvous = group.Group(settings.backend, store, self._group_timeout(trial))
-        shared = _ON_LOOPBACK | dict(os.environ)
+        shared = _ON_LOOPBACK | (_PROMPT_ABORT if self._uses_nccl else {}) | dict(os.environ)
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
         shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
 
         def setup(member: RankProcess) -> worker.Setup:
-            own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(member.rank)) | dict(env)
+            own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(member.rank))
+            own |= (gpus.share_of(member.rank) if self.gpus else {}) | dict(env)
             method, modules = settings.start_method, self.host.modules
             return worker.Setup(member.rank, world_size, method, own, modules, rendezvous, is_kept)
 
@@ -161,7 +177,7 @@ class Launcher:
     ) -> RankSupervisor:
         __tracebackhide__ = True
         method = self.settings.start_method
-        if method == "fork" and self.gpus and group.fork_breaks_cuda():
+        if method == "fork" and self.gpus and forking.fork_breaks_cuda():
             raise UsageError(
                 "CUDA was initialised in pytest's process (torch.cuda.is_available() is enough), "
                 'and can\'t be used after a fork: use start_method="forkserver" or "spawn", or '
@@ -172,8 +188,10 @@ class Launcher:
 
         def launch(member: RankProcess) -> None:
             __tracebackhide__ = True
+            if method == "forkserver" and member.rank == 0:
+                self._choose_server(env)
             # A new interpreter reads some of these as it starts.
-            with gpus.environment(dict(env) if method == "spawn" else {}):
+            with environment.changed(env if method == "spawn" else {}):
                 member.start_process(setup_of(member), parcel)
             if supervisor.is_kept:
                 trial.workspace.keep_rank(member.pid)

@@ -8,6 +8,8 @@ _READS_PER_TURN = 64
 
 
 class Output:
+    """A pipe, and the start and end of what came through it."""
+
     def __init__(self) -> None:
         self.fd, self.write_fd = os.pipe()
         os.set_blocking(self.fd, False)

@@ -17,7 +17,7 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks import server, worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
-from pytest_raceprobe.ranks.shipping import Parcel
+from pytest_raceprobe.ranks.shipping import Parcel, unpack_on_cpu
 
 
 def readable(sources: Sequence[Any], seconds: float) -> list[Any]:
@@ -30,6 +30,8 @@ def readable(sources: Sequence[Any], seconds: float) -> list[Any]:
 
 
 class RankProcess:
+    """A rank's process, its output, and what it has said so far."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.name = f"rank{rank}"
@@ -167,7 +169,7 @@ class RankProcess:
     def _unpack(self, packed: bytes) -> Any:
         __tracebackhide__ = True
         try:
-            return pickle.loads(packed) if packed else None
+            return unpack_on_cpu(packed) if packed else None
         except Exception as error:
             raise UsageError(
                 f"what {self.name} returned can't be unpickled here ({error!r}). Return plain data"
@@ -180,7 +182,7 @@ class RankProcess:
         if (raised := self.raised) is not None:
             exception = RuntimeError(f"{raised.name}: {raised.message}")
             with contextlib.suppress(Exception):  # many exceptions don't survive pickling
-                exception = pickle.loads(raised.pickled or b"")
+                exception = unpack_on_cpu(raised.pickled or b"")
         return RankResult(
             self.rank,
             self._unpack(packed),

@@ -35,6 +35,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class RankSettings:
+    """One test's `ranks` marker, with each list narrowed to one value."""
+
     world_size: int = 2
     start_method: str = "forkserver"
     backend: str | None = None

@@ -42,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Unsendable(Exception):
+    """Something meant for the ranks can't be pickled."""
+
     def explain(self, job: Any, *, can_fork: bool) -> str:
         named = {f"args[{index}]": value for index, value in enumerate(job.args)} | dict(job.kwargs)
         culprits = (_describe(name, value) for name, value in named.items() if _fails(value))
@@ -87,6 +89,22 @@ def pack(value: object) -> bytes:
     ) as error:
         raise Unsendable(error) from error
     return buffer.getvalue()
+
+
+class _CpuUnpickler(pickle.Unpickler):
+    """Loads every tensor onto the CPU."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) != ("torch.storage", "_load_from_bytes"):
+            return found
+        load = sys.modules["torch"].load
+        return lambda data: load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def unpack_on_cpu(packed: bytes) -> Any:
+    """A CUDA tensor would start CUDA in pytest, and no later fork could use it."""
+    return _CpuUnpickler(io.BytesIO(packed)).load()
 
 
 class Parcel:

@@ -19,6 +19,8 @@ _LONGEST_START_SECONDS = 120.0
 
 
 class RankSupervisor:
+    """Watches the ranks of one launch, and tells which of them failed first."""
+
     def __init__(self, world_size: int, *, has_group: bool, is_kept: bool = False) -> None:
         self.cleanup = contextlib.ExitStack()
         self.members: list[RankProcess] = []

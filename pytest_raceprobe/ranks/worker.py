@@ -15,8 +15,9 @@ import cloudpickle
 
 from pytest_raceprobe.agent import postmortem, probe, state
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.ranks import group
+from pytest_raceprobe.ranks import environment, group
 from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
+from pytest_raceprobe.warm import forking
 
 # A rank says HELLO once it has loaded the test, and READY once it has its group.
 HELLO, READY, GO, QUIT = b"hello", b"ready", b"go", b"quit"
@@ -31,12 +32,16 @@ _VERDICTS = {
 
 
 class Job(NamedTuple):
+    """The call that every rank makes."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
 
 class Setup(NamedTuple):
+    """What a rank is told as it starts."""
+
     rank: int
     world_size: int
     start_method: str
@@ -47,6 +52,8 @@ class Setup(NamedTuple):
 
 
 class Raised(NamedTuple):
+    """An exception that ended a rank's work."""
+
     name: str
     message: str
     text: str
@@ -55,7 +62,7 @@ class Raised(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The pickled return value follows it."""
+    """How a rank's work ended. The pickled return value follows it."""
 
     raised: Raised | None
     thread_errors: list[str]
@@ -115,9 +122,7 @@ def _redirect(out: Connection, err: Connection) -> None:
 
 def _take_environment(env: Mapping[str, str]) -> None:
     """A forkserver's children have the environment of the day it started."""
-    for name in set(os.environ) - set(env):
-        del os.environ[name]
-    os.environ.update({name: value for name, value in env.items() if os.environ.get(name) != value})
+    environment.apply(environment.changes_to(env))
     if state.probe is not None:
         state.probe.mark_environment()
 
@@ -126,7 +131,7 @@ def _load(setup: Setup, parcel: Parcel) -> tuple[Any, Any]:
     ModuleFinder(setup.modules).install()
     group.limit_threads()
     if setup.start_method == "forkserver":
-        group.reseed()
+        forking.reseed()
     if setup.group is not None:
         group.load_torch()
     initializer, job = parcel.open()
@@ -160,11 +165,7 @@ def _needs_argument(function: Callable[..., object]) -> bool:
 def _serve(setup: Setup, channel: Connection) -> None:
     while (message := channel.recv_bytes()) != QUIT:
         address, folder, changes, packed = pickle.loads(message)
-        for name, value in changes.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        environment.apply(changes)
         os.chdir(folder)
         probe.join(address)
         if (failure := _work(setup, channel, lambda: pickle.loads(packed))) is not None:  # noqa: B023

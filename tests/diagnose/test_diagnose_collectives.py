@@ -73,6 +73,22 @@ def test_a_group_made_anew_is_not_compared_with_the_old_one():
     assert (found.key, found.summary) == (None, "rank1 never arrived at barrier")
 
 
+def in_threads(*by_rank):
+    return [
+        Collective(rank, "default", position, op, thread=f"rank{rank}{thread}")
+        for rank, calls in enumerate(by_rank)
+        for position, (op, thread) in enumerate(calls, 1)
+    ]
+
+
+def test_autograds_thread_works_for_its_caller():
+    backward, step, save = ("all_reduce", "/autograd"), ("barrier", ""), ("barrier", "/save")
+    skipped_backward = in_threads([step, backward], [step, step])
+    assert compare(skipped_backward, {0, 1}).disagreement.key[0] == "ops"
+    beside_a_saver = in_threads([step, backward], [step, save])
+    assert compare(beside_a_saver, {0, 1}).disagreement.key[0] == "threads"
+
+
 def test_nccls_entries_are_read_too():
     evidence = evidence_of([(0, 1, "all_reduce")], [(0, 1, "broadcast")], backend="nccl")
     assert "group default (nccl)" in line_up(evidence, 0).disagreement.detail

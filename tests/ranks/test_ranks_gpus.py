@@ -1,8 +1,11 @@
 """Selection and leasing of GPUs, with real processes over a stand-in nvidia-smi."""
 
+import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import given, settings
@@ -22,12 +25,25 @@ with gpus.lease(int(sys.argv[1])) as leased:
 """
 
 
+def listing_of(uuids, instances=()):
+    """The MIG instances are the last GPU's."""
+    table = [f"{uuid}, Stand-in" for uuid in uuids]
+    tree = [f"GPU {index}: Stand-in (UUID: {uuid})" for index, uuid in enumerate(uuids)]
+    tree += [f"  MIG 1g.10gb     Device  0: (UUID: {uuid})" for uuid in instances]
+    tree, table = (shlex.quote("\n".join(lines)) for lines in (tree, table))
+    return f'if [ "$1" = -L ]; then echo {tree}; else echo {table}; fi'
+
+
+def stand_in(folder, monkeypatch, script):
+    program = folder / "nvidia-smi"
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
 @pytest.fixture(autouse=True)
 def three_gpus(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text("#!/bin/sh\n" + "".join(f"echo '{uuid}, Stand-in'\n" for uuid in UUIDS))
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    stand_in(tmp_path, monkeypatch, listing_of(UUIDS))
     monkeypatch.setenv("RACEPROBE_LEASE_DIR", str(tmp_path / "leases"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -99,6 +115,54 @@ def test_an_unusable_lease_folder_is_named(monkeypatch, tmp_path):
         pass
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_another_user_leases_in_the_same_folder(monkeypatch):
+    def as_another_user():
+        os.setuid(65534)
+        with gpus.lease(2) as leased:
+            assert leased == INSTALLED[1:]
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        monkeypatch.setenv("RACEPROBE_LEASE_DIR", f"{folder}/leases")
+        with gpus.lease(2):
+            pass
+        with gpus.lease(1):
+            monkeypatch.setitem(os.environ, "RACEPROBE_LEASE_DIR", f"{folder}/leases")
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+            other = multiprocessing.get_context("fork").Process(target=as_another_user)
+            other.start()
+            other.join()
+    assert other.exitcode == 0
+
+
+def test_uuids_are_kept_for_a_user_who_wrote_them(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb,GPU-aa11")
+    with gpus.lease(1):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-bb33"
+
+
+def test_each_rank_gets_a_mig_instance_of_its_own(tmp_path, monkeypatch):
+    stand_in(tmp_path, monkeypatch, listing_of(UUIDS[:2], ["MIG-1", "MIG-2"]))
+    assert [gpu.uuid for gpu in gpus.usable_gpus()] == ["GPU-aa11", "MIG-1", "MIG-2"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with gpus.lease(2):
+        shown = [gpus.share_of(rank)["CUDA_VISIBLE_DEVICES"] for rank in range(3)]
+    assert shown == ["MIG-1", "MIG-2", "MIG-1"]
+
+
+def test_a_broken_driver_is_not_a_host_without_gpus(tmp_path, monkeypatch):
+    stand_in(tmp_path, monkeypatch, "echo 'Driver/library version mismatch'; exit 18")
+    with pytest.raises(UsageError, match="18: Driver/library version mismatch"), gpus.lease(1):
+        pass
+    assert gpus.visible_gpus() == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert gpus.usable_gpus() == []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    stand_in(tmp_path, monkeypatch, "echo 'No devices were found'; exit 6")
+    assert gpus.usable_gpus() == []
+
+
 def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
     source = """
@@ -110,11 +174,12 @@ def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
 
         @pytest.mark.ranks(3, gpus=2, start_method=["fork", "spawn", "forkserver"])
         def test_ranks(ranks):
-            assert {result.value for result in ranks.spawn(visible)} == {"GPU-bb33,GPU-aa11"}
+            assert {result.value for result in ranks.spawn(visible)} == {"2,0"}
 
         @pytest.mark.raceprobe(2, gpus=1)
         def test_own_child():
-            assert subprocess.getoutput("echo $CUDA_VISIBLE_DEVICES") == "GPU-bb33"
+            shown = subprocess.getoutput("echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER")
+            assert shown == "2 PCI_BUS_ID"
 
         def test_afterwards(ranks):
             assert ranks.spawn(visible)[0].value == visible() == "2,0"
@@ -161,9 +226,9 @@ def test_xdist_workers_never_share_a_gpu(project):
         @pytest.mark.parametrize("copy", range(3))
         def test_it(copy):
             mine = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-            [os.mkdir(uuid) for uuid in mine]
+            [os.mkdir(index) for index in mine]
             time.sleep(0.02)
-            [os.rmdir(uuid) for uuid in mine]
+            [os.rmdir(index) for index in mine]
     """
     project.run(source, "-n2", plugins=["xdist"]).result.assert_outcomes(passed=3)
 

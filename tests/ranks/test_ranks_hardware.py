@@ -45,6 +45,12 @@ def test_a_cuda_pause_stalls_the_stream_and_not_the_thread():
     torch.cuda.synchronize()
 
 
+@pytest.mark.ranks(1, gpus=1)
+def test_a_returned_tensor_leaves_cuda_alone_in_pytest(ranks):
+    [result] = ranks.spawn(lambda rank: torch.ones(1, device=device()))
+    assert (result.value.device.type, torch.cuda.is_initialized()) == ("cpu", False)
+
+
 @pytest.mark.ranks(2, backend="nccl", group_timeout=10)
 def test_a_rank_that_never_arrives_fails_the_test(ranks):
     with pytest.raises(RankFailure):

@@ -9,6 +9,7 @@ IMPORTS = {
     "starts_thread": "threading.Thread(target=threading.Event().wait, daemon=True).start()",
     "opens_file": "FILE = open(__file__)",
     "makes_lock": "import multiprocessing; LOCK = multiprocessing.get_context('fork').Lock()",
+    "reads_file": "import pathlib; TEXT = pathlib.Path(__file__).read_text()",
     "notes_pid": "PID = os.getpid()",
     "makes_id": "import uuid; ID = uuid.uuid4()",
     "seeds": "import random; random.seed(0)",
@@ -50,6 +51,59 @@ def test_only_modules_that_import_the_same_everywhere_are_preloaded(project):
             assert ranks.spawn(lambda rank: os.getppid())[0].value != server
     """)
     run.result.assert_outcomes(passed=4)
+
+
+def test_a_variable_read_at_import_is_the_ranks_own(project, monkeypatch):
+    library = project.write("import os; MODE = os.getenv('MODE')", "site-packages/library.py")
+    monkeypatch.setenv("PYTHONPATH", str(library.parent))
+    deep = project.path / ("a-socket-path-has-a-limit-" * 5)
+    deep.mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
+    run = project.run("""
+        import os, library
+
+        def test_it(ranks, monkeypatch):
+            def ask(**env):
+                return ranks.spawn(lambda rank: (library.MODE, os.getppid()), env=env)[0].value
+
+            mode, server = ask()
+            assert (mode, ask(UNREAD="1")) == (None, (None, server))
+            assert ask(MODE="given")[0] == "given"
+            assert ask(TORCH_CPP_LOG_LEVEL="INFO")[1] != server
+            assert ask() == (None, server)
+            monkeypatch.setenv("MODE", "patched")
+            assert ask()[0] == "patched"
+    """)
+    run.result.assert_outcomes(passed=1)
+
+
+def test_no_part_of_torch_that_starts_the_driver_is_preloaded(project):
+    # A stand-in, since a CPU build has no driver to start.
+    project.write("from torch import cuda", "torch/__init__.py")
+    project.write(
+        """
+        import os
+        STARTED_IN = None
+        is_initialized = lambda: False
+        _is_compiled = lambda: True
+        _is_in_bad_fork = lambda: STARTED_IN not in (None, os.getpid())
+        """,
+        "torch/cuda.py",
+    )
+    project.write(MODULE.format(""), "torch/heavy.py")
+    project.write("import os, torch; torch.cuda.STARTED_IN = os.getpid()", "torch/extension.py")
+    project.write("import torch.heavy, torch.extension", "torch/harness.py")
+    project.write(
+        """
+        import sys
+        from pytest_raceprobe.warm import forking, preload
+
+        preload.preload(["torch.harness"])
+        print(forking.fork_breaks_cuda(), *sorted(n for n in sys.modules if n.startswith("torch.")))
+        """,
+        "check.py",
+    )
+    assert project.pytester.runpython("check.py").outlines == ["False torch.cuda torch.heavy"]
 
 
 @pytest.mark.torch

@@ -1,0 +1,1 @@
+"""Interpreters that import once what every child would, and are forked for each."""

@@ -1,0 +1,34 @@
+"""What a fork does to torch and NumPy. Neither is imported here."""
+
+import contextlib
+import os
+import sys
+
+from pytest_raceprobe.agent import state
+
+
+def reseed() -> None:
+    """Forks of one interpreter would all draw the same numbers. `random` sees to itself."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def is_built_for_cuda() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda._is_compiled())
+
+
+def fork_breaks_cuda() -> bool:
+    """Even counting devices can start the driver, which torch lets on only in a forked child."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or cuda.is_initialized():
+        return cuda is not None
+    if not is_built_for_cuda():
+        return False
+    with state.probe.unobserved() if state.probe else contextlib.nullcontext():
+        pid = os.fork()
+        if pid == 0:
+            os._exit(int(cuda._is_in_bad_fork()))
+    return os.waitpid(pid, 0)[1] != 0
