@@ -160,7 +160,8 @@ def read_run(
         parse = _RUN_PARSERS.get(entry.name)
         path_in = values.path_in if entry.name in ("from", "history") else values.file_in
         if entry.name == "from":
-            paths = option(entry.key) or ()
+            given = option(entry.key)
+            paths = given if isinstance(given, list) else [] if given is None else [given]
             run["junit"] = tuple(values.read(entry.flag, one, path_in(folder)) for one in paths)
         elif (value := option(entry.key)) is not None:
             run[entry.name] = values.read(entry.flag, value, parse or path_in(folder))

@@ -16,6 +16,7 @@ _TROUBLE = {"failure", "error", "rerun", "rerunFailure", "rerunError", "flakyFai
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # What runners add to a name: xdist its group, and xmlrunner a subtest's description.
 _NAME = re.compile(r"[^\[@ ]+(\[.*\])?", re.DOTALL)
+_PART = re.compile(r"[^./\\]+")
 
 _Address = tuple[str, ...]
 
@@ -67,7 +68,7 @@ def _failures_in(suite: ElementTree.Element) -> Iterator[Case]:
     elements = suite.findall("{*}testcase")
     runs: Counter[Case] = Counter()
     for element in elements:
-        case = Case(*(element.get(field, "").strip() for field in Case._fields))
+        case = Case(element.get("classname", ""), element.get("name", ""), element.get("file", ""))
         tags = set(map(_tag, element))
         runs[case] += "skipped" not in tags
         if tags & _TROUBLE:
@@ -82,27 +83,14 @@ def match(
     cases: Sequence[Case], items: Sequence[pytest.Item], root: Path
 ) -> tuple[set[pytest.Item], list[Case]]:
     """The items that the cases name, and the cases that name none."""
-    index: dict[tuple[str, str], list[_Candidate]] = defaultdict(list)
-    for item in items:
-        candidate = _candidate(item)
-        index[candidate.address[-1], candidate.name].append(candidate)
-    folders = {path.name for path in root.iterdir() if path.is_dir()}
+    index = _Index(items, root)
     chosen: set[pytest.Item] = set()
     unmatched = []
     for case in cases:
-        fits = [
-            (fit, candidate.item)
-            for address in _addresses(case)
-            for candidate in (
-                index.get((address[-1], case.name))
-                or index.get((address[-1], _plain(case.name)), [])
-            )
-            if (fit := candidate.fit(address, folders, needs_module=bool(case.file)))
-        ]
-        if not fits:
+        if found := index.find(case, case.name) or index.find(case, _plain(case.name)):
+            chosen.update(found)
+        else:
             unmatched.append(case)
-        best = max((fit for fit, _ in fits), default=None)
-        chosen.update(item for fit, item in fits if fit == best)
     return chosen, unmatched
 
 
@@ -115,18 +103,43 @@ class _Candidate(NamedTuple):
     from_root: int  # how many of those are in its node id
     from_module: int
 
-    def fit(
-        self, address: _Address, folders: set[str], *, needs_module: bool
-    ) -> tuple[bool, int] | None:
-        """How well the ends of the two addresses agree, since their roots may differ."""
-        most = min(len(address), len(self.address))
-        shared = next((n for n in range(most) if address[~n] != self.address[~n]), most)
-        if shared < self.from_module:  # a script that runs its own tests gives only the class
-            return (False, shared) if shared == len(address) and not needs_module else None
+
+class _Index:
+    """The items by name, module and classes. The folders above may differ between checkouts."""
+
+    def __init__(self, items: Sequence[pytest.Item], root: Path) -> None:
+        self._by_module: dict[tuple[str, _Address], list[_Candidate]] = defaultdict(list)
+        self._by_class: dict[tuple[str, str], list[pytest.Item]] = defaultdict(list)
+        for one in map(_candidate, items):
+            self._by_module[one.name, one.address[-one.from_module :]].append(one)
+            self._by_class[one.name, one.address[-1]].append(one.item)
+        self._lengths = {len(address) for _, address in self._by_module}
+        self._folders = {path.name for path in root.iterdir() if path.is_dir()}
+
+    def find(self, case: Case, name: str) -> list[pytest.Item]:
+        """Those that fit best. If several do, probing them all is the safe choice."""
+        addresses = _addresses(case)
+        fits = [
+            (fit, candidate.item)
+            for address in addresses
+            for length in self._lengths
+            for candidate in self._by_module.get((name, address[-length:]), ())
+            if (fit := self._fit(candidate, address))
+        ]
+        if fits:
+            best = max(fit for fit, _ in fits)
+            return [item for fit, item in fits if fit == best]
+        # A script that runs its own tests gives only the class.
+        is_bare = not case.file and addresses and len(addresses[0]) == 1
+        return self._by_class.get((name, addresses[0][0]), []) if is_bare else []
+
+    def _fit(self, candidate: _Candidate, address: _Address) -> tuple[bool, int] | None:
+        most = min(len(address), len(candidate.address))
+        shared = next((n for n in range(most) if address[~n] != candidate.address[~n]), most)
         # If it starts in our root folder and then goes another way, it's another file.
-        if shared < min(len(address), self.from_root) and address[0] in folders:
+        if shared < min(len(address), candidate.from_root) and address[0] in self._folders:
             return None
-        return shared == len(address) == self.from_root, shared
+        return shared == len(address) == candidate.from_root, shared
 
 
 def _candidate(item: pytest.Item) -> _Candidate:
@@ -160,4 +173,4 @@ def _module_parts(path: str) -> _Address:
 
 
 def _parts(text: str) -> _Address:
-    return tuple(filter(None, re.split(r"[./\\]", text)))
+    return tuple(_PART.findall(text))
