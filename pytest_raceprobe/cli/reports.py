@@ -1,4 +1,4 @@
-"""The commands that work on report files: merge, report and compare."""
+"""The commands that work on report files: merge, report, compare and schema."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from typing import TextIO
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.report import files, terminal, verdict, words
 from pytest_raceprobe.report.compare import compare
+from pytest_raceprobe.report.formats import FORMATS
 from pytest_raceprobe.report.merge import merge_reports
 from pytest_raceprobe.report.model import Report
 from pytest_raceprobe.report.trend import whole_runs
@@ -31,8 +32,9 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
     report = command("report", "render reports; several runs give a trend")
     report.add_argument("reports", nargs="+", metavar="REPORT", help=inputs_help)
-    report.add_argument("--html", metavar="PATH", help="write one self-contained page")
-    report.add_argument("--markdown", metavar="PATH", help="append a GitHub step summary")
+    for name, registered in FORMATS.items():
+        report.add_argument(f"--{name}", metavar="PATH", help=registered.help)
+    report.add_argument("-v", "--verbose", action="store_true", help="list the tests that passed")
     report.add_argument("--baseline", metavar="REPORT", help="compare the latest run with this one")
     report.set_defaults(handler=_report)
 
@@ -41,6 +43,8 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     comparison.add_argument("before", metavar="BEFORE.json")
     comparison.add_argument("after", metavar="AFTER.json")
     comparison.set_defaults(handler=_compare)
+
+    command("schema", "print the JSON Schema of a report").set_defaults(handler=_schema)
 
 
 def _merge(args: argparse.Namespace) -> int:
@@ -62,20 +66,24 @@ def _merge(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    for option, path in (("--html", args.html), ("--markdown", args.markdown)):
-        if path is not None:
-            files.check_writable(path, option)
-    runs = whole_runs(_read_all(args.reports))
+    paths = {name: path for name in FORMATS if (path := getattr(args, name)) is not None}
+    for name, path in paths.items():
+        files.check_writable(path, f"--{name}")
+    named = _read_all(args.reports)
+    runs = whole_runs(named)
     baseline = None if args.baseline is None else files.read_report(args.baseline)
-    if args.html:
-        files.write_html(runs, args.html, baseline)
-    if args.markdown:
-        files.write_markdown(runs, args.markdown, baseline)
-    if not args.html and not args.markdown:
-        lines = terminal.summary_lines(runs)
-        if baseline:
-            lines += ["", "Against the baseline:", *terminal.comparison_lines(baseline, runs[-1])]
-        show(lines, sys.stdout)
+    for name, path in paths.items():
+        files.write(name, runs, path, baseline)
+    if not paths:
+        source = next((name for name, report in named if report is runs[-1]), "")
+        show(terminal.summary_lines(runs, baseline, source, verbose=args.verbose), sys.stdout)
+    return 0
+
+
+def _schema(args: argparse.Namespace) -> int:
+    from pytest_raceprobe.report.schema import schema_text  # it imports msgspec
+
+    print(schema_text())
     return 0
 
 

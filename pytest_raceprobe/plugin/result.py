@@ -15,6 +15,8 @@ from pytest_raceprobe.report.remarks import finding_remarks, replay_command
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """One share of a test's trials, with what pytest's reporters need to know of the test."""
+
     entry: Entry
     key: int  # the test's place in the collection, since two may have one id
     share: int
@@ -50,6 +52,8 @@ def _plain(value: object) -> object:
 
 @dataclass(frozen=True)
 class _Crash:
+    """The one line that pytest shows of a failure."""
+
     path: str
     lineno: int
     message: str
@@ -131,6 +135,8 @@ def _failure_text(entry: Entry) -> str:
     lines = [verdict.reason(entry)]
     for defect in verdict.defects(entry):
         lines += [line for line in words.printable(defect).split("\n") if line != lines[0]]
+    if not entry.failures:  # so what failed it, if anything, is an earlier finding's replay
+        lines += [f"--race-replay={one.token}" for one in entry.rechecks if one.failures]
     for finding in entry.findings:
         if not verdict.only_warns(entry, finding):
             heading, *details = terminal.finding_details(finding)

@@ -10,6 +10,8 @@ from pytest_raceprobe.progress import Display
 
 
 class Screen:
+    """The terminal, shared between pytest's reporter and the progress display."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._plugins = config.pluginmanager
         reporter = self._reporter = self._plugins.getplugin("terminalreporter")

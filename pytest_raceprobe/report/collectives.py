@@ -6,9 +6,14 @@ from itertools import groupby
 
 from pytest_raceprobe.report.model import Collective
 
+# In the others, such as scatter, only one rank has the inputs, or each has its own sizes.
+SAME_SHAPE_OPS = ("all_gather", "all_reduce", "allreduce", "broadcast", "reduce")
+
 
 @dataclass(frozen=True)
 class Row:
+    """What each column's ranks issued at one position."""
+
     position: int
     cells: tuple[str, ...]
     differs: bool
@@ -38,12 +43,16 @@ def _table(group: str, by_rank: dict[int, dict[int, Collective]]) -> Table:
     rows = []
     for index, position in enumerate(positions):
         issued = {
-            (calls[position].op, calls[position].shapes) if position in calls else None
+            _must_match(calls[position]) if position in calls else None
             for calls in by_rank.values()
             if position >= min(calls)  # what came earlier wasn't kept
         }
         rows.append(Row(position, tuple(cells[index] for cells in columns), len(issued) > 1))
     return Table(group, tuple(map(_rank_names, columns.values())), tuple(rows))
+
+
+def _must_match(call: Collective) -> tuple[str, str]:
+    return call.op, call.shapes if call.op in SAME_SHAPE_OPS else ""
 
 
 def _cell(calls: dict[int, Collective], position: int) -> str:

@@ -34,6 +34,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One test in two runs."""
+
     nodeid: str
     changes: tuple[Change, ...]
     left_out: tuple[str, ...]  # why other rates weren't compared

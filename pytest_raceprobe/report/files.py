@@ -10,58 +10,46 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report.codec import report_from_json, report_to_json
+from pytest_raceprobe.report.codec import ADVICE, report_from_json
+from pytest_raceprobe.report.formats import FORMATS, renderer
 from pytest_raceprobe.report.model import Report
 
 SIZE_LIMIT = 256 * 2**20
-NESTING_LIMIT = 32
-STEP_SUMMARY_LIMIT = 2**20  # GitHub drops a larger step summary whole
 
 PathLike = str | os.PathLike[str]
 
 
 def read_report(path: PathLike) -> Report:
     name = os.fspath(path)
-    too_deep = UsageError(
-        f"{name} is not a raceprobe report: it nests deeper than the limit of {NESTING_LIMIT}."
-    )
-    raw = _read_bytes(name)
     try:
-        data = json.loads(raw)  # given bytes, this reads UTF-8, -16 and -32, with or without BOM
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise UsageError(f"{name} {_why_not_json(error)}") from None
-    if _nests_deeper(data, NESTING_LIMIT):
-        raise too_deep
+        data = json.loads(_read_bytes(name))  # from UTF-8, -16 or -32, with or without a BOM
+    except OSError as error:
+        raise UsageError(f"can't read {name}: {error.strerror}. {ADVICE}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not whole, valid JSON: {error}. {ADVICE}") from None
     return report_from_json(data, name)
 
 
-def write_json(report: Report, path: PathLike) -> None:
-    _replace(path, json.dumps(report_to_json(report), indent=1) + "\n")
-
-
-def write_html(reports: Sequence[Report], path: PathLike, baseline: Report | None = None) -> None:
-    """One page for one run, or for several as a trend."""
-    from pytest_raceprobe.report.page import render_html  # Jinja2 would slow pytest's start
-
-    _replace(path, render_html(reports, baseline))
-
-
-def write_markdown(
-    reports: Sequence[Report], path: PathLike, baseline: Report | None = None
+def write(
+    format_name: str, runs: Sequence[Report], path: PathLike, baseline: Report | None = None
 ) -> None:
-    """Appends, and leaves out tests as needed to keep the file within STEP_SUMMARY_LIMIT."""
-    from pytest_raceprobe.report.markdown import render_markdown
-
+    """Writes one run, or several as a trend, in one of FORMATS."""
+    render, limit = renderer(format_name), FORMATS[format_name].appends_up_to
+    if limit is None:
+        _replace(path, render(runs, baseline))
+        return
     with _writing(path) as target:
         held = target.stat().st_size if target.is_file() else 0
         separator = "\n\n" if held else ""
-        text = render_markdown(reports, baseline, STEP_SUMMARY_LIMIT - held - len(separator))
-        if text:
+        if text := render(runs, baseline, limit - held - len(separator)):
             _append(target, (separator + text).encode())
         else:
-            print(f"raceprobe: {target} is full at 1 MiB; nothing was added", file=sys.stderr)
+            full = f"{target} is full at {limit / 2**20:g} MiB"
+            print(f"raceprobe: {full}; nothing was added", file=sys.stderr)
+
+
+def write_json(report: Report, path: PathLike) -> None:
+    write("json", [report], path)
 
 
 def check_writable(path: PathLike, option_name: str) -> None:
@@ -73,49 +61,16 @@ def check_writable(path: PathLike, option_name: str) -> None:
             raise PermissionError("the file is read-only")
 
 
-def _read_bytes(name: str) -> bytes:
-    try:
-        with open(os.path.expanduser(name), "rb") as file:
-            if os.fstat(file.fileno()).st_size <= SIZE_LIMIT:
-                raw = file.read(SIZE_LIMIT + 1)  # a pipe has no size to check first
-                if len(raw) <= SIZE_LIMIT:
-                    return raw
-    except OSError as error:
-        raise UsageError(
-            f"can't read {name}: {error.strerror}. Give a file written by --race-json."
-        ) from None
+def _read_bytes(name: str) -> bytearray:
+    """In pieces: a pipe has no size to check first, and one read allocates all that it asks for."""
+    raw = bytearray()
+    with open(os.path.expanduser(name), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while max(size, len(raw)) <= SIZE_LIMIT:
+            if not (piece := file.read(2**16)):
+                return raw
+            raw += piece
     raise UsageError(f"{name} is larger than the limit of {SIZE_LIMIT // 2**20} MiB for a report.")
-
-
-def _why_not_json(error: ValueError) -> str:
-    truncated = "is truncated: its JSON ends early. Copy it again, or rerun the job that wrote it."
-    advice = "Give a file written by --race-json or `raceprobe merge`."
-    if isinstance(error, UnicodeDecodeError):
-        if error.reason in ("unexpected end of data", "truncated data"):
-            return truncated
-        return f"is not a raceprobe report: it isn't UTF-8 or UTF-16 text. {advice}"
-    if not isinstance(error, json.JSONDecodeError):
-        return f"is not a raceprobe report: it holds a number that is too long. {advice}"
-    if not error.doc.strip():
-        return f"is empty. {advice}"
-    if not error.doc.lstrip().startswith("{"):
-        return f"is not a raceprobe report: it isn't JSON. {advice}"
-    if error.msg.startswith("Unterminated string") or "}" not in error.doc[error.pos :]:
-        return truncated
-    return f"is not valid JSON: {error.msg}, at line {error.lineno}, column {error.colno}."
-
-
-def _nests_deeper(data: object, limit: int) -> bool:
-    level = [data]
-    for _ in range(limit):
-        level = [
-            child
-            for value in level
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
 
 
 @contextmanager

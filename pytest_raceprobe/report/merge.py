@@ -244,6 +244,7 @@ def _join_rechecks(rechecks: Iterable[Recheck]) -> tuple[Recheck, ...]:
                 trials=earlier.trials + recheck.trials,
                 failures=earlier.failures + recheck.failures,
                 reached=earlier.reached or recheck.reached,
+                expected=earlier.expected and recheck.expected,
             )
         by_token[recheck.token] = recheck
     return tuple(by_token.values())

@@ -15,12 +15,16 @@ StoppedBy = Literal["trials", "time", "failures", "interrupt"]
 
 @dataclass(frozen=True)
 class Counts:
+    """Some trials, and how many of them failed."""
+
     trials: int = 0
     failures: int = 0
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One call in a stack."""
+
     file: str
     line: int
     function: str
@@ -120,6 +124,8 @@ class Replay:
 
 @dataclass(frozen=True)
 class Finding:
+    """The failures of one test that have one cause."""
+
     id: str  # equal for one cause, in every trial, worker and shard
     kind: Kind
     count: int
@@ -153,12 +159,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class Xfail:
+    """A test's xfail marker."""
+
     reason: str = ""
     strict: bool = False
 
 
 @dataclass(frozen=True)
 class Sites:
+    """Places at which an actor could be paused."""
+
     seen: int = 0
     tried: int = 0
 
@@ -181,6 +191,7 @@ class Recheck:
     trials: int
     failures: int
     reached: bool = True
+    expected: bool = True  # the test's xfail, if it has one, covers the failures
 
 
 @dataclass(frozen=True)
@@ -243,12 +254,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class Shard:
+    """One job's share of a run."""
+
     index: int  # from 1
     count: int
 
 
 @dataclass(frozen=True)
 class Report:
+    """One run, or one shard of it."""
+
     seed: int
     started: str  # UTC, as 2026-01-31T02:00:00Z
     shard: Shard | None = None

@@ -32,7 +32,11 @@ def entry_remarks(entry: Entry) -> list[Remark]:
         remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
     remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
     remarks += [("gone", summary) for summary in entry.gone]
-    remarks += [("baseline", words.recheck_text(recheck)) for recheck in entry.rechecks]
+    replayed = {finding.summary for finding in entry.findings if finding.confirmed}
+    for recheck in entry.rechecks:
+        remarks.append(("baseline", words.recheck_text(recheck)))
+        if recheck.failures and recheck.summary not in replayed:
+            remarks.append(("baseline", f"to see it, add --race-replay={recheck.token}"))
     return remarks + note_remarks(entry.notes)
 
 
@@ -66,6 +70,8 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
         return []
     why = finding.explanation or "its cause wasn't searched for"
     remarks = [("replay", f"none was confirmed: {why}")]
+    if finding.natural and verdict.standing(entry) == "fails always":
+        return remarks
     if finding.schedule:
         remarks.append(("replay", "this schedule failed once, and may again:"))
         remarks.append((COMMAND, replay_command(entry, finding)))

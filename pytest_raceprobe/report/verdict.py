@@ -1,10 +1,28 @@
 """A test's outcome, as a pure function of its tally and settings."""
 
 from dataclasses import replace
+from typing import Literal, get_args
 
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.model import Entry, Finding, Outcome
-from pytest_raceprobe.report.stats import interval
+from pytest_raceprobe.report.model import Entry, Finding, Outcome, Recheck
+from pytest_raceprobe.report.stats import interval, rate
+
+# What the trials showed, whatever an xfail or a max_rate makes of it. The most pressing is first.
+Standing = Literal[
+    "incomplete",
+    "fails always",
+    "flaky by itself",
+    "fails when provoked",
+    "timing",
+    "not probed",
+    "partly probed",
+    "clean",
+    "skipped",
+]
+STANDINGS: tuple[Standing, ...] = get_args(Standing)
+
+# A test that fails half the time fails this many in a row once in 32.
+_ENOUGH_FOR_ALWAYS = 5
 
 
 def judge(entry: Entry) -> Entry:
@@ -14,6 +32,31 @@ def judge(entry: Entry) -> Entry:
 def reason(entry: Entry) -> str:
     """Why `judge` gives the outcome that it does, in one line."""
     return words.one_line(_decide(entry)[1])
+
+
+def standing(entry: Entry) -> Standing:
+    natural = entry.natural
+    if natural.failures:
+        # Pauses can hide a failure, so provoked passes count only while natural trials are few.
+        is_sure = natural.trials >= _ENOUGH_FOR_ALWAYS or entry.failures == entry.trials
+        return "fails always" if rate(natural) == 1 and is_sure else "flaky by itself"
+    if entry.failures or any(recheck.failures for recheck in entry.rechecks):
+        return "fails when provoked"
+    if defects(entry):
+        return "incomplete"
+    if entry.findings:
+        return "timing"
+    if entry.skipped is not None or entry.gave_up is not None:
+        return "skipped"
+    if entry.not_probed or not entry.trials:
+        return "not probed"
+    return "partly probed" if entry.unprobed else "clean"
+
+
+def urgency(entry: Entry) -> tuple[float, ...]:
+    """Sorts what to fix first to the front."""
+    kind = STANDINGS.index(standing(entry))
+    return entry.outcome != "failed", kind, -rate(entry.natural), -rate(entry.provoked)
 
 
 def only_warns(entry: Entry, finding: Finding) -> bool:
@@ -54,6 +97,10 @@ def _failing(entry: Entry) -> bool:
     return bounds is not None and bounds[0] > max_rate
 
 
+def _still_fails(recheck: Recheck) -> str:
+    return f"an earlier finding's replay {words.recheck_text(recheck)}"
+
+
 def _decide(entry: Entry) -> tuple[Outcome, str]:
     if found := defects(entry):
         return "failed", found[0].splitlines()[0]
@@ -61,16 +108,24 @@ def _decide(entry: Entry) -> tuple[Outcome, str]:
     if entry.trials and (against_max_rate := allowance(entry)):
         tally += f"; {against_max_rate}"
     xfail_reason = f": {entry.xfail.reason}" if entry.xfail and entry.xfail.reason else ""
+    # max_rate is for living with a flake, so it excuses a replay as it does a provoked trial.
+    is_tolerant = entry.settings.get("max_rate") is not None
+    replays = [one for one in entry.rechecks if one.failures and not is_tolerant]
+    surprises = [one for one in replays if not (entry.xfail and one.expected)]
 
     if _failing(entry):
         counted = [finding for finding in entry.findings if not only_warns(entry, finding)]
         if entry.xfail:
             counted = [finding for finding in counted if not finding.expected]
-            if not counted:
+            if not counted and not surprises:
                 return "xfailed", tally + xfail_reason
             tally += ", not all as xfail expects"
         commonest = max(counted, key=lambda finding: finding.count, default=None)
         return "failed", f"{tally}: {commonest.summary}" if commonest else tally
+    if surprises:
+        return "failed", _still_fails(surprises[0])
+    if replays:
+        return "xfailed", _still_fails(replays[0]) + xfail_reason
     if entry.skipped is not None:
         return "skipped", entry.skipped or "a trial called pytest.skip"
     if entry.gave_up is not None:

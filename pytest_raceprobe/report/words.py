@@ -20,6 +20,9 @@ from pytest_raceprobe.report.stats import interval, rate
 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
 
+# Of a message, so that the cause below it stays on the screen.
+_FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 4, 2, 400
+
 _CONDITIONS = {
     "hash_seed": "hash seed",
     "random_seed": "random seed",
@@ -47,6 +50,21 @@ def one_line(text: str) -> str:
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def gist(message: str) -> list[str]:
+    """A message's informative lines. A long one tends to have them at its start and its end."""
+    lines = [
+        shorten(line.rstrip(), _LONGEST_LINE)
+        for line in printable(message).strip().split("\n")
+        if any(character.isalnum() for character in line)
+    ]
+    if not lines:  # it's all signs, such as "[]"
+        return [shorten(one_line(message), _LONGEST_LINE)] if message.strip() else []
+    left_out = len(lines) - _FIRST_LINES - _LAST_LINES
+    if left_out < 2:
+        return lines
+    return [*lines[:_FIRST_LINES], f"... {left_out} more lines ...", *lines[-_LAST_LINES:]]
 
 
 def count(number: int, noun: str) -> str:
@@ -91,6 +109,8 @@ def tally(entry: Entry) -> str:
         return "no trials ran"
     if not entry.failures:
         clean = f"no failures in {count(entry.trials, 'trial')}"
+        if any(recheck.failures for recheck in entry.rechecks):
+            return f"{clean}, but an earlier replay still fails"
         if entry.not_probed:
             return f"not probed: {clean}, but none of them was provoked"
         return clean + (", but only partly probed" if entry.unprobed else "")
@@ -172,7 +192,7 @@ def finding_count(finding: Finding) -> str:
 
 
 def recheck_text(recheck: Recheck) -> str:
-    if not recheck.reached:
+    if not recheck.reached and not recheck.failures:
         return f"can't be replayed, since no trial reached its pause: {recheck.summary}"
     if not recheck.trials:
         return f"wasn't replayed: {recheck.summary}"

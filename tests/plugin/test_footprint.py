@@ -29,7 +29,7 @@ def test_an_unused_plugin_changes_nothing_and_loads_next_to_nothing(project):
         def test_fails(): assert False
 
         def test_modules():
-            assert not {"torch", "psutil", "cloudpickle", "jinja2"} & set(sys.modules)
+            assert not {"torch", "psutil", "cloudpickle", "jinja2", "msgspec"} & set(sys.modules)
             assert len([name for name in sys.modules if "raceprobe" in name]) <= 3
     """)
     command = [word for word in project.command("-q", "-rA") if not word.startswith("--race-")]
@@ -83,4 +83,4 @@ def test_the_wheel_holds_every_file_of_the_package_and_needs_no_torch(tmp_path):
         assert set(wheel.namelist()) - set(info.values()) == files
         needs = re.findall(r"Requires-Dist: (\w+)[^;\n]*\n", wheel.read(info["METADATA"]).decode())
         assert "[pytest11]" in wheel.read(info["entry_points.txt"]).decode()
-    assert sorted(needs) == ["cloudpickle", "filelock", "jinja2", "psutil", "pytest"]
+    assert sorted(needs) == ["cloudpickle", "filelock", "jinja2", "msgspec", "psutil", "pytest"]

@@ -9,10 +9,10 @@ from report_samples import MISSING_FILE, READS_EARLY, SET_ORDER, entry, report
 
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports
 from pytest_raceprobe.report import terminal
-from pytest_raceprobe.report.markdown import render_markdown
+from pytest_raceprobe.report.formats.html import render as render_html
+from pytest_raceprobe.report.formats.markdown import render as render_markdown
 from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Pairs
-from pytest_raceprobe.report.page import render_html
 
 NEVER_FAILED = replace(MISSING_FILE, replay=replace(MISSING_FILE.replay, failures=0))
 

@@ -13,9 +13,10 @@ from report_samples import FROZEN, counts, entry, hostile_report, report, rich_r
 
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.report import codec, files, model, terminal
-from pytest_raceprobe.report.markdown import render_markdown
+from pytest_raceprobe.report.formats.html import render as render_html
+from pytest_raceprobe.report.formats.markdown import render as render_markdown
 from pytest_raceprobe.report.merge import merge_entries, merge_reports
-from pytest_raceprobe.report.page import render_html
+from pytest_raceprobe.report.schema import schema_text
 
 SCHEMA = json.loads(resources.files("pytest_raceprobe.report").joinpath("schema.json").read_text())
 MODELS = [value for value in vars(model).values() if dataclasses.is_dataclass(value)]
@@ -109,15 +110,18 @@ def test_what_is_written_matches_the_schema():
         jsonschema.validate(edited(("tests", 0, "natural", "trials"), -1), SCHEMA)
 
 
+def test_the_shipped_schema_is_the_generated_one():
+    def keys(schema):  # the rest may vary with msgspec's version
+        return {name: list(one["properties"]) for name, one in schema["$defs"].items()}
+
+    cure = "run: raceprobe schema > pytest_raceprobe/report/schema.json"
+    assert keys(SCHEMA) == keys(json.loads(schema_text())), cure
+
+
 @pytest.mark.parametrize("cls", MODELS, ids=lambda cls: cls.__name__)
-def test_the_schema_and_the_docs_know_every_field(cls):
-    name = cls.__name__.lower().removeprefix("blamed")
-    schema = SCHEMA if cls is model.Report else SCHEMA["$defs"][name]
-    derived = {"report": {"format"}, "entry": {"trials", "failures"}}.get(name, set())
-    fields = {field.name for field in dataclasses.fields(cls)}
-    assert set(schema["properties"]) == fields | derived
+def test_the_docs_know_every_field(cls):
     docs = (Path(__file__).parents[2] / "docs" / "report-format.md").read_text()
-    assert fields <= set(re.findall(r"`(\w+)`", docs))
+    assert {field.name for field in dataclasses.fields(cls)} <= set(re.findall(r"`(\w+)`", docs))
 
 
 def test_unknown_keys_are_ignored_at_every_level():
@@ -137,18 +141,19 @@ def test_start_times_are_read_into_utc():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (("tests",), {}, "tests should be a list, not an object"),
-        (("started",), "Monday", "started should be a time like"),
-        (("shard",), {"index": 3, "count": 2}, "shard.index should be from 1 to 2, not 3"),
-        (("tests", 0), {"nodeid": "a"}, "tests[0].outcome is missing"),
-        (("tests", 1, "natural", "trials"), "20", "tests[1].natural.trials should be a whole num"),
-        (("tests", 0, "missing"), True, "tests[0].missing should be a whole number, not true"),
-        (("tests", 0, "missing"), -1, "tests[0].missing should be a count from 0"),
-        (("tests", 0, "natural", "failures"), 61, "tests[0].natural has more failures (61)"),
-        (("tests", 0, "seconds"), float("nan"), "tests[0].seconds should be a number, not NaN"),
-        (("tests", 0, "findings", 0, "kind"), "x", "findings[0].kind should be one of error, hang"),
-        (("tests", 0, "settings", "max_rate"), "2%", "settings.max_rate should be a number"),
-        (("tests", 0, "times"), {"99999": 1}, "times should be keyed by small whole numbers"),
+        (("tests",), {}, "Expected `array`, got `object` - at `$.tests`"),
+        (("started",), "Monday", "datetime - at `$.started`"),
+        (("shard",), {"index": 3, "count": 2}, "an index from 1 to 2, got 3 - at `$.shard`"),
+        (("tests", 0), {"nodeid": "a"}, "missing required field `outcome` - at `$.tests[0]`"),
+        (("tests", 0, "natural"), {}, "required field `trials` - at `$.tests[0].natural`"),
+        (("tests", 1, "natural", "trials"), "20", "got `str` - at `$.tests[1].natural.trials`"),
+        (("tests", 0, "missing"), True, "got `bool` - at `$.tests[0].missing`"),
+        (("tests", 0, "missing"), -1, ">= 0 - at `$.tests[0].missing`"),
+        (("tests", 0, "natural", "failures"), 61, "(61) than trials (60) - at `$.tests[0].natural"),
+        (("tests", 0, "seconds"), float("nan"), "at `$.tests[0].seconds`"),
+        (("tests", 0, "findings", 0, "kind"), "x", "'x' - at `$.tests[0].findings[0].kind`"),
+        (("tests", 0, "settings", "max_rate"), "2%", "at `$.tests[0].settings.max_rate`"),
+        (("tests", 0, "times"), {"99999": 1}, "<= 400 - at `key` in `$.tests[0].times`"),
         (("format",), 2, "has format 2, which is newer"),
         (("format",), "json", "is not a raceprobe report"),
     ],

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from report_samples import FROZEN, hostile_report, report, rich_report
@@ -36,28 +37,28 @@ def test_a_report_saved_another_way_reads_the_same(path, saved):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_report_cut_anywhere_is_called_truncated(path, encoding):
+def test_a_report_cut_anywhere_is_refused(path, encoding):
     whole = MINIMAL.rstrip().encode(encoding)
     for length in range(4, len(whole)):
         path.write_bytes(whole[:length])
-        with pytest.raises(UsageError, match=r"night\.json is truncated"):
+        with pytest.raises(UsageError, match=r"night\.json is not whole, valid JSON"):
             files.read_report(path)
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "is empty"),
-        (b"<testsuites/>", "it isn't JSON"),
-        (b"PK\x03\x04\xff\xfe\xfd", "it isn't UTF-8 or UTF-16 text"),
+        (b"", "valid JSON: Expecting value: line 1 column 1"),
+        (b"<testsuites/>", "valid JSON: Expecting value: line 1 column 1"),
+        (b"PK\x03\x04\xff\xfe\xfd", "can't decode byte 0xff"),
         (b"[1, 2]", 'no "format" number'),
         (b'{"created": 1, "tests": []}', 'no "format" number'),
         (b'{"format": 99}', "Upgrade pytest-raceprobe"),
-        (b'{"format": 1,, "seed": 1}', "not valid JSON: .* line 1, column 14"),
-        (b'{"format": 1}{"format": 1}', "not valid JSON: Extra data"),
-        (b'{"seed": ' + b"9" * 9000 + b"}", "number that is too long"),
-        (b"[" * 33 + b"]" * 33, "nests deeper than the limit of 32"),
-        (b"[" * 1_000_000, "nests deeper than the limit of 32"),
+        (b'{"format": 1,, "seed": 1}', "valid JSON: .* line 1 column 14"),
+        (b'{"format": 1}{"format": 1}', "valid JSON: Extra data"),
+        (b'{"seed": ' + b"9" * 9000 + b"}", "value has 9000 digits"),
+        (b'{"format": 1, "x": ' + b"[" * 34 + b"]" * 34 + b"}", "deeper than the limit of 32"),
+        (b"[" * 1_000_000, "valid JSON: .*(recursion|overflow)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -74,6 +75,15 @@ def test_a_file_past_the_size_limit_is_refused(path):
         files.read_report(path)
 
 
+def test_a_small_report_is_read_without_allocating_the_size_limit():
+    tracemalloc.start()
+    try:
+        files.read_report(FROZEN / "format-1.json")
+        assert tracemalloc.get_traced_memory()[1] < files.SIZE_LIMIT
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_absent_file_is_named(path):
     with pytest.raises(UsageError, match=r"can't read .*night\.json: No such file"):
         files.read_report(path)
@@ -81,8 +91,8 @@ def test_an_absent_file_is_named(path):
 
 def test_every_writer_takes_surrogates_and_control_characters(tmp_path):
     files.write_json(hostile_report(), tmp_path / "r.json")
-    files.write_html([hostile_report()], tmp_path / "r.html")
-    files.write_markdown([hostile_report()], tmp_path / "r.md")
+    files.write("html", [hostile_report()], tmp_path / "r.html")
+    files.write("markdown", [hostile_report()], tmp_path / "r.md")
     assert "\x00" in files.read_report(tmp_path / "r.json").tests[0].nodeid
     for name in ("r.html", "r.md"):
         text = (tmp_path / name).read_text(encoding="utf-8")
@@ -171,19 +181,19 @@ def test_a_path_that_cannot_work_is_refused(tmp_path, monkeypatch, name, cause):
 
 
 def test_markdown_is_appended_within_the_step_summary_limit(path):
-    earlier = "x" * (files.STEP_SUMMARY_LIMIT - 1500)
+    earlier = "x" * (2**20 - 1500)
     path.write_text(earlier)
-    files.write_markdown([rich_report()], path)
+    files.write("markdown", [rich_report()], path)
     added = path.read_text().removeprefix(earlier)
-    assert path.stat().st_size <= files.STEP_SUMMARY_LIMIT
+    assert path.stat().st_size <= 2**20
     assert added.startswith("\n\n## raceprobe: 6 tests")
     assert "Left out to fit the size limit" in added
 
 
 def test_a_full_step_summary_is_left_alone_with_a_warning(path, capsys):
-    path.write_text("x" * files.STEP_SUMMARY_LIMIT)
-    files.write_markdown([rich_report()], path)
-    assert path.stat().st_size == files.STEP_SUMMARY_LIMIT
+    path.write_text("x" * 2**20)
+    files.write("markdown", [rich_report()], path)
+    assert path.stat().st_size == 2**20
     assert "is full" in capsys.readouterr().err
 
 

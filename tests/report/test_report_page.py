@@ -8,7 +8,7 @@ from headless_chromium import EXECUTABLE, Chromium
 from report_samples import MISSING_FILE, entry, hostile_report, ran, report, rich_report
 
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.files import write_html
+from pytest_raceprobe.report.files import write
 
 pytestmark = pytest.mark.skipif(EXECUTABLE is None, reason="needs Chromium")
 
@@ -57,7 +57,7 @@ def show(browser, tmp_path):
     page = Page(browser)
 
     def open_page(*runs, baseline=None):
-        write_html(runs, tmp_path / "report.html", baseline)
+        write("html", runs, tmp_path / "report.html", baseline)
         browser.open(tmp_path / "report.html")
         return page
 

@@ -7,10 +7,11 @@ import pytest
 from markdown_it import MarkdownIt
 from report_samples import CROSSED, MISSING_FILE, entry, hostile_report, report, rich_report
 
-from pytest_raceprobe.report import terminal, words
+from pytest_raceprobe.agent import groups
+from pytest_raceprobe.report import collectives, terminal, words
 from pytest_raceprobe.report.collectives import side_by_side
-from pytest_raceprobe.report.markdown import render_markdown
-from pytest_raceprobe.report.model import BlamedPause, Collective, Recheck
+from pytest_raceprobe.report.formats.markdown import render as render_markdown
+from pytest_raceprobe.report.model import BlamedPause, Collective, Pairs, Recheck, Xfail
 
 
 def lines(text):
@@ -107,6 +108,51 @@ def test_ranks_that_agree_share_a_column_and_a_laggard_stands_out():
 )
 def test_a_cause_in_words(pause, text):
     assert words.cause(pause) == text
+
+
+def test_only_shapes_that_must_match_differ():
+    def differs(op):
+        calls = [Collective(0, "default", 1, op, "float[2, 2]"), Collective(1, "default", 1, op)]
+        return side_by_side(calls)[0].rows[0].differs
+
+    assert (differs("scatter"), differs("all_reduce")) == (False, True)
+    assert set(collectives.SAME_SHAPE_OPS) == set(groups.SAME_SHAPE_OPS)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("These differ:\n  size: 32 against 64", ["These differ:", "  size: 32 against 64"]),
+        ("\n\n=====\nfailed\n   ^^^\r\n\nwhy\n", ["failed", "why"]),
+        ("\n".join("abcdefghij"), ["a", "b", "c", "d", "... 4 more lines ...", "i", "j"]),
+        ("[]", ["[]"]),
+    ],
+)
+def test_a_headline_has_the_informative_lines_of_a_message(message, shown):
+    block = terminal.finding_lines(entry("1/1"), replace(MISSING_FILE, message=message))
+    assert [line[10:] for line in block[1 : 1 + len(shown)]] == shown
+
+
+def test_passes_fold_and_the_most_pressing_finding_comes_last():
+    tests = [
+        entry("1/6", "9/24", "t_flaky", findings=(MISSING_FILE,)),
+        entry("0/6", "9/24", "t_known", findings=(replace(CROSSED, expected=True),), xfail=Xfail()),
+        entry("0/1", nodeid="t_idle", settings={"jitter": "auto"}),
+        entry("0/6", "0/24", "t_pool", unprobed=("main/pool",)),
+        *(entry("0/6", "0/24", f"t{i}", pairs=Pairs(3, 2, 1), notes=("hm",)) for i in range(99)),
+    ]
+    shown = terminal.result_lines(tests)
+    assert shown[:6] == [
+        "100 tests passed, 1 only partly probed: no failures in 3000 trials, 2400 provoked; "
+        "297 conflicting pairs seen, 198 run both ways, 99 proved ordered (-v lists them)",
+        "1 test not probed: no trial was provoked, so give more trials or time to t_idle",
+        "  unprobed  t_pool: couldn't be paused: main/pool",
+        "  note      t0 and 98 others: hm",
+        "",
+        "t_known: 9 of 30 trials failed (xfailed)",
+    ]
+    assert shown[-1].endswith(MISSING_FILE.replay.pinned)
+    assert "t98: no failures in 30 trials" in terminal.result_lines(tests, verbose=True)
 
 
 def test_percentages_never_round_to_never_or_always():

@@ -1,16 +1,25 @@
 import pytest
 from report_samples import entry, finding
 
-from pytest_raceprobe.report.model import Xfail
-from pytest_raceprobe.report.verdict import reason
+from pytest_raceprobe.report.model import Recheck, Xfail
+from pytest_raceprobe.report.verdict import reason, standing
 
 EXPECTED = finding("known", expected=True)
 SURPRISE = finding("surprise")
 SLOW = finding("slow", kind="timing")
 XFAIL = {"xfail": Xfail("a known race")}
 TWO_PERCENT = {"settings": {"max_rate": 0.02}}
+STILL_FAILS = {"rechecks": (Recheck("a hang", "T", 20, 20),)}
+UNEXPECTED = {"rechecks": (Recheck("a hang", "T", 20, 20, expected=False),)}
 
 CASES = {
+    "a replay still fails": (entry("0/5", **STILL_FAILS), "failed", "still fails (20/20): a hang"),
+    "a replay fails once": (entry("0/5", rechecks=(Recheck("s", "T", 20, 1),)), "failed", "1/20"),
+    "a replay passes": (entry("0/5", rechecks=(Recheck("s", "T", 20, 0),)), "passed", "no fail"),
+    "a replay, and no time for trials": (entry(stopped_by="time", **STILL_FAILS), "failed", "hang"),
+    "a replay under xfail": (entry("0/5", **STILL_FAILS, **XFAIL), "xfailed", "a known race"),
+    "a replay that xfail doesn't cover": (entry("0/5", **UNEXPECTED, **XFAIL), "failed", "a hang"),
+    "a replay under max_rate": (entry("0/300", **STILL_FAILS, **TWO_PERCENT), "passed", "max_rate"),
     "clean": (entry("0/300"), "passed", "no failures in 300 trials"),
     "natural failure": (entry("1/300", findings=(SURPRISE,)), "failed", "summary of surprise"),
     "provoked failure": (entry("0/60", "1/240"), "failed", "1 of 300 trials failed"),
@@ -68,6 +77,27 @@ def test_outcome_and_reason(judged, outcome, why):
 def test_an_untrustworthy_tally_fails_despite_xfail_and_skip(defect, why):
     judged = entry("1/3", findings=(EXPECTED,), skipped="no GPU", **XFAIL, **defect)
     assert (judged.outcome, reason(judged)) == ("failed", why)
+
+
+@pytest.mark.parametrize(
+    ("judged", "expected"),
+    [
+        (entry("60/60", "230/240"), "fails always"),
+        (entry("1/1", "2/4"), "flaky by itself"),
+        (entry("1/60", "0/240", **XFAIL), "flaky by itself"),
+        (entry("0/60", "1/240"), "fails when provoked"),
+        (entry("0/5", **STILL_FAILS), "fails when provoked"),
+        (entry("0/5", missing=5), "incomplete"),
+        (entry("0/1", "0/4", findings=(SLOW,)), "timing"),
+        (entry("0/1", settings={"jitter": "auto"}), "not probed"),
+        (entry(stopped_by="time"), "not probed"),
+        (entry("0/1", "0/4", unprobed=("pool",)), "partly probed"),
+        (entry("0/1", "0/4"), "clean"),
+        (entry(skipped="no GPU", settings={"jitter": "auto"}), "skipped"),
+    ],
+)
+def test_what_the_trials_showed(judged, expected):
+    assert standing(judged) == expected
 
 
 def test_a_reason_is_one_printable_line():

@@ -16,7 +16,7 @@ _LEFT_OUT = "\n_Left out to fit the size limit: {}. The JSON and HTML reports ha
 _ROOM_FOR_LEFT_OUT = len(_LEFT_OUT) + 80
 
 
-def render_markdown(reports: Sequence[Report], baseline: Report | None, limit: int) -> str:
+def render(reports: Sequence[Report], baseline: Report | None, limit: int) -> str:
     """At most `limit` bytes of UTF-8; empty if not even the heading fits."""
     comparisons = {c.nodeid: c for c in compare(baseline, latest_run(reports))} if baseline else {}
     tests = histories(reports)

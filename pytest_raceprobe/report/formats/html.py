@@ -15,7 +15,7 @@ from pytest_raceprobe.report.model import Report
 from pytest_raceprobe.report.trend import histories, latest_run
 
 
-def render_html(reports: Sequence[Report], baseline: Report | None = None) -> str:
+def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
     latest = latest_run(reports)
     comparisons = compare(baseline, latest) if baseline else []
     script = _asset("page.js")
@@ -35,7 +35,7 @@ def render_html(reports: Sequence[Report], baseline: Report | None = None) -> st
 
 
 def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath("templates", name).read_text(encoding="utf-8")
+    return resources.files("pytest_raceprobe.report").joinpath("templates", name).read_text("utf-8")
 
 
 def _templates() -> jinja2.Environment:

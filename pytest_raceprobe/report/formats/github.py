@@ -1,0 +1,56 @@
+"""The latest run's findings as workflow commands, which GitHub Actions shows as annotations."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_raceprobe.report import terminal, verdict, words
+from pytest_raceprobe.report.model import Entry, Finding, Report
+
+# The runner undoes exactly these, so no text of a test can end its command or start another.
+_IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
+
+
+def render(runs: Sequence[Report], baseline: Report | None = None, root: Path = Path()) -> str:
+    """`root` is the folder that the report's paths start from."""
+    # GitHub shows only a step's first ten annotations of each level.
+    tests = sorted(runs[-1].tests, key=verdict.urgency)
+    return "".join(command for entry in tests for command in _commands(entry, root))
+
+
+def _commands(entry: Entry, root: Path) -> Iterator[str]:
+    test_file = (entry.nodeid.partition("::")[0], 0)
+    is_told = False
+    for finding in entry.findings:
+        is_excused = verdict.only_warns(entry, finding) or (entry.xfail and finding.expected)
+        fails = entry.outcome == "failed" and not is_excused
+        is_told |= fails
+        level = "error" if fails else "notice" if entry.xfail else "warning"
+        text = "\n".join(terminal.finding_lines(entry, finding))
+        yield _command(level, entry, [*_blamed_lines(finding), test_file], root, text)
+    if entry.outcome == "failed" and not is_told:
+        yield _command("error", entry, [test_file], root, verdict.reason(entry))
+
+
+def _blamed_lines(finding: Finding) -> list[tuple[str, int]]:
+    """Best first: the cause's lines, and then where it struck."""
+    steps = [step.via or step for step in finding.order]
+    places = [(step.file, step.line) for step in steps]
+    places += [(pause.file, pause.line) for pause in finding.pauses]
+    file, _, line = finding.summary.rpartition(" at ")[2].rpartition(":")
+    return [*places, (file, int(line))] if line.isdecimal() else places
+
+
+def _command(
+    level: str, entry: Entry, places: Sequence[tuple[str, int]], root: Path, text: str
+) -> str:
+    properties = {"title": words.one_line(entry.nodeid)}
+    # A library's path is no file of the repository, so there would be no line to show it on.
+    if place := next((place for place in places if os.path.isfile(root / place[0])), None):
+        checkout = os.environ.get("GITHUB_WORKSPACE") or root
+        path = os.path.relpath(os.path.realpath(root / place[0]), os.path.realpath(checkout))
+        properties["file"] = words.one_line(path)
+        properties |= {"line": str(place[1])} if place[1] else {}
+    listed = ",".join(f"{key}={value.translate(_IN_PROPERTY)}" for key, value in properties.items())
+    return f"::{level} {listed}::{text.translate(_IN_MESSAGE)}\n"

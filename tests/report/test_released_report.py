@@ -1,0 +1,52 @@
+"""A report that the first release wrote in a real run."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_raceprobe.cli import main
+from pytest_raceprobe.report import codec, files
+from pytest_raceprobe.report.formats import FORMATS
+
+RELEASED = Path(__file__).parents[1] / "released" / "7e01217" / "report.json"
+OLD = json.loads(RELEASED.read_bytes())
+
+
+def as_far_as(new, old):
+    """`new` without the keys that `old` lacks."""
+    if isinstance(old, dict):
+        return {key: as_far_as(new[key], item) for key, item in old.items()}
+    if isinstance(old, list):
+        return [as_far_as(*pair) for pair in zip(new, old, strict=True)]
+    return pytest.approx(new) if isinstance(old, float) else new
+
+
+def test_it_opens_whole():
+    assert as_far_as(codec.report_to_json(files.read_report(RELEASED)), OLD) == OLD
+
+
+@pytest.mark.parametrize("name", [*FORMATS, None])
+def test_it_renders_with_every_replay(name, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert main(["report", str(RELEASED), *([f"--{name}={out}"] if name else [])]) == 0
+    text = out.read_text() if name else capsys.readouterr().out
+    for test in OLD["tests"]:
+        [finding] = test["findings"]
+        assert finding["summary"] in text
+        assert finding["replay"]["command"] in text
+    assert name == "json" or "main/store paused 68 ms before test_released.py:12" in text
+
+
+def test_it_merges_and_compares(tmp_path, capsys):
+    shards, merged = tmp_path / "shards", tmp_path / "merged.json"
+    shards.mkdir()
+    for index in (1, 2):
+        shard = OLD | {"shard": {"index": index, "count": 2}}
+        (shards / f"{index}.json").write_text(json.dumps(shard))
+    assert main(["merge", str(shards), "-o", str(merged), "--check"]) == 1
+    for new, old in zip(json.loads(merged.read_bytes())["tests"], OLD["tests"], strict=True):
+        assert (new["trials"], new["failures"]) == (2 * old["trials"], 2 * old["failures"])
+        assert new["findings"][0]["replay"] == old["findings"][0]["replay"]
+    assert main(["compare", str(RELEASED), str(merged)]) == 0
+    assert capsys.readouterr().out.endswith("3 undecided\n")
