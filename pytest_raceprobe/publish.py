@@ -26,6 +26,7 @@ class Publisher:
         self._paths = {kind: path for kind, path in named.items() if path and writes}
         for kind, path in self._paths.items():
             files.check_writable(path, f"--race-{kind}")
+        self.earlier: Sequence[Report] = ()  # oldest first; the files show them as a trend
         self.baseline = files.read_report(run.baseline) if run.baseline and writes else None
 
     def replays(self) -> dict[str, list[Finding]]:
@@ -33,7 +34,7 @@ class Publisher:
         tests = self.baseline.tests if self.baseline else ()
         return {entry.nodeid: list(filter(_can_be_replayed, entry.findings)) for entry in tests}
 
-    def _report(self, entries: Sequence[Entry], *, described: bool) -> Report:
+    def report(self, entries: Sequence[Entry], *, described: bool) -> Report:
         shard = self._run.shard and Shard(*self._run.shard)
         gpus = [gpu.name for gpu in visible_gpus()] if described else []
         environment = describe_environment(self._root, gpus) if described else {}
@@ -41,11 +42,11 @@ class Publisher:
 
     def write(self, entries: Sequence[Entry]) -> None:
         """Writes every file that it can before it raises UsageError for the others."""
-        report = self._report(entries, described=bool(self._paths))
+        report = self.report(entries, described=bool(self._paths))
         errors = []
         for kind, path in list(self._paths.items()):
             try:
-                files.write(kind, [report], path, self.baseline)
+                files.write(kind, [*self.earlier, report], path, self.baseline)
             except UsageError as error:
                 errors.append(f"--race-{kind}: {error}")
                 del self._paths[kind]
@@ -55,21 +56,22 @@ class Publisher:
     def summary(self, entries: Sequence[Entry], *, verbose: bool = False) -> list[str]:
         """The findings come last, where the eye lands."""
         shown = [entry for entry in entries if _is_news(entry)]
-        report = self._report(entries, described=False)
-        lines = [f"seed {self._run.seed} (--race-seed={self._run.seed})"] if shown else []
-        lines += [f"{kind} report: {path}" for kind, path in self._paths.items()]
+        report = self.report(entries, described=False)
+        lines = [f"{kind} report: {path}" for kind, path in self._paths.items()]
         if self._annotates:
             lines += github.render([report], root=self._root).splitlines()
         if not shown:
             return lines
         report_file = str(self._paths.get("json", ""))
-        results = ["", *terminal.result_lines(shown, report_file, verbose=verbose)]
+        results = [*terminal.result_lines(shown, report_file, verbose=verbose), ""]
         against = []
         if self.baseline is not None:
             compared = terminal.comparison_lines(self.baseline, report, verbose=verbose)
-            against = ["", "Against the baseline:", *compared]
+            against = ["Against the baseline:", *compared, ""]
         has_findings = any(entry.findings for entry in shown)
-        return lines + (against + results if has_findings else results + against)
+        lines += [""] if lines else []
+        lines += against + results if has_findings else results + against
+        return [*lines, f"seed {self._run.seed} (--race-seed={self._run.seed})"]
 
 
 def _can_be_replayed(finding: Finding) -> bool:

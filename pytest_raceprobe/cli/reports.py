@@ -27,7 +27,9 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     merge.add_argument(
         "-o", "--output", required=True, metavar="OUT.json", help="the joined report"
     )
-    merge.add_argument("--check", action="store_true", help="exit 1 if any test failed")
+    merge.add_argument(
+        "--check", action="store_true", help="exit 1 if a test failed or pytest died"
+    )
     merge.set_defaults(handler=_merge)
 
     report = command("report", "render reports; several runs give a trend")
@@ -54,6 +56,7 @@ def _merge(args: argparse.Namespace) -> int:
     files.write_json(merged, args.output)
     failed = [entry for entry in merged.tests if entry.outcome == "failed"]
     lines = [f"FAILED {words.one_line(entry.nodeid)} - {verdict.reason(entry)}" for entry in failed]
+    lines += [f"UNFINISHED: {words.UNFINISHED}"] if merged.unfinished else []
     expected = shards[0].shard.count if shards[0].shard else 1
     lines.append(
         f"Merged {len(shards)} of {words.count(expected, 'shard')} into {args.output}: "
@@ -62,7 +65,7 @@ def _merge(args: argparse.Namespace) -> int:
     # With -o /dev/stdout, the JSON has that stream to itself.
     to_stdout = files.standard_stream(Path(args.output)) == 1
     show(lines, sys.stderr if to_stdout else sys.stdout)
-    return 1 if args.check and failed else 0
+    return 1 if args.check and (failed or merged.unfinished) else 0
 
 
 def _report(args: argparse.Namespace) -> int:

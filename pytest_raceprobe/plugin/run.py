@@ -139,7 +139,7 @@ class Run:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
         if self._json is not None:
-            self._partial = PartialReport(self._json, self._publisher._report((), described=True))
+            self._partial = PartialReport(self._json, self._publisher.report((), described=True))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

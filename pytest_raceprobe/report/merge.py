@@ -86,6 +86,7 @@ def merge_reports(reports: Sequence[Report], names: Sequence[str] = ()) -> Repor
         seed=reports[0].seed,
         started=min(report.started for report in reports),
         environment=_join_environments(list(shards.values())),
+        unfinished=any(report.unfinished for report in reports),
         tests=tuple(_merge_shards(parts, count) for parts in by_test.values()),
     )
 

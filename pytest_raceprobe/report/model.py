@@ -269,3 +269,4 @@ class Report:
     shard: Shard | None = None
     environment: Mapping[str, Any] = field(default_factory=dict)
     tests: tuple[Entry, ...] = ()
+    unfinished: bool = False  # pytest died before the end, so later tests are absent

@@ -82,8 +82,11 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
         )
     elif finding.natural < finding.count:
         remarks.append(("next", "run the test again with more time, such as --race-explain=5m"))
-    elif finding.natural < entry.natural.trials:
-        remarks.append(("next", "run the test again with more --race-trials, to provoke it"))
+    else:
+        more = (
+            "more --race-trials" if entry.settings.get("jitter") == "auto" else "--race-jitter=auto"
+        )
+        remarks.append(("next", f"run the test again with {more}, to provoke it"))
     return remarks
 
 

@@ -153,6 +153,7 @@ def summary_lines(
     if baseline:
         against = comparison_lines(baseline, runs[-1], verbose=verbose)
         lines = ["Against the baseline:", *against, "", *lines]
+    lines += [f"UNFINISHED: {words.UNFINISHED}"] if runs[-1].unfinished else []
     return [*lines, f"{words.outcomes(runs[-1].tests)} ({remarks.run_description(runs)})"]
 
 

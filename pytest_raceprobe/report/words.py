@@ -20,6 +20,8 @@ from pytest_raceprobe.report.stats import interval, rate
 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
 
+UNFINISHED = "pytest died before the end of this run, so later tests are absent"
+
 # Of a message, so that the cause below it stays on the screen.
 _FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 4, 2, 400
 

@@ -113,3 +113,13 @@ def test_compare_exits_1_only_for_worse(raceprobe, before, after, status, verdic
     write_json(report(entry(after)), "after.json")
     found, out = raceprobe("compare before.json after.json")
     assert (found, out.splitlines()[0]) == (status, f"test_a.py::test_a: {verdict}")
+
+
+def test_a_run_that_died_never_looks_green(raceprobe, tmp_path):
+    for index in (1, 2):
+        write_json(report(entry("0/9"), shard=(index, 2), unfinished=index == 2), f"{index}.json")
+    status, said = raceprobe("merge . -o merged --check")
+    assert status == 1
+    raceprobe("report merged --html=page --markdown=text")
+    written = [(tmp_path / name).read_text() for name in ("page", "text")]
+    assert all("pytest died" in text for text in (said, raceprobe("report merged")[1], *written))
