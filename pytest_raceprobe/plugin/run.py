@@ -354,7 +354,10 @@ class Run:
         last_resort.exit_past_stuck_threads(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        lines = [*self._selection_lines(exitstatus), *self._publisher.summary(self._entries)]
+        lines = [
+            *self._selection_lines(exitstatus),
+            *self._publisher.summary(self._entries, verbose=self._config.option.verbose > 0),
+        ]
         if lines and self._worker is None and exitstatus != pytest.ExitCode.USAGE_ERROR:
             terminalreporter.section("raceprobe")
             for line in lines:
