@@ -14,7 +14,7 @@ import pytest
 from pytest_raceprobe.agent import environ, postmortem, state
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import live, shutdown
+from pytest_raceprobe.execution import live, shutdown, will
 from pytest_raceprobe.execution.limit import FIRST_LIMIT
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.history import History
@@ -65,6 +65,7 @@ class Run:
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
             history = self._settings.history
             self._history = History(history) if history and writes else None
+            self._publisher.earlier = self._history.reports if self._history else ()
             self._briefing = self._brief()
             self._settings = replace(self._settings, seed=self._briefing.seed)
             chooses = self._settings.chooses_tests and not self._is_nested
@@ -167,7 +168,7 @@ class Run:
         self._saved_failures, self._save_due = 0, now() + _SAVE_SECONDS
         circumstances = Circumstances(
             self._settings,
-            self._open_workspace,
+            functools.partial(self._open_workspace_for, probed),
             self._budget.take(item) if self._budget else None,
             self._briefing.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
@@ -187,6 +188,12 @@ class Run:
         self._conclude(test, nextitem, result, probing.interrupt)
         return True
 
+    def _open_workspace_for(self, probed: Probed) -> Workspace:
+        workspace = self._open_workspace()
+        if self._partial is not None:
+            self._partial.leave_will(workspace.root, probed.key, Entry(probed.item.nodeid))
+        return workspace
+
     def _on_progress(self, test: pytest.Item, progress: Callable[[], Progress]) -> None:
         if self._worker is not None:
             self._worker.progress(progress)
@@ -202,9 +209,14 @@ class Run:
         if self._worker is not None:
             if result.entry.findings or not is_whole:
                 self._worker.save(result)
-        elif self._partial is not None and (is_whole or result.entry.findings):
+        elif self._partial is not None:
             entry = result.entry if is_whole else replace(result.entry, stopped_by="interrupt")
-            self._partial.put(result.key, verdict.judge(entry))
+            if is_whole or entry.findings:
+                self._partial.put(result.key, verdict.judge(entry))
+            if self._workspace is not None and is_whole:
+                will.revoke(self._workspace.root)
+            elif self._workspace is not None:
+                self._partial.leave_will(self._workspace.root, result.key, entry)
 
     def _conclude(
         self,
