@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.model import Counts, Entry, Span
+from pytest_raceprobe.report.model import Counts, Entry, Span, Step
 from pytest_raceprobe.report.stats import interval, rate
 from pytest_raceprobe.report.trend import Point
 
@@ -23,6 +23,8 @@ def rate_position(fraction: float, top: float = 1.0) -> float:
 
 @dataclass(frozen=True)
 class RateBar:
+    """A rate and the ends of its 95% interval, as positions."""
+
     low: float
     estimate: float
     high: float
@@ -37,6 +39,8 @@ def rate_bar(counts: Counts, top: float = 1.0) -> RateBar | None:
 
 @dataclass(frozen=True)
 class TrendChart:
+    """One kind of rate, with a column for each run."""
+
     top: float  # the rate at the chart's upper edge
     columns: list[tuple[Point, RateBar | None]]
 
@@ -50,6 +54,8 @@ def trend_chart(points: Sequence[Point]) -> TrendChart:
 
 @dataclass(frozen=True)
 class Histogram:
+    """A test's trials by duration."""
+
     bars: list[tuple[int, str]]  # height and description
     shortest: str
     median: str
@@ -80,6 +86,8 @@ def histogram(times: Mapping[int, int]) -> Histogram | None:
 
 @dataclass(frozen=True)
 class Timeline:
+    """When each actor of one failing trial ran, and was paused."""
+
     end_ms: float
     lanes: dict[str, list[tuple[Span, float, float]]]  # by actor: span, left edge, width
     actors_left_out: int
@@ -111,41 +119,29 @@ def _actor_order(actor: str) -> tuple[int, str]:
     return len(actor.partition("/")[0]), actor
 
 
-@dataclass(frozen=True)
-class Grid:
-    """Tests with ranks, by start method (rows) and by backend and world size (columns)."""
-
-    start_methods: list[str]
-    world_sizes: dict[str, list[str]]  # by backend
-    cells: dict[str, list[Entry]]  # by `grid_key`
-
-
-def grid_key(*coordinates: str) -> str:
-    return "|".join(coordinates)
+def other_order(order: Sequence[Step]) -> list[Step]:
+    """The same steps with no actor cutting in on another. If none did, the actors swap turns."""
+    actors = list(dict.fromkeys(step.actor for step in order))
+    apart = sorted(order, key=lambda step: actors.index(step.actor))
+    if apart != list(order):
+        return apart
+    return sorted(order, key=lambda step: -actors.index(step.actor))
 
 
-def grid_place(entry: Entry) -> tuple[str, ...]:
-    """The start method, backend and world size; empty for a test without ranks."""
-    settings = entry.settings
-    if not settings.get("start_method") or not settings.get("world_size"):
-        return ()
-    backend = settings.get("backend") or "no backend"
-    return str(settings["start_method"]), str(backend), str(settings["world_size"])
-
-
-def grid(entries: Sequence[Entry]) -> Grid | None:
-    cells: dict[str, list[Entry]] = {}
-    start_methods: set[str] = set()
-    world_sizes: dict[str, set[str]] = {}
-    for entry in entries:
-        if place := grid_place(entry):
-            cells.setdefault(grid_key(*place), []).append(entry)
-            start_methods.add(place[0])
-            world_sizes.setdefault(place[1], set()).add(place[2])
-    if not cells:
+def grid_place(entry: Entry) -> tuple[str, str] | None:
+    """The start method, and the backend with the world size, of a test that has ranks."""
+    method, size = entry.settings.get("start_method"), entry.settings.get("world_size")
+    if not method or not size:
         return None
-    columns = {
-        backend: sorted(sizes, key=lambda size: (len(size), size))
-        for backend, sizes in sorted(world_sizes.items())
-    }
-    return Grid(sorted(start_methods), columns, cells)
+    return str(method), f"{size} {entry.settings.get('backend') or 'plain'} rank{'s' * (size != 1)}"
+
+
+def grid(entries: Sequence[Entry]) -> dict[str, dict[str, list[Entry]]]:
+    """The tests that have ranks, by `grid_place`. Every row has every column."""
+    places = [(place, entry) for entry in entries if (place := grid_place(entry))]
+    # By backend, and then 2 ranks before 10.
+    columns = sorted({place[1] for place, _ in places}, key=lambda c: (c.split()[1:2], len(c), c))
+    rows: dict[str, dict[str, list[Entry]]] = {}
+    for (method, column), entry in places:
+        rows.setdefault(method, {column: [] for column in columns})[column].append(entry)
+    return dict(sorted(rows.items()))

@@ -48,8 +48,8 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         stopped_by=min((part.stopped_by for part in parts), key=_STOPS.index),
         first_failure=_first_failure(parts),
         seconds=sum(part.seconds for part in parts),
-        natural=_add([part.natural for part in parts]),
-        provoked=_add([part.provoked for part in parts]),
+        natural=add([part.natural for part in parts]),
+        provoked=add([part.provoked for part in parts]),
         findings=findings,
         xfail=_first(part.xfail for part in parts),
         skipped=_first(part.skipped for part in parts),
@@ -251,7 +251,7 @@ def _join_rechecks(rechecks: Iterable[Recheck]) -> tuple[Recheck, ...]:
     return tuple(by_token.values())
 
 
-def _add(counts: Sequence[Counts]) -> Counts:
+def add(counts: Sequence[Counts]) -> Counts:
     return Counts(sum(c.trials for c in counts), sum(c.failures for c in counts))
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Report
-from pytest_raceprobe.report.trend import History, Point, latest_run
+from pytest_raceprobe.report.trend import History, Point, Spell, latest_run
 
 Remark = tuple[str, str]
 
-# The label of a shell command, which goes on from the remark before it.
-COMMAND = "command"
+# The labels of a shell command and of an order's steps, which go on from the remark before them.
+COMMAND, ORDER = "command", "order"
 
 _RECENT_RUNS = 10
 
@@ -41,11 +41,11 @@ def entry_remarks(entry: Entry) -> list[Remark]:
 
 
 def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
-    causes = [finding.cause] if finding.cause else []
+    remarks = [("cause", finding.cause)] if finding.cause else []
     if finding.order:
-        causes.append("\n".join(words.order_lines(finding.order)))
-    elif not finding.cause:
-        causes += map(words.cause, finding.pauses)
+        remarks = remarks or [("cause", "it fails in this order")]
+        remarks.append((ORDER, "\n".join(words.order_lines(finding.order))))
+    causes = [] if remarks else list(map(words.cause, finding.pauses))
     if finding.resource and finding.resource not in finding.cause:
         causes.append(f"they share {finding.resource}")
     causes += map(words.condition_text, finding.conditions)
@@ -53,7 +53,7 @@ def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
         causes.append(finding.explanation)
     if finding.shortest_ms is not None and all(p.ms != finding.shortest_ms for p in finding.pauses):
         causes.append(f"the shortest pause that fails is {words.milliseconds(finding.shortest_ms)}")
-    remarks = [("cause", cause) for cause in causes]
+    remarks += [("cause", cause) for cause in causes]
     if verdict.only_warns(entry, finding):
         text = "a long pause outlasted a timeout or sleep of the test's own; counted as no failure"
         remarks.append(("timing", text))
@@ -71,8 +71,8 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
     why = finding.explanation or "its cause wasn't searched for"
     remarks = [("replay", f"none was confirmed: {why}")]
     if finding.natural and verdict.standing(entry) == "fails always":
-        return remarks
-    if finding.schedule:
+        remarks += [] if finding.explanation else [("next", "run it again: it needs no pauses")]
+    elif finding.schedule:
         remarks.append(("replay", "this schedule failed once, and may again:"))
         remarks.append((COMMAND, replay_command(entry, finding)))
         source = "" if report_file else ", from the report that --race-json writes"
@@ -102,9 +102,30 @@ def trend_remarks(history: History) -> list[Remark]:
     remarks = [("trend", "new flake: it failed in no earlier run")] if history.new_flake else []
     if not history.current:
         remarks.append(("trend", "not in the latest run; this is its last result"))
+    if history.spell:
+        remarks.append(("trend", spell_text(history.spell)))
     for basis, points in history.rates.items():
         remarks.append(("trend", f"{basis}, oldest first: {trend_text(points)}"))
     return remarks
+
+
+def spell_text(spell: Spell) -> str:
+    """Such as `flaky since 2026-01-03 (commit 0123abcd0123); fixed on 2026-01-05`."""
+    start = "its first run, on " if spell.is_from_the_start else ""
+    text = f"flaky since {start}{run_name(spell.since)}"
+    if spell.quiet_since is None:
+        return text
+    ending = "fixed on" if spell.is_fixed else "no failures, which may be luck, since"
+    return f"{text}; {ending} {run_name(spell.quiet_since)}"
+
+
+def run_name(run: Report) -> str:
+    return run.started[:10] + (f" ({commit})" if (commit := _commit(run)) else "")
+
+
+def _commit(run: Report) -> str:
+    commit = run.environment.get("commit")
+    return f"commit {words.one_line(str(commit))[:12]}" if commit else ""
 
 
 def trend_text(points: Sequence[Point]) -> str:
@@ -118,8 +139,8 @@ def run_description(runs: Sequence[Report]) -> str:
     parts = [f"seed {latest.seed}", f"started {latest.started}"]
     if latest.shard:
         parts.append(f"shard {latest.shard.index}/{latest.shard.count}")
-    if commit := latest.environment.get("commit"):
-        parts.append(f"commit {words.one_line(str(commit))[:12]}")
+    if commit := _commit(latest):
+        parts.append(commit)
     if len(runs) > 1:
         parts.append(f"latest of {len(runs)} runs")
     return ", ".join(parts)

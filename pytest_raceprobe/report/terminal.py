@@ -183,9 +183,9 @@ def labelled(said: Iterable[Remark], indent: int, width: int) -> list[str]:
     previous = ""
     for label, text in said:
         for line in words.printable(text).strip("\n").split("\n"):
-            shown = "" if label in (previous, remarks.COMMAND) else label
+            shown = "" if label in (previous, remarks.COMMAND, remarks.ORDER) else label
             lines.append(f"{'':{indent}}{shown:<{width}}{line}".rstrip())
-            previous = label
+            previous = shown or previous
     return lines
 
 

@@ -1,30 +1,46 @@
 """Each test's failure rate over many runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
-from pytest_raceprobe.report.merge import merge_reports
+from pytest_raceprobe.report import stats, verdict
+from pytest_raceprobe.report.merge import add, merge_reports
 from pytest_raceprobe.report.model import Counts, Entry, Report
 from pytest_raceprobe.report.rates import Basis, changed_setting, steady_rates
-from pytest_raceprobe.report.stats import rate
+
+# An "auto" search adapts to what it finds, so its counts are shown, but never compared.
+Series = Basis | Literal["provoked"]
 
 
 @dataclass(frozen=True)
 class Point:
     """One run's rate, or why it has none that compares with the latest."""
 
-    started: str
+    run: Report
     counts: Counts | None
     left_out: str = ""
 
 
 @dataclass(frozen=True)
+class Spell:
+    """The latest stretch of runs in which a test failed."""
+
+    since: Report
+    is_from_the_start: bool  # no earlier run has the test, so it may be older
+    quiet_since: Report | None  # the first probed run after its last failure
+    is_fixed: bool  # the runs from there on are more than luck
+
+
+@dataclass(frozen=True)
 class History:
+    """One test over the runs."""
+
     entry: Entry  # from the last run that has this test
     current: bool  # that is the latest run
     new_flake: bool  # it failed in the latest run, and in no earlier one
-    first_failed: str | None
-    rates: dict[Basis, tuple[Point, ...]]  # a point per run; empty for a single run
+    spell: Spell | None
+    rates: dict[Series, tuple[Point, ...]]  # a point per run; empty for a single run
 
 
 def whole_runs(named_reports: Sequence[tuple[str, Report]]) -> list[Report]:
@@ -52,13 +68,14 @@ def whole_runs(named_reports: Sequence[tuple[str, Report]]) -> list[Report]:
 
 
 def histories(runs: Sequence[Report]) -> list[History]:
-    """Every test of any run, ranked: those of the latest run first, and then by failure rate."""
+    """Every test of any run, ranked: those of the latest run first, and then what to fix first."""
     runs = sorted(runs, key=lambda run: run.started)
     by_test: dict[str, dict[int, Entry]] = {}
     for index, run in enumerate(runs):
         for entry in run.tests:
             by_test.setdefault(entry.nodeid, {})[index] = entry
-    return sorted((_history(entries, runs) for entries in by_test.values()), key=_rank)
+    tests = (_history(entries, runs) for entries in by_test.values())
+    return sorted(tests, key=lambda test: (not test.current, verdict.urgency(test.entry)))
 
 
 def latest_run(runs: Sequence[Report]) -> Report:
@@ -73,55 +90,79 @@ def _same_run(one: Report, other: Report) -> bool:
     return identity(one) == identity(other)
 
 
-def _rank(history: History) -> tuple[object, ...]:
-    entry = history.entry
-    return (
-        not history.current,
-        -rate(entry.natural),
-        -rate(entry.provoked),
-        entry.outcome != "failed",
-        not entry.findings,
-        not entry.trials,
-    )
-
-
 def _history(entries: dict[int, Entry], runs: Sequence[Report]) -> History:
     last = max(entries)
-    first_failed = next((index for index, entry in entries.items() if entry.failures), None)
-    history = History(
-        entry=entries[last],
-        current=last == len(runs) - 1,
-        new_flake=len(runs) > 1 and first_failed == len(runs) - 1,
-        first_failed=None if first_failed is None else runs[first_failed].started,
-        rates={},
-    )
     if len(runs) == 1:
-        return history
-    # The newest run that has a rate of each basis sets the settings that the others must match.
+        return History(entries[last], current=True, new_flake=False, spell=None, rates={})
+    # The newest run that has a rate of each kind sets the settings that the others must match.
     references = {
-        basis: entry
+        series: entry
         for entry in entries.values()
-        if entry.stopped_by != "failures"
-        for basis in steady_rates(entry)
+        for series in _counts(entry)
+        if entry.stopped_by != "failures" or series == "provoked"
     }
     rates = {
-        basis: tuple(
-            _point(run.started, entries.get(index), reference, basis)
-            for index, run in enumerate(runs)
+        series: tuple(
+            _point(run, entries.get(index), reference, series) for index, run in enumerate(runs)
         )
-        for basis, reference in sorted(references.items())
+        for series, reference in sorted(references.items())
     }
-    return replace(history, rates=rates)
+    current = last == len(runs) - 1
+    failed = [index for index, entry in entries.items() if entry.failures]
+    is_known = any(finding.history == "known" for finding in entries[last].findings)
+    is_new = current and failed == [last] and not is_known
+    return History(entries[last], current, is_new, _spell(entries, runs), rates)
 
 
-def _point(started: str, entry: Entry | None, reference: Entry, basis: Basis) -> Point:
+def _counts(entry: Entry) -> dict[Series, Counts]:
+    counts: dict[Series, Counts] = {}
+    for basis, steady in steady_rates(entry).items():
+        counts[basis] = steady
+    if entry.settings.get("jitter") == "auto" and entry.provoked.trials:
+        counts["provoked"] = entry.provoked
+    return counts
+
+
+def _point(run: Report, entry: Entry | None, reference: Entry, series: Series) -> Point:
     if entry is None:
-        return Point(started, None, "not run")
-    if entry.stopped_by == "failures":
-        return Point(started, None, "stopped at failures, which inflates a rate")
-    counts = steady_rates(entry).get(basis)
+        return Point(run, None, "not run")
+    counts = _counts(entry).get(series)
     if counts is None:
-        return Point(started, None, f"no {basis} trials")
-    if changed := changed_setting(entry, reference, basis):
-        return Point(started, None, changed)
-    return Point(started, counts)
+        return Point(run, None, f"no {series} trials")
+    if series == "provoked":
+        return Point(run, counts)
+    if entry.stopped_by == "failures":
+        return Point(run, None, "stopped at failures, which inflates a rate")
+    changed = changed_setting(entry, reference, series)
+    return Point(run, None, changed) if changed else Point(run, counts)
+
+
+def _spell(entries: dict[int, Entry], runs: Sequence[Report]) -> Spell | None:
+    """A rare flake skips runs, so only a fix ends a spell."""
+    flaky: list[int] = []
+    quiet: list[int] = []
+
+    def is_fixed() -> bool:
+        return _is_fixed([entries[i] for i in flaky], [entries[i] for i in quiet])
+
+    for index, entry in entries.items():
+        if entry.failures or any(recheck.failures for recheck in entry.rechecks):
+            flaky = [index] if is_fixed() else [*flaky, *quiet, index]
+            quiet = []
+        elif flaky and (entry.gone or (entry.trials and not entry.not_probed)):
+            quiet.append(index)
+    if not flaky:
+        return None
+    quiet_since = runs[quiet[0]] if quiet else None
+    return Spell(runs[flaky[0]], flaky[0] == min(entries), quiet_since, is_fixed())
+
+
+def _is_fixed(flaky: Sequence[Entry], quiet: Sequence[Entry]) -> bool:
+    if any(entry.gone or any(one.reached for one in entry.rechecks) for entry in quiet):
+        return True
+    # One search can miss what another found, so the provoked counts of one run prove nothing.
+    for kind in ("natural", "provoked") if len(quiet) > 1 else ("natural",):
+        before, after = (add([getattr(entry, kind) for entry in part]) for part in (flaky, quiet))
+        if before.failures and after.trials and stats.fisher_p(before, after) <= stats.ALPHA:
+            return True
+    return False

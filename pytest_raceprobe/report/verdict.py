@@ -9,10 +9,10 @@ from pytest_raceprobe.report.stats import interval, rate
 
 # What the trials showed, whatever an xfail or a max_rate makes of it. The most pressing is first.
 Standing = Literal[
-    "incomplete",
     "fails always",
     "flaky by itself",
     "fails when provoked",
+    "incomplete",
     "timing",
     "not probed",
     "partly probed",

@@ -48,15 +48,20 @@ class Chromium:
         with self._process:
             os.killpg(self._process.pid, signal.SIGKILL)
 
-    def open(self, path):
+    def open(self, path, fragment=""):
         if not self._session:
             target = self.call("Target.createTarget", url="about:blank")
             self._session = self.call("Target.attachToTarget", flatten=True, **target)
             for domain in ("Page", "Runtime", "Log", "Network"):
                 self.call(f"{domain}.enable")
             self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        if fragment:  # or the page that is open would only scroll
+            self._load("about:blank")
+        self._load(path.as_uri() + fragment)
+
+    def _load(self, url):
         self.events.clear()
-        loader = self.call("Page.navigate", url=path.as_uri())["loaderId"]
+        loader = self.call("Page.navigate", url=url)["loaderId"]
         while not any(e["loaderId"] == loader for e in self.seen("Page.frameNavigated", "frame")):
             self._receive()
         self.evaluate(

@@ -15,6 +15,7 @@ from pytest_raceprobe.report.model import (
     Entry,
     Finding,
     Frame,
+    Pairs,
     Recheck,
     Replay,
     Report,
@@ -236,8 +237,8 @@ def rich_report(day=1):
     )
 
 
-def hostile_report():
-    """`rich_report` with HOSTILE in every field of free text."""
+def hostile_report(plain=None):
+    """`plain`, or else `rich_report`, with HOSTILE in every field of free text."""
 
     def poison(value, name=""):
         if dataclasses.is_dataclass(value):
@@ -256,4 +257,30 @@ def hostile_report():
             return value + HOSTILE
         return value
 
-    return poison(rich_report())
+    return poison(plain or rich_report())
+
+
+def nights():
+    """Eight runs whose last has every state that a report can hold."""
+    runs = []
+    for day in range(1, 9):
+        found = {"findings": (READS_EARLY,)} if day >= 4 else {}
+        old = {"findings": (MISSING_FILE,)} if day in (2, 3) else {}
+        old |= {"gone": (MISSING_FILE.summary,)} if day == 4 else {}
+        tests = [
+            ran("test_ckpt.py::test_resume", "0/60", "14/240" if found else "0/240", **found),
+            ran("test_ckpt.py::test_mended", "0/60", "42/240" if day in (2, 3) else "0/240", **old),
+        ]
+        environment = {"commit": str(day) * 40}
+        runs.append(report(*tests, day=day, environment=environment))
+    always = finding("always", 30, natural=6, message="assert 'done' in 'start\\nstep 1\\n'")
+    more = (
+        ran("test_cfg.py::test_agree", "6/6", "24/24", findings=(always,)),
+        ran("test_keys.py::test_order", "0/6", "5/24", findings=(SET_ORDER,)),
+        ran("test_fix.py::test_not_yet", "0/5", "0/0", rechecks=(Recheck("a hang", "T", 20, 9),)),
+        ran("test_thin.py::test_idle", "0/1", "0/0", settings={"jitter": "auto"}),
+        ran("test_pool.py::test_old", "0/6", "0/24", unprobed=("main/pool_0",)),
+        ran("test_ok.py::test_gone", "0/6", "0/24", gone=("KeyError",), pairs=Pairs(9, 6, 3)),
+    )
+    last = replace(runs[-1], tests=(*runs[-1].tests, *more, *rich_report().tests))
+    return [*runs[:-1], last]

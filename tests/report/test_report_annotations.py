@@ -35,15 +35,15 @@ def test_each_finding_is_on_its_blamed_line_in_the_checkout(annotate):
     failed = entry("9/9", findings=(READS_EARLY, MISSING_FILE, CROSSED, in_library))
     shown = annotate(report(known, entry("0/9"), failed, entry("0/1", missing=8)))
     assert [(level, where["file"], where.get("line")) for level, where, _ in shown] == [
-        ("error", "sub/test_a.py", None),
         ("error", "sub/test_ckpt.py", "21"),
         ("error", "sub/test_ckpt.py", "5"),
         ("error", "sub/test_save.py", "21"),
         ("error", "sub/test_a.py", None),
+        ("error", "sub/test_a.py", None),
         ("notice", "sub/test_save.py", "21"),
     ]
-    assert "8 trials missing" in shown[0][2]
-    assert f"\n  cause   {READS_EARLY.cause}\n" in shown[1][2]
+    assert "8 trials missing" in shown[4][2]
+    assert f"\n  cause   {READS_EARLY.cause}\n" in shown[0][2]
 
 
 def test_a_tests_text_starts_no_command(annotate):

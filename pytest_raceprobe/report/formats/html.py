@@ -2,17 +2,22 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from importlib import resources
+from urllib.parse import urlencode
 
 import jinja2
 from markupsafe import Markup
 
-from pytest_raceprobe.report import charts, remarks, stats, terminal, words
+from pytest_raceprobe.report import charts, remarks, stats, terminal, verdict, words
 from pytest_raceprobe.report.collectives import side_by_side
 from pytest_raceprobe.report.compare import compare, headline
-from pytest_raceprobe.report.model import Report
+from pytest_raceprobe.report.model import Entry, Finding, Report, Stack
 from pytest_raceprobe.report.trend import histories, latest_run
+
+_QUOTED = re.compile(r"""(?<!\w)b?(['"])(?:(?!\1)[^\\\n]|\\.)*+\1""")
+_ESCAPE = re.compile(r"\\.")
 
 
 def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
@@ -50,12 +55,41 @@ def _templates() -> jinja2.Environment:
     templates.globals.update(
         charts=charts,
         remarks=remarks,
+        verdict=verdict,
         words=words,
+        link=_link,
         side_by_side=side_by_side,
         stack_lines=terminal.stack_lines,
     )
-    templates.filters.update(plain=_plain, rate=stats.rate)
+    templates.filters.update(
+        plain=_plain,
+        rate=stats.rate,
+        standing=verdict.standing,
+        unfolded=_unfolded,
+        stuck_first=_stuck_first,
+    )
     return templates
+
+
+def _link(entry: Entry, finding: Finding | None = None) -> str:
+    """By name and not by place, so that it leads to the same finding in tomorrow's page."""
+    names = {"test": entry.nodeid} | ({"finding": finding.id} if finding else {})
+    return "#" + urlencode({key: words.one_line(name) for key, name in names.items()}, safe=":/")
+
+
+def _unfolded(message: str) -> str:
+    """Breaks the lines of a quoted string, such as a child's output in a failed assert."""
+
+    def unfold(quoted: re.Match[str]) -> str:
+        return _ESCAPE.sub(lambda escape: "↵\n" if escape[0] == r"\n" else escape[0], quoted[0])
+
+    return _QUOTED.sub(unfold, message)
+
+
+def _stuck_first(finding: Finding) -> list[Stack]:
+    """The title names who is stuck. The other stacks may be those of idle threads."""
+    named = set(re.split(r"[\s,;]+", finding.summary))
+    return sorted(finding.stacks, key=lambda stack: named.isdisjoint(stack.actors))
 
 
 def _printable(value: object) -> object:

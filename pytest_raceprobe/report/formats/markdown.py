@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.compare import Comparison, compare, headline
 from pytest_raceprobe.report.model import Entry, Report
-from pytest_raceprobe.report.remarks import entry_remarks, run_description, trend_text
+from pytest_raceprobe.report.remarks import entry_remarks, run_description, spell_text, trend_text
 from pytest_raceprobe.report.terminal import entry_lines, finding_details
 from pytest_raceprobe.report.trend import History, histories, latest_run
 
@@ -36,7 +36,7 @@ def render(reports: Sequence[Report], baseline: Report | None, limit: int) -> st
         cells = _cells(history, comparison)
         rows[entry.nodeid] = _row([cells[column] for column in columns])
         if _needs_details(entry, comparison):
-            details[entry.nodeid] = _details(entry, comparison)
+            details[entry.nodeid] = _details(history, comparison)
 
     # When room is short: first the rows that need attention, then their details, then the rest.
     kept_rows, room = _fitting({nodeid: rows[nodeid] for nodeid in details}, room)
@@ -100,8 +100,10 @@ def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
     }
 
 
-def _details(entry: Entry, comparison: Comparison | None) -> str:
+def _details(history: History, comparison: Comparison | None) -> str:
+    entry = history.entry
     against = [("baseline", detail) for detail in comparison.details] if comparison else []
+    against += [("trend", spell_text(history.spell))] if history.spell else []
     text = f"\n### {_code(words.shorten(entry.nodeid, 300))}\n\n"
     text += _fenced("\n".join(entry_lines(entry, against)))
     evidence = [finding_details(finding) for finding in entry.findings]
