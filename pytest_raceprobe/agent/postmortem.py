@@ -9,7 +9,7 @@ from _signal import SIG_DFL, SIGKILL, SIGTERM, SIGURG, getsignal  # type: ignore
 from _thread import get_ident
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 
-from pytest_raceprobe.agent import groups, state
+from pytest_raceprobe.agent import give_ups, groups, state
 from pytest_raceprobe.agent.shared_state import DUMP_REQUESTS, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR, real_file
 from pytest_raceprobe.agent.unpatched import os
@@ -31,6 +31,8 @@ _TEXT_LIMIT = 20_000
 # Far above the descriptors that a program gets back after it has closed all of its own.
 _HIGH_FD = 700
 _dump_fd: int | None = None
+# Ids of the exception last recorded, and of the one that the parent was handling as it forked.
+_accounted = [0, 0]
 
 
 def dump_to(path: str, *, crashes: bool) -> None:
@@ -129,7 +131,7 @@ def record_error(error: BaseException, origin: str) -> None:
     probe = state.probe
     if probe is None or not probe.is_current() or get_ident() in probe.outsiders:
         return
-    when = now()
+    when, _accounted[0] = now(), id(error)
     if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
         error = error.__context__  # as torch.multiprocessing.spawn ends a worker that raised
     with probe.unobserved() as actor:
@@ -161,7 +163,11 @@ def _around_process_error(original: Callable[..., None], *details: Any) -> None:
 def _around_exit(original: Callable[[int], None], status: int) -> None:
     probe = state.probe
     if probe is not None and probe.pid == os.getpid():
-        if probe.at_work:
+        error = sys.exception()
+        # As in `finally: os._exit(status)`, which is how a forked child must end.
+        if status and error and id(error) not in _accounted and not isinstance(error, SystemExit):
+            record_error(error, "process")
+        elif probe.at_work:
             frames = stack_frames(sys._getframe())
             probe.log.write(("exit", probe.process, f"os._exit({status})", frames, now()))
         groups.record_last_collectives()
@@ -180,6 +186,7 @@ def _around_kill(original: Callable[[int, int], None], pid: int, number: int) ->
                 name = "SIGKILL" if number == SIGKILL else "SIGTERM"
                 probe.log.write(("killed", actor, name, stack_frames(sys._getframe()), now()))
     elif probe is not None and number in (SIGKILL, SIGTERM) and get_ident() in probe.actors:
+        give_ups.before_kill(pid, f"{probe.shared.root}/{probe.epoch}-{pid}-", STACK_SIGNAL)
         probe.log.write(("signalled", pid, now()))
     original(pid, number)
 
@@ -195,6 +202,7 @@ def watch_threads(patches: Patches) -> None:
 
 
 def watch_child(probe: Participant, patches: Patches) -> None:
+    _accounted[:] = 0, id(sys.exception())
     patches.wrap(sys, "excepthook", _around_process_error)
     patches.wrap(shared_os, "_exit", _around_exit)
     groups.answer_for(probe)

@@ -26,6 +26,8 @@ _LAUNCHERS = ("multiprocessing/popen_", "multiprocessing/spawn.py", "multiproces
 
 
 class ThreadStack(NamedTuple):
+    """Where one thread or task stood. `pid` is 0 in the supervising process."""
+
     actor: str
     frames: Frames
     pid: int = 0
@@ -35,6 +37,8 @@ class ThreadStack(NamedTuple):
 
 
 class Dumped(NamedTuple):
+    """One thread of a dump."""
+
     ident: int
     is_current: bool
     frames: Frames

@@ -1,32 +1,24 @@
 """Picks the first failure of a trial from among its echoes, and names it."""
 
 import hashlib
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.collectives import line_up
+from pytest_raceprobe.diagnose.echoes import first_cause, may_be_echo
+from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
+from pytest_raceprobe.diagnose.echoes import is_group_timeout as is_group_timeout
 from pytest_raceprobe.diagnose.evidence import Evidence, Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack, test_frames
 from pytest_raceprobe.report.model import Finding, Kind, Span
 
-# What a process says when another has gone.
-_ECHO = re.compile(
-    r"connection (closed|reset)|closed by peer|broken ?pipe|EOFError|BrokenBarrierError"
-    r"|socket closed|Read error \[|remote process exit|ChildFailedError|ncclRemoteError",
-    re.IGNORECASE,
-)
-_GROUP_TIMEOUT = re.compile(
-    r"Timed out waiting \d+ms|Watchdog caught collective operation timeout|Operation timed out!"
-)
-# A rank's sys.exit(0) counts as returning, but its os._exit(0) doesn't.
-_CLEAN_EXITS = ("os._exit(0)", "sys.exit(0)", "sys.exit(None)")
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (
     "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and isolate forks "
     "too. Keep CUDA calls out of imports, skip marks and wider fixtures"
 )
+_PLACES_IN_TITLE, _TEXT_IN_TITLE = 3, 48
 _TIMELINE_ACTORS, _TIMELINE_PAUSES = 24, 60
 
 
@@ -39,22 +31,17 @@ class Failure:
     expected: bool = False
     rank_pids: Collection[int] = ()  # of the RankFailure, if it was one
     deaths: Sequence[Incident] = ()  # of ranks, where only their exit status tells
+    stuck: Sequence[ThreadStack] = ()  # the other actors, if the test gave up waiting for them
 
 
 @dataclass(frozen=True)
 class Hang:
+    """What was seen of a trial that ran out of time."""
+
     limit: float
     stacks: Sequence[ThreadStack]
     notes: Sequence[str] = ()
     incidents: Sequence[Incident] = ()  # up to then: later ones come of our ending its processes
-
-
-def is_echo(text: str) -> bool:
-    return bool(_ECHO.search(text))
-
-
-def is_group_timeout(text: str) -> bool:
-    return bool(_GROUP_TIMEOUT.search(text))
 
 
 def context_advice(owner: str, method: str) -> str:
@@ -90,6 +77,8 @@ def loop_head(frame: tuple[str, int, str]) -> tuple[str, int, str]:
 
 
 class Diagnostician:
+    """Makes the findings of one test, and remembers what was harmless in its passing trials."""
+
     def __init__(self, locator: Locator) -> None:
         self.locator = locator
         self._harmless: set[str] = set()
@@ -100,7 +89,7 @@ class Diagnostician:
         frames = test_frames(incident.frames)
         # Which library function raised it tells apart two bugs behind one call.
         inner = (source.module_name(frames[-1][0]), frames[-1][2]) if frames else None
-        if incident.origin == "crash" or _is_an_echo(incident):
+        if incident.origin == "crash" or may_be_echo(incident):
             inner = None
         return _digest(incident.name, blamed and _spot(blamed), inner)
 
@@ -109,7 +98,7 @@ class Diagnostician:
         return _digest("hang", sorted(spots))
 
     def _stuck(self, stacks: Sequence[ThreadStack]) -> list[tuple[str, tuple[str, int, str]]]:
-        """Where each actor stands in the test's own code; `main` only if no other does."""
+        """Where each actor stands: in the test's own code, if any does. `main` comes last."""
         blamed = [(one.actor, self.locator.blame(one.frames)) for one in stacks if not one.is_older]
         found = [(actor, frame) for actor, frame in blamed if frame]
         found = [pair for pair in found if self.locator.is_own(pair[1][0])] or found
@@ -163,17 +152,20 @@ class Diagnostician:
             suspects = [one for one in suspects if not _echoes_clean_up(one, evidence, failure)]
             crashed = {one.pid for one in suspects if one.origin in ("crash", "exit")}
             suspects += [death for death in failure.deaths if death.pid not in crashed]
-        cause = _first_cause(suspects, failure, hung=hang is not None)
+        own = failure.incident if failure is not None and hang is None else None
+        cause = first_cause(suspects, own, failure.rank_pids if failure else ())
         if cause is not None:
             finding = self._of_incident(cause, failure, hung=hang is not None)
         else:
             assert hang is not None
             finding = self._of_hang(hang)
+        if failure is not None and cause is own and failure.stuck:
+            finding, peers = self._of_give_up(finding, failure), failure.stuck
         notes = [*finding.notes, *(hang.notes if hang else ())]
         if cause is not None:
             notes += self._echoes(cause, suspects, evidence)
         lineup = line_up(evidence, began[1])
-        was_missed = hang is not None or finding.kind == "hang" or any(map(_is_an_echo, suspects))
+        was_missed = hang is not None or finding.kind == "hang" or any(map(may_be_echo, suspects))
         if (found := lineup.disagreement) and found.key:
             notes[:0] = [found.detail, f"it showed as: {finding.summary}"]
             finding = replace(finding, id=_digest(found.key), summary=found.summary)
@@ -227,28 +219,59 @@ class Diagnostician:
             stacks=self.locator.fold([ThreadStack(cause.actor, stacks)]),
         )
 
-    def _of_hang(self, hang: Hang) -> Finding:
-        places: dict[str, list[str]] = {}
-        for actor, frame in self._stuck(hang.stacks):
-            places.setdefault(f"{self.locator.short(frame[0])}:{frame[1]}", []).append(actor)
+    def _who_is_where(self, stacks: Sequence[ThreadStack]) -> list[tuple[list[str], str]]:
+        """`main` only if no other actor is in the test's own code, since it just waits for them."""
+        places: dict[tuple[str, int], list[str]] = {}
+        for actor, frame in self._stuck(stacks):
+            places.setdefault(frame[:2], []).append(actor)
         others = {place: [one for one in at if one != "main"] for place, at in places.items()}
         shown = [pair for pair in others.items() if pair[1]] or list(places.items())
-        where = "; ".join(f"{_some(actors)} at {place}" for place, actors in shown[:3])
-        elsewhere = {one.actor for one in hang.stacks if one.pid and test_frames(one.frames)}
-        if where and not any(others.values()) and (elsewhere := elsewhere - {"main"}):
-            where += f", with {_some(sorted(elsewhere))} still running"
+        return [(actors, self._describe(*place)) for place, actors in shown[:_PLACES_IN_TITLE]]
+
+    def _describe(self, file: str, line: int) -> str:
+        text = source.line_text(file, line).partition("  #")[0].removesuffix(":")
+        text = text if len(text) <= _TEXT_IN_TITLE else f"{text[: _TEXT_IN_TITLE - 3]}..."
+        return f"at {self.locator.short(file)}:{line}" + (f" on `{text}`" if text else "")
+
+    def _of_hang(self, hang: Hang) -> Finding:
+        places = self._who_is_where(hang.stacks)
+        where = "; ".join(f"{_some(actors)} {place}" for actors, place in places)
+        if not places:
+            # In pytest's code or ours, or in a program that gives no stacks.
+            names = sorted({one.actor for one in hang.stacks if one.pid and not one.frames})
+            inner = next((one.frames[-1] for one in hang.stacks if one.frames), None)
+            where = f"main {self._describe(*inner[:2])}" if inner else "main"
+            where = f"{_some(names)}, with no Python stack to show" if names else where
+        elif all(actors == ["main"] for actors, _ in places):
+            others = {
+                one.actor
+                for one in hang.stacks
+                if not one.is_older and (test_frames(one.frames) or (one.pid and not one.frames))
+            }
+            if others := others - {"main"}:
+                where += f", with {_some(sorted(others))} still running"
         return Finding(
             id=self.identify_hang(hang.stacks),
             kind="hang",
             count=1,
-            summary=f"hang in {where}" if where else "hang",
+            summary=f"hang in {where}",
             message=f"the trial was still running after {hang.limit:.3g} s, pauses not counted",
         )
+
+    def _of_give_up(self, finding: Finding, failure: Failure) -> Finding:
+        """It keeps its id, since who is caught where differs from trial to trial."""
+        places = self._who_is_where(failure.stuck)
+        if not places:
+            return finding
+        stuck = "; ".join(f"{_some(actors)} stuck {place}" for actors, place in places)
+        own = failure.incident
+        gave_up = f"{own.actor} gave up with {own.name}{self.locator.where(own.frames)}"
+        return replace(finding, summary=f"{stuck}, so {gave_up}")
 
     def _echoes(
         self, cause: Incident, suspects: Sequence[Incident], evidence: Evidence
     ) -> list[str]:
-        if _is_an_echo(cause):
+        if may_be_echo(cause):
             gone = [
                 process.name
                 for process in evidence.processes.values()
@@ -280,44 +303,7 @@ def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -
     """A test that gives up on its children kills them in turn, and the last may see a peer go."""
     if incident.pid in failure.rank_pids or incident.pid not in evidence.signalled:
         return False
-    return _is_an_echo(incident) and min(evidence.signalled.values()) < incident.time
-
-
-def _is_an_echo(incident: Incident) -> bool:
-    return is_echo(f"{incident.name} {incident.message}")
-
-
-def _first_cause(
-    suspects: Sequence[Incident], failure: Failure | None, *, hung: bool
-) -> Incident | None:
-    rank_pids = failure.rank_pids if failure else ()
-    own = [failure.incident] if failure is not None and not hung else []
-    # What children do once the test has failed is its clean-up's doing.
-    suspects = [one for one in suspects if not own or one.time <= own[0].time]
-    errors = [one for one in suspects if one.origin in ("process", "thread")]
-    crashes = [one for one in suspects if one.origin == "crash"]
-    exits = [one for one in suspects if one.origin == "exit"]
-    missed = hung or any(
-        _is_an_echo(one) or is_group_timeout(one.message) for one in (*errors, *own)
-    )
-    if not missed:
-        # An exit with status 0 that nobody noticed is just how that process ends.
-        exits = [one for one in exits if one.pid in rank_pids or one.name not in _CLEAN_EXITS]
-        exits = [one for one in exits if one.name not in _CLEAN_EXITS[1:]]
-    # One that leaves with a failing status explains what follows, as an exception would.
-    clear = [one for one in errors if not _is_an_echo(one) and not is_group_timeout(one.message)]
-    clear += [one for one in exits if one.name not in _CLEAN_EXITS and one.time]
-    ranked = [
-        # C++ aborts when a peer has gone, so an abort may be an echo too.
-        *(one for one in crashes if one.name != "SIGABRT"),
-        *sorted(clear, key=lambda one: one.time),
-        *exits,
-        *crashes,
-        *sorted(errors, key=_is_an_echo),
-        *(one for one in suspects if one.origin == "status"),
-        *own,
-    ]
-    return ranked[0] if ranked else None
+    return may_be_echo(incident) and min(evidence.signalled.values()) < incident.time
 
 
 def _some(actors: Sequence[str]) -> str:

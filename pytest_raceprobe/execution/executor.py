@@ -39,6 +39,8 @@ class Subject:
     root: str
     hosts_test: bool  # its main thread is this process's
     interrupt: type[BaseException]  # raised in `body` when it hangs
+    # Sees each outcome. True if it may only echo an earlier failure, so the trial must run again.
+    is_void: Callable[[Outcome], bool] = lambda outcome: False
 
 
 class Executor:
@@ -69,6 +71,12 @@ class Executor:
         self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
 
     def run(self, plan: Plan, budget: float) -> Outcome:
+        while True:
+            outcome = self._run_once(plan, budget)
+            if not self._subject.is_void(outcome):
+                return outcome
+
+    def _run_once(self, plan: Plan, budget: float) -> Outcome:
         subject, workspace = self._subject, self._workspace
         orders = plan.orders(subject.own_files, subject.focus, budget)
         trial = Trial(workspace, orders, hosts_test=subject.hosts_test)

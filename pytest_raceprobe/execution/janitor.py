@@ -2,15 +2,17 @@
 
 import contextlib
 import importlib.util
+import math
 import shutil
 import sys
 from io import FileIO
 
+from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.postmortem import STACK_SIGNAL
 from pytest_raceprobe.agent.shared_state import CREDIT, STOPPED_UNTIL, SharedState, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.unpatched import os, time
-from pytest_raceprobe.execution import processes
+from pytest_raceprobe.execution import long_output, processes
 from pytest_raceprobe.execution.alarm import (
     EXIT_SIGNAL,
     INTERRUPT_SIGNAL,
@@ -27,6 +29,8 @@ ISOLATE_ADVICE = (
 )
 
 _POLL_SECONDS = 0.05
+# A shorter wait may be one round of a loop that polls for ever.
+_POLLING_SECONDS = 0.25
 # A main thread that runs Python answers the alarm well within this.
 _ANSWER_SECONDS = 0.3
 # Past the last of its time: until one that's busy in native code is broken into, and given up on.
@@ -84,6 +88,7 @@ def serve(owner_pid: int, controller_pid: int, root: str) -> None:
             if controller_pid and owner.ppid() != controller_pid:
                 controller_pid = 0
                 owner.terminate()
+            long_output.free_the_middle(root, owner_pid)
             time.sleep(timekeeper.check())
     processes.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
@@ -114,12 +119,20 @@ class _Timekeeper:
         if clock < due:
             return min(_POLL_SECONDS, due - clock + 0.001)
         if due != self._rung_for:
+            if self._sleeps_at_most(self._alarm.last - clock):
+                return _POLL_SECONDS
             self._rung_for, self._rung_at, self._has_nudged = due, clock, False
             self._switches = -1
             owner.send_signal(INTERRUPT_SIGNAL)
         elif clock > self._rung_at + _ANSWER_SECONDS:
             self._insist(clock - max(self._alarm.last, self._rung_at))
         return _POLL_SECONDS
+
+    def _sleeps_at_most(self, most: float) -> bool:
+        """Whether the main thread is in a long timed wait, which our signal might cut short."""
+        main = kernel.thread(self._owner.pid, self._owner.pid)
+        left = main.wakes_at - now() if main and self._alarm.waits_for_sleep else math.inf
+        return _POLLING_SECONDS < left < most
 
     def _insist(self, overdue: float) -> None:
         if overdue > _GIVE_UP_SECONDS:

@@ -1,14 +1,13 @@
 """How long a trial may run, and whether one that overran is stuck or only slow."""
 
 import contextlib
-import re
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from pytest_raceprobe.agent import source
-from pytest_raceprobe.agent.unpatched import time
-from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack
-from pytest_raceprobe.diagnose.symptom import loop_head
-from pytest_raceprobe.diagnose.timers import TIMED_WAIT
+from pytest_raceprobe.agent import kernel
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import os, thread, time
 from pytest_raceprobe.execution.own_psutil import psutil
 
 FIRST_LIMIT = 300.0
@@ -16,7 +15,10 @@ _LEAST_LEARNED = 5.0
 _TIMES_SLOWEST = 10
 _LEAST_PATIENCE = 30.0
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.04
-_LITERAL_WAIT = re.compile(r"(?:\(|timeout=)(\d[\d_.e]*)\)")
+# Over all the samples. Threads that only poll use less.
+_BUSY_CPU_SECONDS = 0.035
+# The threads that serve a process group, ours among them, poll more often than this.
+_GROUP_POLL_SECONDS = 0.25
 
 
 class TimeLimit:
@@ -44,39 +46,58 @@ class TimeLimit:
         return FIRST_LIMIT if self._slowest is None else max(_LEAST_PATIENCE, 3 * self.seconds)
 
 
-def is_working(running: Collection[psutil.Process]) -> bool:
-    """Whether any is using the CPU, waiting for its turn on it, or waiting for a disk."""
+class Life(NamedTuple):
+    """The signs that a trial isn't stuck."""
 
-    def sample() -> tuple[float, bool]:
-        cpu, runnable = 0.0, False
-        for process in running:
-            with contextlib.suppress(psutil.Error):
-                cpu += sum(process.cpu_times()[:2])
-                runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        return cpu, runnable
+    is_busy: bool  # using the CPU, waiting for its turn on it, or waiting for a disk
+    will_wake: bool
+    sleeps_until: float  # the end of the longest timed wait, but for those of older threads
 
-    samples = []
+
+def signs_of_life(
+    running: Collection[psutil.Process],
+    with_group: Collection[int],
+    older: Collection[int | None],
+    ours: Collection[int],
+    horizon: float,
+) -> Life:
+    """A wait that ends after `horizon` is as good as endless.
+
+    `with_group` are the pids that have a process group. `older` are the ids of threads older than
+    the trial, and `ours` those of threads that only poll on our behalf.
+    """
+    cpu, runnable, will_wake, sleeps_until = [], 0, False, 0.0
     for _ in range(_SAMPLES):
         time.sleep(_SAMPLE_SECONDS)
-        samples.append(sample())
-    return samples[-1][0] - samples[0][0] > 0.035 or sum(state for _, state in samples) >= 3
+        cpu.append(_cpu_seconds(running))
+        states = [state for one in running for state in _threads(one.pid, one.pid in with_group)]
+        runnable += any(state.is_running for state in states)
+        waking = [state for state in states if state.wakes_at < horizon and state.tid not in ours]
+        will_wake |= bool(waking)
+        sleeps_until = max(
+            [sleeps_until, *(one.wakes_at for one in waking if one.tid not in older)]
+        )
+    is_busy = cpu[-1] - cpu[0] > _BUSY_CPU_SECONDS or runnable > _SAMPLES / 2
+    # Where the system doesn't tell, any wait may be a timed one.
+    return Life(is_busy, will_wake or not kernel.thread_ids(os.getpid()), sleeps_until)
 
 
-def will_wake(stacks: Sequence[ThreadStack], locator: Locator, patience: float) -> bool:
-    """Whether any actor is in a sleep or a timed wait that should end within `patience`."""
-    for stack in stacks:
-        frame = None if stack.is_older else locator.blame(stack.frames)
-        if frame is None:
-            continue
-        innermost = source.line_text(*stack.frames[-1][:2])
-        text = innermost if "sleep(" in innermost else source.line_text(*frame[:2])
-        literal = _LITERAL_WAIT.search(text)
-        with contextlib.suppress(ValueError):
-            if literal and float(literal[1]) > patience:
-                continue
-        head = source.line_text(*loop_head(frame)[:2])
-        polls_for_ever = head.startswith("while ") and not re.search(r"time|deadline|<|>", head)
-        is_telling = locator.is_own(frame[0]) or text is innermost
-        if is_telling and TIMED_WAIT.search(text) and not polls_for_ever:
-            return True
-    return False
+def _cpu_seconds(running: Collection[psutil.Process]) -> float:
+    seconds = -time.thread_time() if any(one.pid == os.getpid() for one in running) else 0.0
+    for process in running:
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:2])
+    return seconds
+
+
+def _threads(pid: int, has_group: bool) -> Iterator[kernel.ThreadState]:
+    """Without the threads of native libraries where they can be told, since many poll for ever."""
+    in_python = {one.native_id for one in threading.enumerate()} if pid == os.getpid() else None
+    for state in kernel.threads(pid):
+        if in_python is not None:
+            counts = state.tid in in_python or state.tid == pid
+        else:
+            is_long_sleep = state.is_sleep and state.wakes_at > now() + _GROUP_POLL_SECONDS
+            counts = not has_group or state.tid == pid or is_long_sleep
+        if (counts or state.is_running) and state.tid != thread.get_native_id():
+            yield state

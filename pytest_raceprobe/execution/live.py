@@ -10,7 +10,7 @@ from dataclasses import replace
 from io import FileIO
 from typing import Any
 
-from pytest_raceprobe.agent import groups, postmortem, state
+from pytest_raceprobe.agent import give_ups, groups, postmortem, state
 from pytest_raceprobe.agent.log import MemoryLog, read_log
 from pytest_raceprobe.agent.probe import Probe
 from pytest_raceprobe.agent.shared_state import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
@@ -21,6 +21,7 @@ from pytest_raceprobe.diagnose.symptom import Hang
 from pytest_raceprobe.execution import processes
 from pytest_raceprobe.execution.alarm import trial_clock
 from pytest_raceprobe.execution.own_psutil import psutil
+from pytest_raceprobe.execution.tasks import task_stacks
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plan import NATURAL
 
@@ -139,6 +140,23 @@ class Trial:
         texts = self._ask(running - stopped, dumps)
         texts |= self._ask(stopped, dumps)  # last, since the others go on once these do
         evidence = self.evidence()
+        silent = [pid for pid in evidence.children if pid not in dumps and processes.has_pid(pid)]
+        stacks += [ThreadStack(evidence.children[pid][0], (), pid) for pid in silent]
+        return stacks + self._parse(texts, evidence)
+
+    def stuck_actors(self) -> list[ThreadStack]:
+        """Once the test has given up: where the others stand, or stood as it killed them."""
+        with self.clock_stopped(_ANSWER_WAIT_SECONDS * 4), contextlib.suppress(OSError):
+            dumps = self._dumps(self.workspace.files(self.epoch))
+            texts = {pid: _read(dumps[pid]) for pid in give_ups.killed if pid in dumps}
+            stacks = [one for one in self.snapshot() if one.pid not in texts]
+            stacks += self._parse(texts, self.evidence())
+            return [one for one in stacks if one.actor != "main"]
+        return []
+
+    @staticmethod
+    def _parse(texts: dict[int, str], evidence: Evidence) -> list[ThreadStack]:
+        stacks = []
         for pid, text in texts.items():
             name = evidence.processes[pid].name if pid in evidence.processes else f"pid {pid}"
             stacks += [
@@ -175,7 +193,7 @@ class Trial:
                 names = [function for _, _, function in frames]
                 del frames[[*names, "_on_interrupt"].index("_on_interrupt") :]
                 stacks.append(ThreadStack(name, frames, 0, ident, is_older=actor is None))
-        return stacks
+        return stacks + task_stacks({one.ident: one.actor for one in stacks if not one.is_older})
 
     def _ask(self, asked: set[psutil.Process], dumps: dict[int, str]) -> dict[int, str]:
         before = {process.pid: _size(dumps[process.pid]) for process in asked}

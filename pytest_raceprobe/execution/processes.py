@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Collection, Iterable
+from stat import S_IRUSR, S_IWUSR
 
 from pytest_raceprobe.agent.environ import VARIABLE
 from pytest_raceprobe.agent.shared_state import now
@@ -12,7 +13,8 @@ from pytest_raceprobe.execution.own_psutil import psutil
 _CLOCK_SLACK_SECONDS = 2.0
 _DEATH_WAIT_SECONDS = 5.0
 _EXEC_SECONDS = 0.2
-_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+_TRACKER = ".resource_tracker import main"  # multiprocessing's, or a library's copy of it
+_HELPERS = (_TRACKER, "multiprocessing.forkserver", "torch_shm_manager")
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -29,12 +31,27 @@ def has_pid(pid: int) -> bool:
         return False
 
 
-def is_helper(process: psutil.Process) -> bool:
+def is_helper(process: psutil.Process, kinds: Collection[str] = _HELPERS) -> bool:
     """A server that outlives whichever test first needed it, and ends with its parent."""
     try:
-        return any(helper in word for word in process.cmdline() for helper in _HELPERS)
+        return any(helper in word for word in process.cmdline() for helper in kinds)
     except psutil.Error:
         return False
+
+
+def has_lifeline(pid: int) -> bool:
+    """Whether it reads a pipe that we hold open, as a library's server does to end when we do."""
+    return bool((_pipes(pid, S_IRUSR) - _pipes(pid, S_IWUSR)) & _pipes(os.getpid(), S_IWUSR))
+
+
+def _pipes(pid: int, mode: int) -> set[str]:
+    found = set()
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.lstat(f"/proc/{pid}/fd/{fd}").st_mode & mode:
+                    found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return {target for target in found if target.startswith("pipe:")}
 
 
 def registered(root: str, names: Iterable[str]) -> set[psutil.Process]:
@@ -44,7 +61,9 @@ def registered(root: str, names: Iterable[str]) -> set[psutil.Process]:
         with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
             process = psutil.Process(int(name.split("-")[1]))
             written = os.stat(f"{root}/{name}").st_mtime
-            if process.create_time() <= written + _CLOCK_SLACK_SECONDS and is_running(process):
+            is_same = process.create_time() <= written + _CLOCK_SLACK_SECONDS
+            # The children of a forkserver have its command line.
+            if is_same and is_running(process) and not is_helper(process, [_TRACKER]):
                 found.add(process)
     return found
 

@@ -19,8 +19,8 @@ from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.diagnose.symptom import Diagnostician, Hang
 from pytest_raceprobe.execution import handlers, processes
 from pytest_raceprobe.execution.alarm import INTERRUPT_SIGNAL, trial_clock
-from pytest_raceprobe.execution.limit import TimeLimit, is_working, will_wake
-from pytest_raceprobe.execution.live import Trial, is_stopped
+from pytest_raceprobe.execution.limit import FIRST_LIMIT, Life, TimeLimit, signs_of_life
+from pytest_raceprobe.execution.live import Trial, is_stopped, older_threads
 from pytest_raceprobe.execution.native import add_native_frames
 from pytest_raceprobe.execution.own_psutil import psutil
 
@@ -142,17 +142,25 @@ class Watchdog:
         stopped = [process.pid for process in running if is_stopped(process)]
         is_patient = elapsed < trial.longest and not stopped
         is_learned = self._limit.fixed is None
-        watched = {*running, psutil.Process()} if trial.hosts_test else running
-        busy = (is_patient or is_learned) and is_working(watched)
-        stacks: list[ThreadStack] = []
         evidence = trial.evidence()
-        # Walking the stack of a running thread can crash its process, so not without cause.
-        if not (is_patient and busy) or any(self._known_hangs.values()):
+        life = Life(False, False, 0.0)
+        if is_patient or is_learned:
+            watched = {*running, psutil.Process()} if trial.hosts_test else running
+            older = {one.native_id for one in older_threads(trial.probe)}
+            ours = {os.getpid()} if trial.waits_for_ranks else set()
+            horizon = now() + FIRST_LIMIT - elapsed
+            life = signs_of_life(watched, evidence.answered, older, ours, horizon)
+        stacks: list[ThreadStack] = []
+        # A signal can cut a wait short, and walking the stack of a running thread can crash its
+        # process. So not without cause.
+        is_alive = is_patient and (life.is_busy or (is_learned and life.will_wake))
+        if not is_alive or life.is_busy in self._known_hangs.values():
             stacks = trial.snapshot()
         identity = self._diagnostician.identify_hang(stacks)
-        locator = self._diagnostician.locator
-        is_alive = busy or (is_learned and will_wake(stacks, locator, trial.longest))
-        if is_patient and is_alive and not (stacks and identity in self._known_hangs):
+        if is_alive and not (stacks and identity in self._known_hangs):
+            if is_learned and elapsed < self._limit.patience(traced=False):
+                wakes_after = trial.elapsed() + life.sleeps_until - now()
+                trial.longest = max(trial.longest, wakes_after + self._limit.seconds)
             trial.allowed = min(trial.longest, elapsed + self._limit.seconds)
             return None
         if identity not in self._known_hangs:
@@ -160,7 +168,7 @@ class Watchdog:
         if is_learned and not stopped and trial.phase_began > began:
             trial.allowed = elapsed + self._limit.seconds  # it moved on as we looked
             return None
-        self._known_hangs[identity] = busy
+        self._known_hangs[identity] = life.is_busy
         names = evidence.processes
         notes = [f"{names[pid].name} was stopped (SIGSTOP)" for pid in stopped if pid in names]
         accounted = {*evidence.ended, *(one.pid for one in running)}

@@ -152,7 +152,8 @@ class Workspace:
         """The ids of the processes that the trial left: those ended, and those spared.
 
         One is spared if the program still holds its handle, as it does for a pool made on first
-        use. Ending that one would make every later trial of a correct test fail.
+        use, or a pipe that it reads. Ending that one would make every later trial of a correct
+        test fail.
         """
         pids = {int(name.split("-")[1]) for name in self.files(epoch)}
         if pids and pids <= self._kept_ranks:
@@ -174,6 +175,7 @@ class Workspace:
         spared: set[psutil.Process] = set()
         if spare and len(self._kept) < _MOST_KEPT:
             held = _still_held({one.pid: handles[one.pid] for one in left if one.pid in handles})
+            held |= {o.pid for o in left if o.pid not in handles and processes.has_lifeline(o.pid)}
             spared = processes.with_descendants({one for one in left if one.pid in held})
         for process in spared:
             self._register(process.pid)

@@ -1,14 +1,17 @@
 """Stands between one trial's item and pytest's hooks: keeps its reports out of the run's."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
-from pytest_raceprobe.agent import postmortem
+from pytest_raceprobe.agent import give_ups, postmortem
 from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import os as real_os
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
@@ -34,6 +37,8 @@ class Recorder:
         self._hooks, self._trial, self._may_debug = hooks, trial, may_debug
         self._times_fixtures = times_fixtures
         self._is_in_phase = False
+        self._pid = real_os.getpid()
+        give_ups.forget()
         self._failure: Failure | None = None
         self._result = Result()
         self.wide_fixture_failed = False
@@ -64,6 +69,7 @@ class Recorder:
 
     def pytest_runtest_call(self, **arguments: Any) -> None:
         __tracebackhide__ = True
+        give_ups.watch(self._trial.probe.patches)
         self._phase(self._hooks.pytest_runtest_call, arguments)
 
     def pytest_runtest_teardown(self, **arguments: Any) -> None:
@@ -83,7 +89,10 @@ class Recorder:
                 self._hooks.pytest_exception_interact(node=node, call=call, report=report)
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> pytest.TestReport:
-        when = now()
+        when, error = now(), call.excinfo and call.excinfo.value
+        if real_os.getpid() != self._pid:
+            _end_fork(error)
+        stuck = self._trial.stuck_actors() if self._has_given_up(error) else []
         # Formatting a traceback is slow, and no part of the trial.
         with self._trial.clock_stopped(60) if call.excinfo else contextlib.nullcontext():
             report: pytest.TestReport = self._hooks.pytest_runtest_makereport(item=item, call=call)
@@ -92,8 +101,14 @@ class Recorder:
         if not self._is_in_phase:
             self.last_report = report
         if not report.passed:
-            self._record(item, call.excinfo and call.excinfo.value, report, when)
+            self._record(item, error, report, when)
+        if stuck and self._failure is not None:
+            self._failure = replace(self._failure, stuck=stuck)
         return report
+
+    def _has_given_up(self, error: BaseException | None) -> bool:
+        is_first = self._failure is None and self._trial.hang is None
+        return is_first and error is not None and give_ups.explains(error)
 
     def _record(
         self, item: Any, error: BaseException | None, report: pytest.TestReport, when: float
@@ -151,6 +166,19 @@ class Recorder:
         return replace(
             self._result, failure=failure, xfail=xfail, expects_anything=expects_anything
         )
+
+
+def _end_fork(error: BaseException | None) -> NoReturn:
+    """A child that the test forked has come back to pytest, and would go on to run trials."""
+    status = int(error is not None)
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        status = error.code or 0
+    elif error is not None:
+        postmortem.record_error(error, "process")
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
 
 
 def _lacks_traceback(item: pytest.Item, report: pytest.TestReport) -> bool:

@@ -1,6 +1,7 @@
 """One trial of a pytest item: in this process, or with `isolate` in a fork of it."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -14,6 +15,7 @@ import pytest
 
 from pytest_raceprobe.agent.postmortem import clip, error_message
 from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.execution import long_output
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.isolation import run_in_fork
@@ -23,6 +25,7 @@ from pytest_raceprobe.plugin.selection import Probed
 
 _FAILED_FOLDERS_KEPT = 5
 _MOST_WARNINGS = 50
+_STREAMS = ("out", "err")
 # Python 3.12 says this of our own forks, too.
 _FORK_WARNING = "is multi-threaded, use of fork"
 
@@ -73,10 +76,13 @@ class ItemTrials:
         self._spent_folder: Path | None = None
         self._failed_folders = 0
         self._warnings: dict[object, warnings.WarningMessage] = {}
+        self._bounded: list[Any] | None = None
         self.recorder: Recorder | None = None
         self.traces = Traces()
 
     def __call__(self, trial: Trial) -> Result:
+        if self._bounded is None:
+            self._bound_output(trial.workspace.root)
         result = self._run_isolated(trial) if self._isolate else self._run(trial)
         has_failed = result.failure is not None or trial.hang is not None
         if has_failed and self.resources.launcher is not None:
@@ -155,6 +161,16 @@ class ItemTrials:
             self._set_up_result, failure=replace(death, output=clip(output), expected=expected)
         )
 
+    def _bound_output(self, root: str) -> None:
+        """pytest would read all that the test and its children print, however much that is."""
+        manager = self._item.config.pluginmanager.getplugin("capturemanager")
+        streams = [getattr(getattr(manager, "_global_capturing", None), n, None) for n in _STREAMS]
+        self._bounded = [one for one in streams if hasattr(one, "targetfd")]
+        for capture in self._bounded:
+            capture.snap = functools.partial(_take_output, capture)
+        with contextlib.suppress(OSError):
+            long_output.announce(root, [capture.tmpfile.fileno() for capture in self._bounded])
+
     def _may_debug(self) -> bool:
         """--pdb stops at the first failure, and not again in the runs that explain it."""
         if not self._item.config.getoption("usepdb", False):
@@ -181,6 +197,8 @@ class ItemTrials:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
+        for capture in self._bounded or ():
+            del capture.snap
         self.resources.close()
         self._remove_spent_folder()
         for warned in self._warnings.values():
@@ -192,6 +210,15 @@ class ItemTrials:
                     "location": None,
                 }
             )
+
+
+def _take_output(capture: Any) -> Any:
+    text = long_output.ends_of(capture.tmpfile.fileno())
+    if text is None:
+        return type(capture).snap(capture)
+    capture.tmpfile.seek(0)
+    capture.tmpfile.truncate()
+    return text
 
 
 def _holds_working_directory(folder: Path) -> bool:

@@ -199,8 +199,7 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
     assert "isolate=True" in run.out
     assert "pluggy" not in run.out.partition("collected")[2]
     assert "libc.pthread_mutex_lock(mutex)" in run.out
-    if library == "CDLL":
-        assert (run.entry["trials"], run.finding["kind"]) == (3, "hang")
+    assert (run.entry["trials"], run.finding["kind"]) == (3, "hang")
 
 
 def test_py_spy_adds_native_frames(project):

@@ -66,12 +66,18 @@ def test_each_fault_costs_one_trial(project):
     run.result.assert_outcomes(failed=7, passed=1, skipped=1)
     summaries = {
         "test_segfault": ("crash", "main died of SIGSEGV at test_it.py:28"),
-        "test_deadlock": ("hang", "hang in main at test_it.py:33"),
+        "test_deadlock": (
+            "hang",
+            "hang in main at test_it.py:33 on `libc.pthread_mutex_lock(mutex)`",
+        ),
         "test_exit": ("crash", "main left early through os._exit(0) at test_it.py:37"),
         "test_killed": ("crash", "main died of SIGKILL at test_it.py:41"),
         "test_error": ("error", "AssertionError in main at test_it.py:44"),
         "test_rank": ("crash", "rank1 died of SIGSEGV at test_it.py:47"),
-        "test_rank_hangs": ("hang", "hang in rank1 at test_it.py:50"),
+        "test_rank_hangs": (
+            "hang",
+            "hang in rank1 at test_it.py:50 on `ranks.spawn(lambda rank: strikes and rank and...`",
+        ),
     }
     for name, expected in summaries.items():
         assert run[name]["strip"] == ".F..", name

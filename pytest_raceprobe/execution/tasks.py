@@ -1,0 +1,30 @@
+"""Where asyncio's tasks wait. Their thread's own stack shows only the event loop."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_raceprobe.agent.source import real_file
+from pytest_raceprobe.diagnose.stacks import ThreadStack
+
+_MOST_TASKS = 200
+
+
+def task_stacks(actors: Mapping[int, str]) -> list[ThreadStack]:
+    """Of the loops that these threads are running, by the threads' idents."""
+    # asyncio.all_tasks wants the loop, and no public call gives another thread's.
+    module = sys.modules.get("asyncio.tasks")
+    known = getattr(module, "_scheduled_tasks", None) or getattr(module, "_all_tasks", None)
+    stacks = []
+    for reference in list(getattr(known, "data", ())):
+        task = reference()
+        actor = task and actors.get(getattr(task.get_loop(), "_thread_id", 0))
+        if actor and (awaits := list(_awaits(task.get_coro()))):
+            stacks.append(ThreadStack(f"{actor}/{awaits[0][2]}", awaits))
+    return stacks[:_MOST_TASKS]
+
+
+def _awaits(coroutine: Any) -> Iterator[tuple[str, int, str]]:
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        yield real_file(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_code.co_name
+        coroutine = coroutine.cr_await

@@ -1,0 +1,153 @@
+"""A test that passes under plain pytest passes here: it meets nothing of ours."""
+
+import pytest
+
+NO_PY_SPY = "from pytest_raceprobe.execution import native\nnative._PROGRAM = 'no-py-spy'\n"
+
+
+def test_threads_signals_mocks_and_warnings(project):
+    source = """
+        import _thread, ctypes, itertools, os, signal, subprocess, sys, threading, warnings
+        from unittest import mock
+        import psutil, pytest
+
+        AT_FIRST = psutil.Process().num_threads(), list(map(signal.getsignal, range(1, 65)))
+
+        def test_no_thread_child_or_handler():
+            threads, handlers = AT_FIRST
+            assert (_thread._count(), psutil.Process().num_threads()) == (0, threads)
+            assert list(map(signal.getsignal, range(1, 65))) == handlers
+            assert not psutil.Process().children()
+
+        def test_a_blocked_signal_stays_pending():
+            earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            os.kill(os.getpid(), signal.SIGUSR1)
+            assert signal.sigwait({signal.SIGUSR1}) == signal.SIGUSR1
+            blocked = signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+            assert signal.valid_signals() - blocked == {signal.SIGKILL, signal.SIGSTOP}
+            assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == earlier == set()
+
+        def test_a_chained_handler():
+            got = []
+            previous = signal.signal(signal.SIGTERM, lambda *args: got.append(callable(previous)))
+            signal.raise_signal(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, previous)
+            assert got == [False]
+
+        @pytest.mark.raceprobe(isolate=True)
+        def test_a_warning_that_cannot_be_pickled():
+            class Local(ResourceWarning):
+                lock = threading.Lock()
+            warnings.warn(Local("it holds a lock", threading.Lock()))
+
+        class TestUnderWideMocks:
+            @pytest.fixture(scope="class")
+            def mocks(self):
+                names = ("os.listdir", "os.statvfs", "time.sleep", "psutil.pids", "psutil.Process")
+                patches = [mock.patch(name, side_effect=AssertionError(name)) for name in names]
+                yield [patch.start() for patch in patches]
+                mock.patch.stopall()
+
+            def test_with_a_child(self, mocks):
+                subprocess.run(["true"], check=True)
+                assert not any(one.called for one in mocks)
+    """
+    run = project.run(source, "--race-trials=3", "--race-jitter=off", "-Walways")
+    run.result.assert_outcomes(passed=5)
+    assert "ResourceWarning: ('it holds a lock'" in run.out
+
+
+def test_a_hang_is_caught_whatever_the_test_did_to_signals(project):
+    source = """
+import signal, threading
+import pytest
+
+pytestmark = pytest.mark.raceprobe(1, jitter="off", timeout=0.3)
+
+def test_blocks_all():
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        threading.Event().wait()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+def test_resets_all():
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    threading.Event().wait()
+    """
+    run = project.run(NO_PY_SPY + source)
+    assert [one["findings"][0]["kind"] for one in run.report["tests"]] == ["hang", "hang"]
+
+
+def test_a_timed_wait_is_no_hang(project):
+    source = """
+import asyncio, collections, concurrent.futures, ctypes, subprocess, threading, time
+import pytest
+from pytest_raceprobe.execution import limit
+
+limit._LEAST_LEARNED, limit._LEAST_PATIENCE, limit._TIMES_SLOWEST = 0.2, 0.9, 1
+calls = collections.Counter()
+
+def in_a_thread(seconds):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(threading.Event().wait, seconds).result()
+
+WAYS = {
+    "asyncio": lambda seconds: asyncio.run(asyncio.sleep(seconds)),
+    "thread": in_a_thread,
+    "child": lambda seconds: subprocess.run(["sleep", str(seconds)]),
+}
+
+@pytest.mark.raceprobe(2, jitter="off")
+@pytest.mark.parametrize("way", WAYS)
+def test_it(way):
+    calls[way] += 1
+    WAYS[way](1.5 * (calls[way] - 1))
+    """
+    project.run(NO_PY_SPY + source).result.assert_outcomes(passed=3)
+
+
+def test_a_librarys_server_outlives_the_trial_but_not_the_run(project):
+    run = project.run("""
+        import functools, os
+        import pytest
+
+        @functools.cache
+        def server():
+            reads, writes = os.pipe()
+            actions = [(os.POSIX_SPAWN_DUP2, reads, 0)]
+            pid = os.posix_spawnp("cat", ["cat"], os.environ, file_actions=actions)
+            os.close(reads)
+            return writes
+
+        @pytest.mark.raceprobe(3, jitter="off")
+        def test_it():
+            os.write(server(), b"still there?")
+    """)
+    run.result.assert_outcomes(passed=1)
+
+
+def test_pyfakefs(project):
+    pytest.importorskip("pyfakefs")
+    source = """
+import os, pathlib, threading
+import pytest
+
+def test_not_probed(fs_module):
+    pass
+
+@pytest.mark.raceprobe(6)
+def test_writes(fs_module):
+    thread = threading.Thread(target=pathlib.Path("/notes").write_text, args=("one",))
+    thread.start()
+    thread.join()
+    assert os.path.getsize("/notes") == 3
+
+@pytest.mark.raceprobe(2, jitter="off", timeout=0.3)
+def test_hangs(fs_module):
+    threading.Event().wait()
+    """
+    run = project.run(source)
+    run.result.assert_outcomes(passed=2, failed=1)
+    assert run["test_hangs"]["findings"][0]["summary"].startswith("hang in main at test_it.py:16")
