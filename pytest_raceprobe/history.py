@@ -7,18 +7,21 @@ from pathlib import Path
 
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.report import files, words
-from pytest_raceprobe.report.model import Entry, Finding, Recheck, Replay, Report
+from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay, Report
 
 # A finding that has no replay is gone once so many trials passed that luck is this unlikely.
 _LUCK = 0.05
+_CARRIED_OVER = "only its replay failed this time; the rest is from an earlier report"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Known:
-    """An earlier finding that no run has since called gone, and the tally that it was last in."""
+    """An earlier finding that no run has since called gone."""
 
     finding: Finding
-    entry: Entry
+    entry: Entry  # the last that had it
+    natural_since: int = 0
+    provoked_since: int = 0
 
 
 @dataclass
@@ -71,6 +74,9 @@ class History:
         )
         absent = [one for one in known if one not in pairs.values()]
         gone = tuple(one.finding.summary for one in absent if _is_gone(one, entry))
+        for one in absent:
+            if (recheck := _recheck(one.finding, entry)) and recheck.failures:
+                findings += (_carried_over(one.finding, recheck),)
         return replace(entry, findings=findings, gone=gone)
 
     def summary(self, entries: Sequence[Entry]) -> list[str]:
@@ -83,6 +89,28 @@ class History:
         return [*self._skipped, f"--race-history: findings against {reports}: {tally}"]
 
 
+def find_again(finding: Finding, entry: Entry) -> Finding | None:
+    """The same failure in another run of its test."""
+    pairs = _pair([_Known(finding, Entry(entry.nodeid))], entry)
+    return next((entry.findings[index] for index in pairs), None)
+
+
+def _carried_over(finding: Finding, recheck: Recheck) -> Finding:
+    """One that only its replay had. Those runs aren't trials, so it counts none."""
+    earlier = finding.replay or Replay(recheck.token)
+    replay = replace(earlier, trials=recheck.trials, failures=recheck.failures)
+    notes = (*(note for note in finding.notes if note != _CARRIED_OVER), _CARRIED_OVER)
+    return replace(
+        finding,
+        count=0,
+        natural=0,
+        history="known",
+        expected=recheck.expected,
+        notes=notes,
+        replay=replay if finding.confirmed else None,
+    )
+
+
 def _learn(past: Past, entry: Entry) -> None:
     past.trials += entry.trials
     if entry.trials and entry.requested is None:
@@ -93,6 +121,9 @@ def _learn(past: Past, entry: Entry) -> None:
         for one in past.known
         if one not in pairs.values() and one.finding.summary not in entry.gone
     ]
+    for one in past.known:
+        one.natural_since += entry.natural.trials
+        one.provoked_since += entry.provoked.trials
     for index, finding in enumerate(entry.findings):
         replay = finding.confirmed
         if replay is None and index in pairs:
@@ -123,10 +154,18 @@ def _is_gone(known: _Known, entry: Entry) -> bool:
     if (recheck := _recheck(finding, entry)) is not None:
         # Where the replay is weak or no longer applies, the search must have had its turn too.
         return not recheck.failures and (_is_fixed(finding, entry) or not entry.not_probed)
-    natural = finding.natural / max(1, then.natural.trials)
-    provoked = (finding.count - finding.natural) / max(1, then.provoked.trials)
-    luck = (1 - natural) ** entry.natural.trials * (1 - provoked) ** entry.provoked.trials
-    return luck < _LUCK
+    natural = Counts(then.natural.trials, finding.natural)
+    provoked = Counts(then.provoked.trials, finding.count - finding.natural)
+    luck = _luck(natural, known.natural_since + entry.natural.trials)
+    return luck * _luck(provoked, known.provoked_since + entry.provoked.trials) < _LUCK
+
+
+def _luck(before: Counts, passes: int) -> float:
+    """The chance, if nothing changed, that all the failures fall among the earlier trials."""
+    luck = 1.0
+    for left in range(before.trials, max(0, before.trials - before.failures), -1):
+        luck *= left / (left + passes)
+    return luck
 
 
 def _pair(known: Sequence[_Known], entry: Entry) -> dict[int, _Known]:

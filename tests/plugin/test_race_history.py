@@ -88,7 +88,9 @@ def test_like_errors_are_told_apart_by_their_causes_and_replays(history):
     now = entry(finding(31, "c"), finding(21, "b"), rechecks=rechecks)
     assert marks(earlier.mark(now)) == (["new", "known"], [a.summary])
     # Not found by the search, but its replay still fails.
-    assert marks(earlier.mark(entry(rechecks=rechecks)))[1] == [a.summary]
+    missed = earlier.mark(entry(rechecks=rechecks))
+    assert marks(missed) == (["known"], [a.summary])
+    assert (missed.findings[0].order, missed.findings[0].count) == (b.order, 0)
     # Its line was reworded, so its replay proves nothing.
     reworded = (Recheck(a.summary, "A", 20, 0, reached=False), rechecks[1])
     now = entry(finding(11, "a2"), finding(21, "b"), rechecks=reworded)
@@ -98,8 +100,10 @@ def test_like_errors_are_told_apart_by_their_causes_and_replays(history):
 
 def test_a_finding_with_no_replay_is_gone_only_after_enough_trials(history):
     earlier = history(entry(finding(10)))
-    assert earlier.mark(entry(trials=28)).gone == ()
-    assert earlier.mark(entry(trials=29)).gone == (finding(10).summary,)
+    # Fisher's one-sided p for 10/100 against 0/33 is 0.051, and against 0/34 it is 0.047.
+    assert earlier.mark(entry(trials=33)).gone == ()
+    assert earlier.mark(entry(trials=34)).gone == (finding(10).summary,)
+    assert history(entry(finding(10)), entry(trials=33)).mark(entry(trials=1)).gone
 
 
 def test_a_replay_is_carried_until_its_finding_is_gone(history):
