@@ -288,7 +288,7 @@ class Diagnostician:
         def ms(time: float) -> float:
             return round(max(0.0, time - began) * 1000, 2)
 
-        end = max(life[-1] for life in evidence.lives.values())
+        end = max((life[-1] for life in evidence.lives.values()), default=began)
         longest = sorted(evidence.pauses, key=lambda pause: -pause.seconds)[:_TIMELINE_PAUSES]
         lives = list(evidence.lives.items())[:_TIMELINE_ACTORS]
         spans = [Span(actor, "run", ms(life[0]), ms([*life, end][1])) for actor, life in lives]

@@ -12,7 +12,7 @@ from pytest_raceprobe.agent.postmortem import STACK_SIGNAL
 from pytest_raceprobe.agent.shared_state import CREDIT, STOPPED_UNTIL, SharedState, now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.unpatched import os, time
-from pytest_raceprobe.execution import long_output, processes
+from pytest_raceprobe.execution import long_output, processes, will
 from pytest_raceprobe.execution.alarm import (
     EXIT_SIGNAL,
     INTERRUPT_SIGNAL,
@@ -158,6 +158,7 @@ class _Timekeeper:
                     stacks.format_frames(one.frames) for one in stacks.parse_dump(dump.read())
                 ]
             shown = "".join("\n".join(["A thread was at:", *one, ""]) for one in threads if one)
+            will.execute(self._shared.root, shown)
             print(
                 "\nraceprobe: a trial hangs in native code that holds the GIL, so this run can't "
                 f"go on.\n\n{shown}\n{ISOLATE_ADVICE}.",

@@ -1,5 +1,7 @@
 """A finding's title is the first cause, and says who was stuck on what."""
 
+import sys
+
 SOURCE = """
     import asyncio, multiprocessing, os, pickle, queue, subprocess, sys, threading, time
     import pytest
@@ -119,3 +121,14 @@ def test_titles(project):
         ],
     }
     assert run["test_bare_fork"]["findings"][0]["message"].startswith("the total is 41")
+
+
+def test_a_command_that_is_not_python(project):
+    def title(*words):
+        options = ("--race-trials=1", "--race-timeout=0.5", f"--race-json={project.report_path}")
+        command = (sys.executable, "-m", "pytest_raceprobe", "run", *options, "--", *words)
+        assert project.pytester.run(*command).ret == 1
+        return project.read_report()["tests"][0]["findings"][0]["summary"]
+
+    assert title("false") == "exit status 1 in main"
+    assert title("sleep", "600") == "hang in main, with no Python stack to show"

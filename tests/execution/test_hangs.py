@@ -1,6 +1,7 @@
 """Hangs become findings, and the trials go on."""
 
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -200,6 +201,28 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
     assert "pluggy" not in run.out.partition("collected")[2]
     assert "libc.pthread_mutex_lock(mutex)" in run.out
     assert (run.entry["trials"], run.finding["kind"]) == (3, "hang")
+
+
+@pytest.mark.usefixtures("without_py_spy")
+def test_another_thread_that_keeps_the_gil_still_leaves_a_report(project):
+    run = project.run("""
+        import ctypes, threading
+        import pytest
+
+        def hold_the_gil():
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            while True:
+                libc.pthread_mutex_lock(mutex)
+
+        @pytest.mark.raceprobe(1, jitter="off", timeout=0.3)
+        def test_it():
+            threading.Thread(target=hold_the_gil).start()
+            threading.Event().wait()
+    """)
+    assert run.result.ret == -signal.SIGKILL
+    assert "isolate=True" in run.out
+    assert (run.entry["outcome"], run.finding["kind"]) == ("failed", "hang")
+    assert "libc.pthread_mutex_lock(mutex)" in str(run.finding)
 
 
 def test_py_spy_adds_native_frames(project):

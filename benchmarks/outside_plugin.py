@@ -1,0 +1,79 @@
+"""The pytest plugin through which outside.py chooses tests and follows a run, plain or probed."""
+
+import ipaddress
+import json
+import os
+import sys
+
+import pytest
+
+ORDERS = json.loads(os.environ.get("OUTSIDE_ORDERS", "{}"))
+PID = os.getpid()
+ADDRESS_AT = {"socket.connect": 1, "socket.bind": 1, "socket.sendto": 1}
+
+
+def note(**event):
+    if os.getpid() == PID:
+        with open(ORDERS["events"], "a") as file:
+            file.write(json.dumps(event) + "\n")
+
+
+def is_loopback(host):
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def stay_on_loopback(event, args):
+    """Skips a test before its call goes out."""
+    if event in ADDRESS_AT and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname") and args[0]:
+        host = args[0]
+    else:
+        return
+    if not is_loopback(os.fsdecode(host) if isinstance(host, bytes) else host):
+        pytest.skip(f"it reaches beyond loopback, to {host!r}")
+
+
+def pytest_configure():
+    if ORDERS.get("has_sockets"):
+        sys.addaudithook(stay_on_loopback)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if "only" in ORDERS:
+        with open(ORDERS["only"]) as file:
+            wanted = set(json.load(file))
+        items[:] = [item for item in items if item.nodeid in wanted]
+    note(collected=[item.nodeid for item in items])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    """Further rounds are in the same process, with items collected anew."""
+    result = yield
+    for _ in range(ORDERS.get("rounds", 1) - 1):
+        items = list(session.perform_collect())
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    outcomes.clear()
+    note(began=item.nodeid)
+    result = yield
+    outcome = next((one for one in ("failed", "skipped") if one in outcomes), "passed")
+    note(ended=item.nodeid, outcome=outcome, text=outcomes.get("failed", ""))
+    return result
+
+
+outcomes = {}
+
+
+def pytest_runtest_logreport(report):
+    outcomes.setdefault(report.outcome, report.longreprtext)
