@@ -74,16 +74,26 @@ def call(command, limit, **options):
 
 
 def run_pytest(
-    *args, plugins=(), env=None, cwd=ROOT, report=False, import_path=(), keep=None, limit=None
+    *args,
+    plugins=(),
+    env=None,
+    cwd=ROOT,
+    report=False,
+    import_path=(),
+    keep=None,
+    limit=None,
+    launcher=(),
 ):
     """Run pytest with only these plugins. Failed tests are a result; other trouble is `Unfinished`.
 
-    `keep` is a path without a suffix, for copies of the output and the report.
+    `keep` is a path without a suffix, for copies of the output and the report. `launcher` is a
+    command that runs pytest's.
     """
     with tempfile.TemporaryDirectory(prefix="raceprobe-bench-") as folder:
         scratch = Path(folder)
         readings, report_file = scratch / "stopwatch.json", scratch / "report.json"
-        command = [sys.executable, "-m", "pytest", "-q", "-pstopwatch", *only_plugins(plugins)]
+        command = [*launcher, sys.executable, "-m", "pytest", "-q", "-pstopwatch"]
+        command += only_plugins(plugins)
         command += ["-o", f"cache_dir={scratch / 'cache'}", *map(str, args)]
         if report:
             command.append(f"--race-json={report_file}")
