@@ -1,6 +1,5 @@
 """A run's report: where it's written, and the summary that is printed."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ class Publisher:
         """Raises UsageError now, before any trial, for a path that won't do."""
         self._run, self._root = run, root
         self._started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        self._annotates = writes and os.environ.get("GITHUB_ACTIONS") == "true"
+        self._annotates = writes and github.is_running_us()
         named = {name: getattr(run, name, None) for name in FORMATS}
         self._paths = {kind: path for kind, path in named.items() if path and writes}
         for kind, path in self._paths.items():
@@ -70,7 +69,7 @@ class Publisher:
             against = ["Against the baseline:", *compared, ""]
         has_findings = any(entry.findings for entry in shown)
         lines += [""] if lines else []
-        lines += against + results if has_findings else results + against
+        lines += map(github.defused, against + results if has_findings else results + against)
         return [*lines, f"seed {self._run.seed} (--race-seed={self._run.seed})"]
 
 

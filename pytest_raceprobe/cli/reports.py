@@ -10,7 +10,7 @@ from typing import TextIO
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.report import files, terminal, verdict, words
 from pytest_raceprobe.report.compare import compare
-from pytest_raceprobe.report.formats import FORMATS
+from pytest_raceprobe.report.formats import FORMATS, github
 from pytest_raceprobe.report.merge import merge_reports
 from pytest_raceprobe.report.model import Report
 from pytest_raceprobe.report.trend import whole_runs
@@ -79,7 +79,8 @@ def _report(args: argparse.Namespace) -> int:
         files.write(name, runs, path, baseline)
     if not paths:
         source = next((name for name, report in named if report is runs[-1]), "")
-        show(terminal.summary_lines(runs, baseline, source, verbose=args.verbose), sys.stdout)
+        lines = terminal.summary_lines(runs, baseline, source, verbose=args.verbose)
+        show(list(map(github.defused, lines)), sys.stdout)
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_raceprobe.report import codec, terminal, verdict, words
+from pytest_raceprobe.report.formats import github
 from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.report.remarks import finding_remarks, replay_command
@@ -148,7 +149,7 @@ def _failure_text(entry: Entry) -> str:
                 *([""] if remarks else []),
                 *terminal.labelled(remarks, 0, 8),
             ]
-    return "\n".join(lines)
+    return github.defused("\n".join(lines))
 
 
 def _properties(entry: Entry) -> list[tuple[str, object]]:

@@ -56,10 +56,11 @@ def test_a_tests_text_starts_no_command(annotate):
 
 
 def test_pytest_prints_them_only_under_github_actions(project, monkeypatch):
-    project.write("def test_it():\n    assert False")
+    project.write('def test_it():\n    raise ValueError("one\\n::warning::two")')
     monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
-    for variable, expected in (("", []), ("true", [("test_it.py", "2")])):
-        monkeypatch.setenv("GITHUB_ACTIONS", variable)
-        lines = project.run(None, "--race-trials=1").result.outlines
-        shown = [parse(line)[1] for line in lines if line.startswith("::")]
-        assert [(where["file"], where["line"]) for where in shown] == expected
+    monkeypatch.setenv("GITHUB_ACTIONS", "")
+    assert "::error" not in project.run(None, "--race-trials=1").out
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    lines = project.run(None, "--race-trials=1").result.outlines
+    [(_, where, _)] = [parse(line) for line in lines if line.lstrip().startswith("::")]
+    assert (where["file"], where["line"]) == ("test_it.py", "2")

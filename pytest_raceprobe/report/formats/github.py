@@ -1,6 +1,7 @@
 """The latest run's findings as workflow commands, which GitHub Actions shows as annotations."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,15 @@ def render(runs: Sequence[Report], baseline: Report | None = None, root: Path = 
     # GitHub shows only a step's first ten annotations of each level.
     tests = sorted(runs[-1].tests, key=verdict.urgency)
     return "".join(command for entry in tests for command in _commands(entry, root))
+
+
+def is_running_us() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def defused(text: str) -> str:
+    """The runner obeys any line of the log that starts with `::`, however it's indented."""
+    return re.sub(r"(?m)^(\s*)::", r"\1\\::", text) if is_running_us() else text
 
 
 def _commands(entry: Entry, root: Path) -> Iterator[str]:
