@@ -1,4 +1,8 @@
-"""Find, measure and replay races in multi-process, threaded and torch.distributed tests."""
+"""Find, measure and replay races in multi-process, threaded and torch.distributed tests.
+
+PYTEST_DONT_REWRITE: the agent is imported before pytest in a process under test, and pytest would
+warn that it's too late to rewrite this package.
+"""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,8 +10,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "RACEPROBE_TRIAL"
+# For a pytest that is another's rank: the id of the one test that it's to run.
+ONLY_TEST = "RACEPROBE_ONLY_TEST"
 BOOT_DIR = os.path.join(os.path.dirname(__file__), "boot")
 _PYTHON_PROGRAMS = ("python", "pypy", "pytest", "torchrun")
+
+
+def rank() -> str:
+    """As a launcher tells it. Lightning sets only the second of these."""
+    return os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
 
 
 def mark(env: MutableMapping[str, str], address: str) -> None:

@@ -8,7 +8,7 @@ import sys
 from _thread import get_ident
 from os import fsdecode
 
-from pytest_raceprobe.agent import environ, postmortem, state
+from pytest_raceprobe.agent import environ, naming, postmortem, state
 from pytest_raceprobe.agent.actors import function_name, target_name
 from pytest_raceprobe.agent.shared_state import SPAWNED
 
@@ -23,6 +23,17 @@ if TYPE_CHECKING:
 # On a Process or Popen that we start ourselves: its name and role, as for Participant.address.
 IDENTITY = "_raceprobe_identity"
 _TICKET = "_raceprobe_ticket"
+ENV_AT = 6  # among the arguments of Popen._execute_child
+
+
+class Ticket:
+    """Rides in a pickled Process, and calls `join` as the child unpickles it."""
+
+    def __init__(self, join: Callable[[str], None], address: str) -> None:
+        self.join, self.address = join, address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.join, (self.address,)
 
 
 def install(patches: Patches) -> None:
@@ -55,13 +66,19 @@ def _probe_of_this_thread() -> Participant | None:
     return None
 
 
+def is_followed(child: object) -> bool:
+    """Whether a Process or Popen that this thread starts is a trial's, or our own."""
+    return hasattr(child, IDENTITY) or _probe_of_this_thread() is not None
+
+
 def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
     __tracebackhide__ = True
     probe = _probe_of_this_thread()
     if probe is not None:
         target, is_pool = target_name(thread)
         name = f"{probe.process}/{target}"
-        probe.starting[id(thread)] = (probe.namer.shared if is_pool else probe.namer.numbered)(name)
+        actor = (probe.namer.shared if is_pool else probe.namer.numbered)(name)
+        probe.starting[id(thread)] = probe.as_rank(actor, naming.rank_of_thread(thread))
     start(thread)
 
 
@@ -97,7 +114,8 @@ def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
         start(process)
         return
     identity = getattr(process, IDENTITY, None)
-    name, role = identity or (probe.name_child(target_name(process)[0]), "child")
+    rank = naming.rank_of_process(process)
+    name, role = identity or (probe.name_child(target_name(process)[0], rank), "child")
     address = probe.address(name, role)
     probe.forking[get_ident()] = (name, role == "rank")
     probe.shared.counters[SPAWNED] = 1
@@ -155,23 +173,26 @@ def _outermost_owner(part: object) -> str:
     return {"Synchronized": "Value"}.get(name, name.removeprefix("Synchronized"))
 
 
+def command_words(command: Any) -> tuple[Any, list[str]]:
+    """Popen's command in a form that can be read again, and its words. It may be an iterator."""
+    try:
+        return command, fsdecode(command).split()
+    except TypeError:
+        command = list(command)
+    return command, [
+        fsdecode(word) if isinstance(word, str | bytes | os.PathLike) else "" for word in command
+    ]
+
+
 def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     __tracebackhide__ = True
     probe = _probe_of_this_thread()
     if probe is None:
         execute(popen, *args)
         return
-    command, env_at = args[0], 6
-    try:
-        words = fsdecode(command).split()
-    except TypeError:
-        command = list(command)  # it may be an iterator
-        words = [
-            fsdecode(word) if isinstance(word, str | bytes | os.PathLike) else ""
-            for word in command
-        ]
+    command, words = command_words(args[0])
     is_python = environ.runs_python(words)
-    env = args[env_at]
+    env = args[ENV_AT]
     identity = getattr(popen, IDENTITY, None)
     name, role = identity or (
         probe.name_child(environ.program_name(words)),
@@ -183,7 +204,7 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     probe.shared.counters[SPAWNED] = 1
     probe.forking[get_ident()] = (name, False)
     try:
-        execute(popen, command, *args[1:env_at], env, *args[env_at + 1 :])
+        execute(popen, command, *args[1:ENV_AT], env, *args[ENV_AT + 1 :])
     finally:
         probe.forking.pop(get_ident(), None)
     probe.adopt(popen, popen.pid, name, is_python=is_python)

@@ -9,8 +9,8 @@ from _weakref import ref
 from os import close, getpid
 from os import open as open_fd
 
-from pytest_raceprobe.agent import environ
-from pytest_raceprobe.agent.actors import Actor, Namer
+from pytest_raceprobe.agent import environ, naming
+from pytest_raceprobe.agent.actors import Actor, Namer, matches
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.patches import Patches
 from pytest_raceprobe.agent.shared_state import EPOCH, SharedState, now
@@ -63,6 +63,10 @@ class Participant:
         """Pause here, if the schedule says so."""
         raise NotImplementedError
 
+    def paused_actors(self) -> list[str]:
+        """The names and globs of the actors that this trial's rules are for."""
+        raise NotImplementedError
+
     def ticket(self, address: str) -> object:
         """An object that joins the trial when a child unpickles it."""
         raise NotImplementedError
@@ -83,13 +87,25 @@ class Participant:
         `role` is "rank" if `ranks` judges how it ends, and "hidden" if it must not see our
         variables in its environment.
         """
-        rank = os.environ.get("RANK", "")
+        rank = environ.rank()
         return f"{self.epoch}|{role}|{rank}|{name.replace('|', '_')}|{self.shared.root}"
 
-    def name_child(self, target: str) -> str:
+    def name_child(self, target: str, rank: str | None = None) -> str:
         # After the thread that starts it, since two threads may start theirs in either order.
         actor = self.actors.get(get_ident())
-        return self.namer.numbered(f"{actor.name if actor else self.process}/{target}").name
+        child = self.namer.numbered(f"{actor.name if actor else self.process}/{target}")
+        return self.as_rank(child, rank).name
+
+    def as_rank(self, actor: Actor, rank: str | None) -> Actor:
+        """The actor under the name of its rank, unless it's only a rank's helper."""
+        if rank is None or naming.is_rank(actor.name):
+            return actor
+        # Tokens and pins of the first release call a rank after its target, and still work.
+        for pattern in self.paused_actors():
+            head = "/".join(pattern.split("/")[: actor.name.count("/") + 1])
+            if matches(head, actor.name) and not matches(head, rank):
+                return actor
+        return self.namer.numbered(rank)
 
     def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
         self.handles[pid] = ref(handle)

@@ -9,7 +9,16 @@ import sys
 from _thread import get_ident
 from time import process_time
 
-from pytest_raceprobe.agent import environ, follow, groups, postmortem, state, torch_hooks
+from pytest_raceprobe.agent import (
+    environ,
+    follow,
+    groups,
+    harnesses,
+    postmortem,
+    resident,
+    state,
+    torch_hooks,
+)
 from pytest_raceprobe.agent.knobs import Knobs
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.participant import Participant
@@ -60,6 +69,7 @@ class Probe(Participant):
         postmortem.watch_threads(self.patches)
         groups.watch_groups(self.patches)
         postmortem.watch_kills(self.patches)
+        harnesses.watch(self)
         if not self.supervises:
             postmortem.watch_child(self, self.patches)
         if self.orders["switch_interval"] or self.orders["one_cpu"]:
@@ -99,18 +109,11 @@ class Probe(Participant):
         if self.pauser is not None:
             self.pauser.at_label(label)
 
+    def paused_actors(self) -> list[str]:
+        return [rule[0] for rule in self.orders["rules"]]
+
     def ticket(self, address: str) -> object:
-        return _Ticket(address)
-
-
-class _Ticket:
-    """Rides in a pickled Process, and joins the trial as the child unpickles it."""
-
-    def __init__(self, address: str) -> None:
-        self.address = address
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return join, (self.address,)
+        return follow.Ticket(join, address)
 
 
 def join(address: str) -> None:
@@ -118,6 +121,11 @@ def join(address: str) -> None:
     global _owns_crashes
     epoch, role, parents_rank, name, root = address.split("|", 4)
     leave()
+    if epoch == resident.NO_TRIAL:
+        resident.settle(address, join, _wake)
+        return
+    if role != "rank":
+        resident.listen(root, _wake)  # in case the program keeps it, as it does a lazy pool's
     try:
         if root not in _shared_states:
             _shared_states[root] = SharedState(root)
@@ -126,10 +134,10 @@ def join(address: str) -> None:
         orders = shared.orders()
         if shared.counters[EPOCH] != int(epoch):
             return
-        rank = os.environ.get("RANK", "")
+        rank = environ.rank()
         if rank and rank != parents_rank and role != "rank":
             name = f"rank{rank}"
-        if "-c" in sys.orig_argv and "multiprocessing" not in sys.modules:
+        if "-c" in sys.orig_argv and "from multiprocessing." not in " ".join(sys.orig_argv):
             orders["own"].append("<string>")
         # A program that asked for faulthandler expects its output on stderr.
         _owns_crashes = _owns_crashes or role == "rank" or not faulthandler.is_enabled()
@@ -140,6 +148,17 @@ def join(address: str) -> None:
         return  # the run is over, or this process may not read its files
     shared.counters[SPAWNED] = 1
     probe.attach()
+
+
+def _wake(address: str) -> None:
+    """Join a trial from the middle of whatever this process is running."""
+    if address.startswith(f"{resident.NO_TRIAL}|"):
+        leave()
+        return
+    join(address)
+    probe = state.probe
+    if isinstance(probe, Probe) and probe.tracer is not None:
+        probe.tracer.after_fork()
 
 
 def leave() -> None:
@@ -179,6 +198,8 @@ def _after_fork_in_child() -> None:
         probe.detach()
         return
     probe.mark_environment()
+    if not child[1]:
+        resident.listen(probe.shared.root, _wake)
     postmortem.watch_child(probe, probe.patches)
     if probe.tracer is not None:
         probe.tracer.after_fork()

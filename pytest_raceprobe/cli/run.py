@@ -24,6 +24,7 @@ from pytest_raceprobe.execution import shutdown
 from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.history import History
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.options import add_options
 from pytest_raceprobe.progress import Display
@@ -33,7 +34,7 @@ from pytest_raceprobe.ranks.failure import death
 from pytest_raceprobe.ranks.ports import reserved_port
 from pytest_raceprobe.ranks.supervisor import RankSupervisor
 from pytest_raceprobe.report import terminal, verdict
-from pytest_raceprobe.report.model import Entry
+from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.settings import RunSettings, Settings, locate_focus, read_run
 
 _INTERRUPTED = 130
@@ -65,8 +66,15 @@ def _handle(args: argparse.Namespace) -> int:
         hint = f": write `python {command[0]}`" if command[0].endswith(".py") else ""
         raise UsageError(f"{command[0]!r} isn't a program that can be run{hint}")
     run = read_run(lambda key: getattr(args, key), Path.cwd(), lambda key: None, Path.cwd())
+    if run.chooses_tests:
+        raise UsageError("--race-from and --race-changed choose among tests: give them to pytest")
     publisher = Publisher(run, Path.cwd())
-    entry = verdict.judge(_probe(command, run, run.for_test({}, replay=run.replay), publisher))
+    history = History(run.history) if run.history else None
+    replays = history.replays(beside=publisher.replays()) if history else publisher.replays()
+    entry = verdict.judge(_probe(command, run, run.for_test({}, replay=run.replay), replays))
+    if history is not None:
+        entry = history.mark(entry)
+        show(history.summary([entry]), sys.stdout)
     if entry.error is not None and not entry.trials:
         raise UsageError(entry.error)
     try:
@@ -88,7 +96,7 @@ def _print_result(entry: Entry, publisher: Publisher) -> None:
 
 
 def _probe(
-    command: Sequence[str], run: RunSettings, settings: Settings, publisher: Publisher
+    command: Sequence[str], run: RunSettings, settings: Settings, replays: dict[str, list[Finding]]
 ) -> Entry:
     name = shlex.join(command)
     scripts = [os.path.abspath(word) for word in command[1:] if word.endswith(".py")]
@@ -107,7 +115,7 @@ def _probe(
         run.seed,
         Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part(),
         run.budget,
-        publisher.replays().get(name, ()),
+        replays.get(name, ()),
         lambda token: ["raceprobe", "run", f"--race-replay={token}", "--", *command],
         functools.partial(display.update, name),
         _never_wedged,

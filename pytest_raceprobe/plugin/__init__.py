@@ -1,5 +1,6 @@
 """The pytest plugin. All of it but this file is imported only once a run turns out to need it."""
 
+import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -20,8 +21,9 @@ _MARKERS = {
     "initializer=, reuse=): the processes for the ranks fixture, or to run the test's body",
     "repeat": "repeat(n): raceprobe(n, jitter='off')",
 }
-# A replay is of one finding and a shard of one job, so neither belongs in a file.
-_NOT_IN_INI = ("replay", "shard")
+# These are of one finding or one job, so none belongs in a file.
+_NOT_IN_INI = ("replay", "shard", "from", "changed")
+_ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.environ, which most runs never import
 _RUN = pytest.StashKey["Run"]()
 
 
@@ -42,7 +44,9 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in _markers(config):
         config.addinivalue_line("markers", _MARKERS[name])
     has_options = any(config.getoption(option.key) is not None for option in (*PER_TEST, *PER_RUN))
-    if has_options or config.getoption("dist", "no") != "no" or _is_in_a_trial():
+    if has_options:
+        _prepare_to_probe(config)
+    elif config.getoption("dist", "no") != "no" or _is_in_a_trial():
         _activate(config)
 
 
@@ -50,16 +54,32 @@ def _is_in_a_trial() -> bool:
     return getattr(sys.modules.get("pytest_raceprobe.agent.state"), "probe", None) is not None
 
 
+def _stop_rewriting(config: pytest.Config) -> None:
+    from pytest_raceprobe.plugin import internals
+
+    internals.stop_rewriting("pytest_raceprobe", config)
+
+
 def _activate(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
-        from pytest_raceprobe.plugin import internals
-
-        internals.stop_rewriting("pytest_raceprobe", config)
+        _stop_rewriting(config)
         from pytest_raceprobe.plugin.run import Run
 
         config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
         config.pluginmanager.register(config.stash[_RUN], "raceprobe-run")
     return config.stash[_RUN]
+
+
+def _prepare_to_probe(config: pytest.Config) -> None:
+    """As early as it's known that tests will be probed, since a conftest may start a pool."""
+    _stop_rewriting(config)
+    from pytest_raceprobe.plugin import residents
+    from pytest_raceprobe.plugin.lockstep import copies
+
+    copies.install(config)  # first, so that its clean-up comes last
+    run = _activate(config)
+    if copies.of(config) is None:
+        residents.install(config, run._open_workspace)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -75,11 +95,17 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if isinstance(sys.exception(), pytest.UsageError | KeyboardInterrupt):
         return  # pytest calls this on its way out, too
     config = session.config
+    if (only := os.environ.pop(_ONLY_TEST, None)) is not None:
+        session.items[:] = [item for item in session.items if item.nodeid == only][:1]
     names = _markers(config)
-    if _RUN in config.stash or any(
-        "ranks" in getattr(item, "fixturenames", ())
-        or any(marker.name in names for marker in item.iter_markers())
-        for item in session.items
+    markers = {marker.name for item in session.items for marker in item.iter_markers()}
+    markers.intersection_update(names)
+    if markers - {"ranks"}:
+        _prepare_to_probe(config)
+    if (
+        _RUN in config.stash
+        or markers
+        or any("ranks" in getattr(item, "fixturenames", ()) for item in session.items)
     ):
         _activate(config).select(session)
 

@@ -193,6 +193,37 @@ def tear_down_to(item: pytest.Item, nextitem: pytest.Item | None) -> str | None:
     return str(item._repr_failure_py(call.excinfo, item.config.getoption("tbstyle", "auto")))
 
 
+def tear_down_fixture(definition: Any, item: pytest.Item) -> None:
+    """End one wide fixture, and those that depend on it. The next test to ask sets it up anew."""
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        for finalizers, _ in list(item.session._setupstate.stack.values()):
+            for finalizer in finalizers[:]:
+                if getattr(getattr(finalizer, "func", None), "__self__", None) is definition:
+                    finalizers.remove(finalizer)
+                    finalizer()
+
+
+def has_fixtures_up(item: pytest.Item) -> bool:
+    """Whether an earlier test has left a wide fixture up. Each node has one finalizer anyway."""
+    return any(len(finalizers) > 1 for finalizers, _ in item.session._setupstate.stack.values())
+
+
+def restart_capture(config: pytest.Config) -> None:
+    """In a fork that runs beside its parent, and so can't share the files that hold output."""
+    capture = config.pluginmanager.getplugin("capturemanager")
+    if capture is not None:
+        capture.stop_global_capturing()
+        capture.start_global_capturing()
+        capture.suspend_global_capture()
+
+
+def redirect_terminal(config: pytest.Config, file: Any) -> None:
+    reporter: Any = config.pluginmanager.getplugin("terminalreporter")
+    if reporter is not None:
+        reporter._tw._file = file
+
+
 def short_traceback(item: pytest.Item, error: pytest.ExceptionInfo[BaseException]) -> str:
     return str(item._repr_failure_py(error, "short"))
 

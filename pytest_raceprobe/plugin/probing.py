@@ -12,25 +12,34 @@ import pytest
 
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine.trial_loop import Brief, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.executor import Subject
+from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.plugin import internals, rank_parameters
 from pytest_raceprobe.plugin.hypothesis_support import unbiased_hypothesis
+from pytest_raceprobe.plugin.lockstep import copies, stand_in
+from pytest_raceprobe.plugin.lockstep.leader import Leader
+from pytest_raceprobe.plugin.older_processes import OlderProcesses
 from pytest_raceprobe.plugin.rank_support import RankResources, uses_ranks
 from pytest_raceprobe.plugin.recorder import TrialTimeout
+from pytest_raceprobe.plugin.relaunch import NOTE as RELAUNCH_NOTE
+from pytest_raceprobe.plugin.relaunch import Relaunch
 from pytest_raceprobe.plugin.result import ProbeResult
 from pytest_raceprobe.plugin.selection import Probed
 from pytest_raceprobe.plugin.trials import ItemTrials
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.settings import RunSettings, locate_focus
+from pytest_raceprobe.settings import RunSettings, Settings, locate_focus
 
 
 @dataclass(frozen=True)
 class Circumstances:
+    """What the run gives the probing of one item."""
+
     run: RunSettings
     open_workspace: Callable[[], Workspace]
     budget: float | None
@@ -40,13 +49,14 @@ class Circumstances:
 
 
 class Probing:
+    """All the trials of one item, and the result that they come to."""
+
     def __init__(self, probed: Probed, circumstances: Circumstances) -> None:
         self._probed, self._circumstances = probed, circumstances
         item, settings, run = probed.item, probed.settings, circumstances.run
         shard = Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part()
         self._part = shard.split(Part(probed.share, probed.shares))
-        resources = RankResources(item, settings.gpus, require_gpu=run.require_gpu)
-        self.trials = ItemTrials(probed, resources)
+        self._use(settings)
         self.interrupt: BaseException | None = None
         entry = Entry(
             item.nodeid,
@@ -80,20 +90,73 @@ class Probing:
         return self._wrap(self._loop.so_far())
 
     def _probe(self) -> ProbeResult:
-        probed, circumstances = self._probed, self._circumstances
-        item, settings = probed.item, probed.settings
-        if probed.error is not None:
-            raise UsageError(probed.error)
-        focus = locate_focus(settings.focus)
-        root = str(item.config.rootpath)
+        if self._probed.error is not None:
+            raise UsageError(self._probed.error)
+        if (peers := copies.of(self._probed.item.config)) is not None:
+            return self._probe_in_lockstep(peers)
+        return self._wrap(self._probe_alone())
+
+    def _probe_alone(self) -> Entry:
+        item, settings = self._probed.item, self._probed.settings
+        older = OlderProcesses(item, self.trials, may_rebuild=not settings.isolate)
+        relaunch = Relaunch(item, is_isolated=settings.isolate)
+        with contextlib.closing(older), relaunch.watching():
+            entry = self._run_trials(older, older.is_void, hosts_test=not settings.isolate)
+            self._entry = older.complete(entry, is_paused=settings.jitter != "off")
+        if relaunch.needs_fork and self.interrupt is None:
+            self._use(replace(settings, isolate=True))
+            entry = self._probe_alone()
+            self._entry = replace(entry, notes=(*entry.notes, RELAUNCH_NOTE))
+        return self._entry
+
+    def _probe_in_lockstep(self, peers: copies.Copies) -> ProbeResult:
+        item = self._probed.item
+        self._use(replace(self._probed.settings, isolate=False))  # stand-ins are apart already
+        trials = self.trials
+        if peers.place.is_stand_in:
+            with unbiased_hypothesis(item):
+                stand_in.serve(peers.place, item, trials)
+        own = stand_in.StandIn(peers.place, item, trials, peers.hang_up)
+        if not peers.place.leads:
+            with unbiased_hypothesis(item):
+                return peers.follow(item.nodeid, own)
+        peers.meet(item.nodeid)
+        leader = None
+        try:
+            leader = Leader(peers, own, trials, self._circumstances.open_workspace())
+            self._entry = self._run_trials(leader, leader.is_void, hosts_test=False)
+        except Exception as error:
+            self._entry = replace(self._entry, error=describe(error))
+        if leader is not None and (trouble := leader.finish(tidily=self.interrupt is None)):
+            self._entry = replace(self._entry, error=self._entry.error or trouble)
+        result = self._wrap(self._entry)
+        peers.ask(copies.RESULT, result.to_text())
+        return result
+
+    def _use(self, settings: Settings) -> None:
+        probed = self._probed = replace(self._probed, settings=settings)
+        require_gpu = self._circumstances.run.require_gpu
+        resources = RankResources(probed.item, settings.gpus, require_gpu=require_gpu)
+        self.trials = ItemTrials(probed, resources)
+
+    def _run_trials(
+        self,
+        body: Callable[[Trial], Result],
+        is_void: Callable[[Outcome], bool],
+        *,
+        hosts_test: bool,
+    ) -> Entry:
+        circumstances = self._circumstances
+        item, settings = self._probed.item, self._probed.settings
         subject = Subject(
             item.nodeid,
-            self.trials,
+            body,
             _own_files(item),
-            focus,
-            root,
-            not settings.isolate,
+            locate_focus(settings.focus),
+            str(item.config.rootpath),
+            hosts_test,
             TrialTimeout,
+            is_void=is_void,
         )
         fixtures = internals.wide_fixtures(item).values()
         brief = Brief(
@@ -114,14 +177,17 @@ class Probing:
         with contextlib.closing(self.trials), unbiased_hypothesis(item):
             self._entry = loop.run()
             self.interrupt = loop.interrupt
-        return self._wrap(self._entry)
+        return self._entry
 
     def _replay_command(self, token: str) -> list[str]:
         item = self._probed.item
         folder = item.config.invocation_params.dir
         path = os.path.relpath(item.path, folder) if item.path.is_relative_to(folder) else item.path
         name = item.nodeid.partition("::")[2]
-        return ["pytest", f"{path}::{name}" if name else str(path), f"--race-replay={token}"]
+        words = ["pytest", f"{path}::{name}" if name else str(path), f"--race-replay={token}"]
+        if (peers := copies.of(item.config)) is not None:
+            return ["torchrun", f"--nproc-per-node={peers.place.size}", "-m", *words]
+        return words
 
     def _wrap(self, entry: Entry) -> ProbeResult:
         item, traces, launcher = (

@@ -160,7 +160,7 @@ def test_dataloader():
     )
     assert len(list(loader)) == 1
 
-@reach("main/work#2")
+@reach("rank1")
 def test_torch_multiprocessing():
     torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 

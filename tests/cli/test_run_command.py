@@ -112,7 +112,7 @@ def test_bad_usage_exits_2(words, message, capsys, monkeypatch):
 
 def test_a_pytest_that_a_trial_runs_again_runs_the_test_once(project):
     source = """
-        import os, subprocess, sys
+        import json, os, subprocess, sys
         import pytest
 
         @pytest.mark.raceprobe(jitter="off")
@@ -121,7 +121,7 @@ def test_a_pytest_that_a_trial_runs_again_runs_the_test_once(project):
             if "LOCAL_RANK" not in os.environ:
                 env = {**os.environ, "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
                 subprocess.run(sys.orig_argv, env=env, check=True)
-                assert not os.path.exists("report.json")
+                assert json.load(open("report.json"))["unfinished"]
     """
     assert project.run(source, "--race-trials=2").entry["outcome"] == "passed"
     assert (project.path / "ranks").read_text().split() == ["None", "1"] * 2

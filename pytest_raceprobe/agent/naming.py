@@ -1,0 +1,65 @@
+"""Tells which rank a process or thread is, whoever started it."""
+
+from __future__ import annotations
+
+import sys
+
+from pytest_raceprobe.agent import environ, torch_hooks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_RANK_PARAMETERS = ("rank", "global_rank", "world_rank", "local_rank")
+
+
+def rank_name(rank: object) -> str | None:
+    return f"rank{rank}" if type(rank) is int and rank >= 0 else None
+
+
+def is_rank(actor: str) -> bool:
+    """Whether it's a rank, or was started by one."""
+    return actor.startswith("rank") and actor[4:5].isdecimal()
+
+
+def _from_arguments(function: Any, args: Any, kwargs: Any) -> str | None:
+    while hasattr(function, "func") and hasattr(function, "keywords"):  # functools.partial
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return None
+    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount]
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return next((rank_name(given[name]) for name in _RANK_PARAMETERS if name in given), None)
+
+
+def _module_of_target(worker: Any) -> str:
+    module = getattr(getattr(worker, "_target", None), "__module__", None)
+    return module if isinstance(module, str) else ""
+
+
+def rank_of_process(process: Any) -> str | None:
+    """For a Process that torch's spawn starts, or whose target is given a `rank`."""
+    try:
+        if _module_of_target(process) == "torch.multiprocessing.spawn":
+            return rank_name(process._args[1])
+        return _from_arguments(process._target, process._args, process._kwargs)
+    except Exception:
+        return None  # a subclass with other attributes, or a target that is a mock
+
+
+def rank_of_thread(thread: Any) -> str | None:
+    """Only torch's own harnesses run ranks as threads. Other threads merely know of a rank."""
+    return (
+        rank_of_process(thread) if _module_of_target(thread).startswith("torch.testing.") else None
+    )
+
+
+def with_rank_of_group(address: str) -> str:
+    """A pool's worker learns its rank from a task, so only it can tell."""
+    if not torch_hooks.has_group():
+        return address
+    epoch, role, _, _, root = address.split("|", 4)
+    rank = sys.modules[torch_hooks.C10D].get_rank()
+    return f"{epoch}|{role}|{environ.rank()}|rank{rank}|{root}"

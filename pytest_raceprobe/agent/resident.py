@@ -1,0 +1,220 @@
+"""Lets a process that outlives a trial take part in later ones.
+
+Such a resident has a file, named for its id, in which the supervisor writes each trial's address
+before it sends WAKE_SIGNAL. Between trials it has no thread of ours and isn't traced.
+"""
+
+from __future__ import annotations
+
+import sys
+from _signal import (  # type: ignore[import-not-found]
+    SIG_BLOCK,
+    SIG_DFL,
+    SIG_SETMASK,
+    SIGCONT,
+    getsignal,
+    pthread_sigmask,
+    siginterrupt,
+    signal,
+)
+
+from pytest_raceprobe.agent import environ, follow, naming, state
+from pytest_raceprobe.agent.actors import Namer, target_name
+from pytest_raceprobe.agent.patches import Patches
+from pytest_raceprobe.agent.unpatched import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+# It does nothing to a process that has no handler: one that's starting, exiting or not Python.
+WAKE_SIGNAL: int = SIGCONT
+FOLDER = "scratch/residents"
+# An address with this epoch is for no trial. Its role is the fixture that owns the process.
+NO_TRIAL = "0"
+
+_LONGEST_ADDRESS = 8192
+_TICKET = "_raceprobe_dormant_ticket"
+_patches = Patches()  # for the life of the process
+
+
+def write_address(root: str, pid: int, address: str, *, replace: bool) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if replace else os.O_EXCL)
+    try:
+        fd = os.open(f"{root}/{FOLDER}/{pid}", flags, 0o600)
+    except OSError:
+        return  # parent and child both try, and the run may be over
+    try:
+        os.write(fd, os.fsencode(address))
+    finally:
+        os.close(fd)
+
+
+def read_address(root: str, pid: int) -> str:
+    """Empty unless it's there and written in full."""
+    try:
+        fd = os.open(f"{root}/{FOLDER}/{pid}", os.O_RDONLY)
+    except OSError:
+        return ""
+    try:
+        address = os.fsdecode(os.read(fd, _LONGEST_ADDRESS))
+    finally:
+        os.close(fd)
+    return address if address.endswith(f"|{root}") else ""
+
+
+class _Listener:
+    """The handler of WAKE_SIGNAL."""
+
+    def __init__(self, root: str, join: Callable[[str], None]) -> None:
+        self.root, self._join = root, join
+        self._heeded = ""
+        self._calls = 0
+
+    def __call__(self, *details: object) -> None:
+        self._calls += 1
+        # A signal that interrupts this handler only has it go round again.
+        if self._calls > 1:
+            return
+        try:
+            while self._calls:
+                self._calls = 1
+                self._heed(read_address(self.root, os.getpid()))
+                self._calls -= 1
+        finally:
+            self._calls = 0
+
+    def _heed(self, address: str) -> None:
+        if address and address != self._heeded:
+            self._heeded = address
+            self._join(naming.with_rank_of_group(address))
+
+
+def listen(root: str, join: Callable[[str], None]) -> None:
+    """Be ready for later trials, unless the program has its own use for the signal."""
+    handler = getsignal(WAKE_SIGNAL)
+    if handler != SIG_DFL and (not isinstance(handler, _Listener) or handler.root == root):
+        return
+    try:
+        signal(WAKE_SIGNAL, _Listener(root, join))
+    except ValueError:
+        return  # not the main thread
+    # A worker that waits for a task goes on waiting, and joins only if it's given one.
+    siginterrupt(WAKE_SIGNAL, False)
+    for name in ("_signal", "signal"):
+        if name in sys.modules:
+            _patches.wrap(sys.modules[name], "pause", _around_pause)
+
+
+def _around_pause(pause: Callable[[], None]) -> None:
+    """It returns for any signal that has a handler, and ours mustn't end a program's wait."""
+    earlier = pthread_sigmask(
+        SIG_BLOCK, [WAKE_SIGNAL] if isinstance(getsignal(WAKE_SIGNAL), _Listener) else []
+    )
+    try:
+        pause()
+    finally:
+        pthread_sigmask(SIG_SETMASK, earlier)
+
+
+def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
+    """Work may now go on while the main thread waits, so the signal must end that wait."""
+    __tracebackhide__ = True
+    if isinstance(getsignal(WAKE_SIGNAL), _Listener):
+        siginterrupt(WAKE_SIGNAL, True)
+    start(thread)
+
+
+def settle(address: str, join: Callable[[str], None], wake: Callable[[str], None]) -> None:
+    """In a process that was started outside any trial. It may have been called to one already."""
+    _, owner, _, name, root = address.split("|", 4)
+    environ.unmark(os.environ)
+    write_address(root, os.getpid(), address, replace=False)
+    listen(root, wake)
+    if Starts.current is not None:
+        Starts.current.patches.undo()  # its parent's, inherited through a fork
+    starts = Starts(lambda: root, join)
+    starts.enter(owner, name)
+    starts.install()
+    _patches.wrap(sys.modules["threading"].Thread, "start", _around_thread_start)
+    if isinstance(handler := getsignal(WAKE_SIGNAL), _Listener):
+        handler()
+
+
+class Starts:
+    """Puts a dormant agent in each Python process that is started outside a trial."""
+
+    current: Starts | None = None
+
+    def __init__(self, root: Callable[[], str], join: Callable[[str], None]) -> None:
+        self._root, self._join, self._pid = root, join, os.getpid()
+        self.patches = Patches()
+        self.follows_commands = True  # as well as multiprocessing's children
+        self.enter("", "main")
+
+    def enter(self, owner: str, parent: str) -> None:
+        """From now on, children belong to the fixture `owner` and are named after `parent`."""
+        self.owner, self.parent, self.namer = owner, parent, Namer()
+
+    def install(self) -> None:
+        # Now and not when they're imported, so that a trial's own hooks always lie above these.
+        import subprocess
+        from multiprocessing.process import BaseProcess
+
+        Starts.current = self
+        self.patches.wrap(BaseProcess, "start", self._around_process_start)
+        self.patches.wrap(BaseProcess, "_bootstrap", self._around_process)
+        self.patches.wrap(subprocess.Popen, "_execute_child", self._around_popen)
+
+    def identify(self, process: Any) -> tuple[str, str]:
+        """The owner and name of a multiprocessing child."""
+        return self.owner, naming.rank_of_process(process) or self._name(target_name(process)[0])
+
+    def started(self, pid: int, address: str) -> None:
+        write_address(self._root(), pid, address, replace=False)
+
+    def _is_for_us(self, child: object) -> bool:
+        return os.getpid() == self._pid and not follow.is_followed(child)
+
+    def _name(self, target: str) -> str:
+        return self.namer.numbered(f"{self.parent}/{target}").name
+
+    def _address(self, owner: str, name: str) -> str:
+        fields = (NO_TRIAL, owner, environ.rank(), name)
+        return "|".join([*(field.replace("|", "_") for field in fields), self._root()])
+
+    def _around_process_start(self, start: Callable[[Any], None], process: Any) -> None:
+        __tracebackhide__ = True
+        if not self._is_for_us(process):
+            start(process)
+            return
+        address = self._address(*self.identify(process))
+        process.__dict__[_TICKET] = follow.Ticket(self._join, address)
+        try:
+            start(process)
+        finally:
+            process.__dict__.pop(_TICKET, None)
+        self.started(process.pid, address)
+
+    def _around_process(
+        self, bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any
+    ) -> int:
+        ticket = process.__dict__.pop(_TICKET, None)
+        if ticket is not None:  # a fork, where nothing is unpickled
+            self._join(ticket.address)
+        return bootstrap(process, *args, **kwargs)
+
+    def _around_popen(self, execute: Callable[..., None], popen: Any, *args: Any) -> None:
+        __tracebackhide__ = True
+        if not self.follows_commands or state.probe is not None or not self._is_for_us(popen):
+            execute(popen, *args)
+            return
+        command, words = follow.command_words(args[0])
+        if not environ.runs_python(words):
+            execute(popen, command, *args[1:])
+            return
+        address = self._address(self.owner, self._name(environ.program_name(words)))
+        env = environ.for_child(args[follow.ENV_AT], address)
+        execute(popen, command, *args[1 : follow.ENV_AT], env, *args[follow.ENV_AT + 1 :])
+        self.started(popen.pid, address)
