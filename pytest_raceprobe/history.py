@@ -154,6 +154,8 @@ def _is_gone(known: _Known, entry: Entry) -> bool:
     if (recheck := _recheck(finding, entry)) is not None:
         # Where the replay is weak or no longer applies, the search must have had its turn too.
         return not recheck.failures and (_is_fixed(finding, entry) or not entry.not_probed)
+    if _token(finding):
+        return False  # that's for the shard which runs the replays to say
     natural = Counts(then.natural.trials, finding.natural)
     provoked = Counts(then.provoked.trials, finding.count - finding.natural)
     luck = _luck(natural, known.natural_since + entry.natural.trials)

@@ -91,6 +91,7 @@ def test_like_errors_are_told_apart_by_their_causes_and_replays(history):
     missed = earlier.mark(entry(rechecks=rechecks))
     assert marks(missed) == (["known"], [a.summary])
     assert (missed.findings[0].order, missed.findings[0].count) == (b.order, 0)
+    assert earlier.mark(entry(trials=1000)).gone == ()  # a shard that ran no replay
     # Its line was reworded, so its replay proves nothing.
     reworded = (Recheck(a.summary, "A", 20, 0, reached=False), rechecks[1])
     now = entry(finding(11, "a2"), finding(21, "b"), rechecks=reworded)
