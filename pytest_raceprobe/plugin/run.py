@@ -21,6 +21,7 @@ from pytest_raceprobe.history import History
 from pytest_raceprobe.plugin import budget, internals, last_resort, rank_support, selection
 from pytest_raceprobe.plugin.briefing import Briefing
 from pytest_raceprobe.plugin.choice import Choice
+from pytest_raceprobe.plugin.lockstep import place
 from pytest_raceprobe.plugin.partial_report import PartialReport
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
@@ -61,7 +62,8 @@ class Run:
             ini_folder = config.inipath.parent if config.inipath else config.rootpath
             folder = config.invocation_params.dir
             self._settings = read_run(config.getoption, folder, ini, ini_folder)
-            writes = not (self._worker or self._is_nested or config.getoption("collectonly"))
+            is_silent = self._worker or self._is_nested or place.is_silent(config)
+            writes = not (is_silent or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
             history = self._settings.history
             self._history = History(history) if history and writes else None

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import pytest
 
 from pytest_raceprobe import values
+from pytest_raceprobe.agent import environ
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.options import PER_RUN, PER_TEST
 from pytest_raceprobe.plugin import internals, rank_parameters
+from pytest_raceprobe.plugin.lockstep import place
 from pytest_raceprobe.plugin.rank_support import uses_ranks
 from pytest_raceprobe.settings import Layer, RunSettings, Settings, read_marker
 
@@ -128,8 +130,7 @@ def lay_out_shares(
 def refuse_as_rank(config: pytest.Config, probed: Sequence[Probed]) -> None:
     size = os.environ.get("WORLD_SIZE") or "2"
     # Some clusters set these in every job, even one of a single process.
-    is_alone = size == "1" and "TORCHELASTIC_RUN_ID" not in os.environ
-    if is_alone or not (os.environ.get("RANK") or os.environ.get("LOCAL_RANK")):
+    if size == "1" or not environ.rank() or place.of(config) is not None:
         return
     takes_value = {option.flag for option in (*PER_TEST, *PER_RUN) if option.metavar}
     ours: list[str] = []
@@ -145,6 +146,7 @@ def refuse_as_rank(config: pytest.Config, probed: Sequence[Probed]) -> None:
     launcher += ["--master-port={port}", "-m", "pytest"]
     command = shlex.join(["raceprobe", "run", *ours, "--", *launcher, *theirs])
     raise UsageError(
-        "this pytest is itself a rank (RANK is set), so each copy would search alone and the "
-        f"group would hang. Probe the launcher instead:\n\n  {command}"
+        "this pytest is itself a rank (RANK is set), and can't run in lockstep with the others: "
+        "that needs all of them on this host, WORLD_SIZE and MASTER_PORT set, and no xdist. "
+        f"Probe the launcher instead:\n\n  {command}"
     )
