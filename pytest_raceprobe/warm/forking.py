@@ -1,10 +1,26 @@
-"""What a fork does to torch and NumPy. Neither is imported here."""
+"""What a fork costs, and what it does to torch and NumPy. Neither is imported here."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import sys
 
 from pytest_raceprobe.agent import state
+
+_MADV_COLLAPSE = 25  # Linux 6.1
+
+
+def get_ready_to_fork() -> None:
+    gc.freeze()  # or each child's first collection would copy every page
+    # In huge pages, a heap that holds torch takes a third of the time to fork and to let go of.
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, access, _, _, inode, *_ in map(bytes.split, maps.readlines()):
+            if (access, inode) == (b"rw-p", b"0"):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                madvise(start, end - start, _MADV_COLLAPSE)
 
 
 def reseed() -> None:

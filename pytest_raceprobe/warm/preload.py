@@ -5,7 +5,6 @@ process to process, or that a fork would share or lose, is left for each child t
 """
 
 import contextlib
-import gc
 import importlib
 import importlib.util
 import os
@@ -39,7 +38,7 @@ def preload(names: Iterable[str]) -> set[str]:
         for name in names:
             if not _is_trusted(name) and _is_next(name, names) and _can_be_shared(name):
                 _import(name)
-    gc.freeze()  # or each child's first collection would copy every page
+    forking.get_ready_to_fork()
     return read
 
 

@@ -1,0 +1,168 @@
+"""Starts a test's own `spawn` children from templates, in the trials where the engine says so.
+
+    starts = WarmStarts(workspace, own_files)
+    starts.prepare()                     # before each trial that may be warm
+    with starts.trial(warm=True) as seen:
+        ...                              # the trial
+    seen.warm, seen.cold, seen.reasons
+
+The first trial that starts such children is always cold: it shows what they import.
+"""
+
+import contextlib
+import secrets
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from multiprocessing import popen_spawn_posix, util
+from typing import Any
+
+from pytest_raceprobe.agent import follow, state
+from pytest_raceprobe.agent.patches import Patches
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import os, thread
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.warm import imports
+from pytest_raceprobe.warm.pool import pool_of
+from pytest_raceprobe.warm.template import HASH_SEED, Launch, Template
+
+# Two load side by side on any machine, and give two ranks different seeds. Each holds a torch.
+_FEWEST_TEMPLATES, _MOST_TEMPLATES = 2, 4
+# Another is added once warm trials have run for this many times what the last took to load.
+_PAYBACK = 10
+_MOST_LOGS = 8  # more children than that are copies of each other
+_IGNORES_ENVIRONMENT = {"-E", "-I"}
+
+
+@dataclass
+class Starts:
+    """How one trial's `spawn` children were started."""
+
+    warm: int = 0
+    cold: int = 0
+    reasons: set[str] = field(default_factory=set)  # why any was cold that could have been warm
+
+
+class WarmStarts:
+    """One test's use of the templates."""
+
+    def __init__(self, workspace: Workspace, own_files: Collection[str]) -> None:
+        self._workspace, self._own_files, self._pid = workspace, own_files, os.getpid()
+        self._pool = pool_of(workspace)
+        self._observed: dict[str, Launch] = {}  # by the path of its log
+        self._imports: imports.Imports | None = None
+        self._is_loaded = False
+        self._trouble: str | None = None
+        self._seconds_to_growth = 0.0
+        self._unused: list[Template] = []  # in this trial
+        self._is_warm, self._seen = False, Starts()
+        self._launching: set[int] = set()  # threads
+        self._turn = thread.allocate_lock()
+        self._patches = Patches()
+        if sys.platform == "linux":
+            self._patches.wrap(popen_spawn_posix.Popen, "_launch", self._around_launch)
+            self._patches.wrap(util, "spawnv_passfds", self._around_spawn)
+
+    def close(self) -> None:
+        """The templates stay for the next test, and end with the workspace."""
+        self._patches.undo()
+
+    @property
+    def hash_seeds(self) -> list[int]:
+        """A child that asks for another seed starts cold. Empty until there are templates."""
+        return [one.hash_seed for one in self._pool.templates] if self._is_loaded else []
+
+    def prepare(self) -> None:
+        """Between trials. Where templates are wanted, it takes about as long as a cold start."""
+        if self._imports is None or self._trouble is not None:
+            return
+        launches = list(self._observed.values())
+        seeds = list(dict.fromkeys(one.hash_seed for one in launches if one.hash_seed is not None))
+        count = len(self._pool.templates) + (self._seconds_to_growth < 0) if self._is_loaded else 0
+        count = min(max(count, len(launches), _FEWEST_TEMPLATES), _MOST_TEMPLATES)
+        if seeds and HASH_SEED in os.environ:  # the user's choice, for every child
+            count = 1
+        if self._is_loaded and count <= len(self._pool.templates):
+            return
+        began = now()
+        try:
+            self._pool.fit(launches[0], self._imports, seeds[:count], count)
+        except OSError as error:
+            self._trouble = f"no template could be started ({error})"
+        self._is_loaded = True
+        self._seconds_to_growth = _PAYBACK * (now() - began)
+
+    @contextlib.contextmanager
+    def trial(self, *, warm: bool) -> Iterator[Starts]:
+        self._unused, self._seen = [], Starts()
+        self._is_warm = warm and (self._is_loaded or self._trouble is not None)
+        began = now()
+        try:
+            yield self._seen
+        finally:
+            self._is_warm = False
+            if self._seen.warm:
+                self._seconds_to_growth -= now() - began
+            if self._imports is None and self._observed:
+                self._imports = imports.read_logs(self._observed, self._own_files)
+
+    def _around_launch(self, launch: Callable[..., None], popen: Any, process: Any) -> None:
+        __tracebackhide__ = True
+        # Not our ranks, whose start method is the marker's to choose, nor a wider fixture's child.
+        is_trials = state.probe is not None and thread.get_ident() in state.probe.actors
+        if is_trials and not hasattr(process, follow.IDENTITY):
+            self._launching.add(thread.get_ident())
+        try:
+            launch(popen, process)
+        finally:
+            self._launching.discard(thread.get_ident())
+
+    def _around_spawn(
+        self, spawn: Callable[..., int], path: Any, command: Sequence[Any], passed: Sequence[int]
+    ) -> int:
+        __tracebackhide__ = True
+        is_child = "--multiprocessing-fork" in command[-1:] and "-c" in command
+        probe = state.probe
+        if not is_child or probe is None or thread.get_ident() not in self._launching:
+            return spawn(path, command, passed)
+        # Only an ancestor of a template can adopt its children, which a fork of pytest is not.
+        if os.getpid() != self._pid:
+            return spawn(path, command, passed)
+        with probe.unobserved(), self._turn:
+            if self._imports is None:
+                command = self._observing(list(command), passed)
+            elif self._is_warm and (pid := self._start_warm(Launch.now(command, passed))):
+                self._seen.warm += 1
+                return pid
+            self._seen.cold += 1
+        return spawn(path, command, passed)
+
+    def _observing(self, command: list[Any], passed: Sequence[int]) -> list[Any]:
+        if len(self._observed) < _MOST_LOGS:
+            log = self._workspace.scratch(f"imports-{secrets.token_hex(8)}")
+            launch = self._observed[log] = Launch.now(command, passed)
+            if _IGNORES_ENVIRONMENT & set(launch.interpreter):
+                self._trouble = "under -E or -I a template can't be given a hash seed"
+            at = command.index("-c") + 1
+            command[at] = imports.with_log(command[at], log)
+        return command
+
+    def _start_warm(self, launch: Launch) -> int | None:
+        template = self._choose(launch)
+        if self._trouble is not None or template is None:
+            reason = self._trouble or f"no template has its {HASH_SEED}"
+        elif not (reason := template.objection(launch) or ""):
+            try:
+                return template.fork(launch)
+            except OSError as error:
+                reason = self._trouble = f"a template failed ({error})"
+        self._seen.reasons.add(reason)
+        return None
+
+    def _choose(self, launch: Launch) -> Template | None:
+        """Children of one trial get different seeds, for as long as the seeds last."""
+        templates = self._pool.templates
+        if launch.hash_seed is not None:
+            return next((one for one in templates if one.hash_seed == launch.hash_seed), None)
+        self._unused = self._unused or list(templates)
+        return self._unused.pop(secrets.randbelow(len(self._unused))) if self._unused else None

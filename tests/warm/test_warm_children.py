@@ -1,0 +1,165 @@
+"""A warm child is the child that multiprocessing would have started."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from pytest_raceprobe.execution.live import ordinary_run
+from pytest_raceprobe.execution.processes import has_pid
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.warm.starts import WarmStarts
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="warm starts need a subreaper")
+
+# posix.getpid, because a module that calls os.getpid is never shared.
+LIBRARY = "import os, posix; MODE, IMPORTED_BY = os.getenv('MODE'), posix.getpid()"
+TARGETS = """
+    import atexit, os, random, signal, sys, threading, time
+    import warm_library
+
+    KEPT = []
+
+    def describe(pipe):
+        pipe.send({
+            "is_warm": warm_library.IMPORTED_BY != os.getpid(),
+            "hash": hash("text"),
+            "draw": random.random(),
+            "env": {name: value for name, value in os.environ.items() if name != "RACEPROBE_TRIAL"},
+            "same": [
+                warm_library.MODE, os.getppid(), os.getpgrp(), os.getcwd(), sys.argv, sys.path,
+                sys.flags[:], signal.pthread_sigmask(signal.SIG_BLOCK, ()), os.umask(0),
+                len(os.listdir("/proc/self/fd")), os.sched_getaffinity(0),
+            ],
+        })
+
+    def leave(path, how):
+        print("said", how)
+        KEPT.append(open(path, "w"))
+        atexit.register(KEPT[0].write, "unflushed")
+        if how == "thread":
+            threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else sys.exit(3)
+"""
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class Trials:
+    """Runs trials as the engine does, after a cold one that shows what the children import."""
+
+    def __init__(self, workspace, targets):
+        self.workspace, self.targets = workspace, targets
+        self.starts = WarmStarts(workspace, [targets.__file__])
+        self.describe(warm=False)
+        self.starts.prepare()
+
+    @contextlib.contextmanager
+    def trial(self, *, warm=True):
+        with self.starts.trial(warm=warm) as self.seen, ordinary_run(self.workspace):
+            yield
+
+    def describe(self, children=1, *, warm=True):
+        answers = []
+        with self.trial(warm=warm):
+            for _ in range(children):
+                ours, theirs = SPAWN.Pipe()
+                child = SPAWN.Process(target=self.targets.describe, args=(theirs,))
+                child.start()
+                theirs.close()
+                answers.append(ours.recv())
+                child.join()
+        return answers
+
+
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages" / "warm_library.py").write_text(LIBRARY)
+    (folder / "warm_targets.py").write_text(textwrap.dedent(TARGETS))
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Workspace()) as workspace:
+        patch.delenv("PYTHONHASHSEED", raising=False)
+        patch.syspath_prepend(folder / "site-packages")
+        patch.syspath_prepend(folder)
+        trials = Trials(workspace, __import__("warm_targets"))
+        with contextlib.closing(trials.starts):
+            yield trials
+        pids = [template.pid for template in trials.starts._pool.templates]
+    assert not any(map(has_pid, pids))
+
+
+def test_it_sees_what_a_cold_one_does(trials, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UNREAD", "new")
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+    [cold], [warm] = trials.describe(warm=False), trials.describe()
+    signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+    assert (cold["is_warm"], warm["is_warm"]) == (False, True)
+    assert warm["same"] == cold["same"]
+    assert warm["env"].items() ^ cold["env"].items() == set()
+
+
+def test_siblings_differ_in_hash_seed_and_in_what_they_draw(trials):
+    answers = trials.describe(4)
+    assert (trials.seen.warm, trials.seen.cold) == (4, 0)
+    assert answers[0]["hash"] != answers[1]["hash"]
+    assert len({answer["draw"] for answer in answers}) == 4
+
+
+def test_a_hash_seed_that_is_asked_for_is_given(trials, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", str(trials.starts.hash_seeds[1]))
+    [cold], [warm] = trials.describe(warm=False), trials.describe()
+    assert (warm["is_warm"], warm["hash"]) == (True, cold["hash"])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda patch: patch.setenv("MODE", "other"), "its MODE, read at import"),
+        (lambda patch: patch.setenv("OMP_NUM_THREADS", "7"), "its OMP_NUM_THREADS"),
+        (lambda patch: patch.setenv("PYTHONHASHSEED", "0"), "no template has its PYTHONHASHSEED"),
+        (lambda patch: patch.syspath_prepend("/nowhere"), "its sys.path"),
+        (lambda patch: patch.setattr(sys, "warnoptions", ["ignore"]), "its interpreter or flags"),
+    ],
+)
+def test_one_that_would_differ_starts_cold(trials, monkeypatch, change, reason):
+    change(monkeypatch)
+    [answer] = trials.describe()
+    [given] = trials.seen.reasons
+    assert not answer["is_warm"]
+    assert given.startswith(reason)
+
+
+@pytest.mark.parametrize(("how", "status"), [("exit", 3), ("thread", 3), ("killed", -9)])
+def test_it_ends_as_a_cold_one_does(trials, tmp_path, capfd, how, status):
+    endings = []
+    for warm in (False, True):
+        with trials.trial(warm=warm):
+            child = SPAWN.Process(target=trials.targets.leave, args=(tmp_path / "file", how))
+            child.start()
+            child.join()
+        assert (trials.seen.warm, child.exitcode) == (warm, status)
+        endings.append(((tmp_path / "file").read_text(), capfd.readouterr()))
+    assert endings[0] == endings[1]
+
+
+def test_pytest_adopts_no_other_orphan(trials):
+    trials.describe()
+    orphan = int(subprocess.getoutput("sleep 5 >/dev/null 2>&1 & echo $!"))
+    assert psutil.Process(orphan).ppid() != os.getpid()
+    os.kill(orphan, signal.SIGKILL)
+
+
+def test_when_a_template_has_died_children_start_cold(trials):
+    for template in trials.starts._pool.templates:
+        os.kill(template.pid, signal.SIGKILL)
+    [answer] = trials.describe()
+    [reason] = trials.seen.reasons
+    assert not answer["is_warm"]
+    assert reason.startswith("a template failed")
