@@ -33,6 +33,7 @@ class Ranks:
         self.backend: str | None = launcher.settings.backend
         #: Make barriers, values and queues in this context.
         self.context: Any = multiprocessing.get_context(self.start_method)
+        launcher.expect(trial)
 
     def __repr__(self) -> str:
         return f"<Ranks {self.world_size} by {self.start_method}, backend {self.backend}>"

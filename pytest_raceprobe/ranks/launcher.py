@@ -152,7 +152,7 @@ class Launcher:
         key = (world_size, env)
         if self._kept is None or self._kept[0] != key or not _is_intact(self._kept[1]):
             self.discard()
-            self._kept = (key, self._start(trial, None, world_size, env))
+            self._kept = (key, self._start(trial, job, world_size, env))
             self._kept_environment = _raw_environment()
         supervisor = self._kept[1]
         surroundings = (os.getcwd(), self._environment_changes(env))
@@ -162,8 +162,15 @@ class Launcher:
             if not member.raised:
                 member.report = None
                 address = trial.probe.address(member.name, "rank")
-                member.send(pickle.dumps((address, *surroundings, data)))
+                member.send(pickle.dumps((address, (*surroundings, data))))
         return supervisor
+
+    def expect(self, trial: Trial) -> None:
+        """Kept ranks join the trial now, while pytest is still on its way to the test."""
+        if self._kept is not None:
+            trial.shared.counters[SPAWNED] = 1
+            for member in self._kept[1].members:
+                member.send(pickle.dumps((trial.probe.address(member.name, "rank"), None)))
 
     def _environment_changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """A fixture may set a variable anew in each trial, as to its own tmp_path."""
@@ -173,7 +180,7 @@ class Launcher:
         return {name: os.environ.get(name) for name in changed - {*env, *_SET_BY_US}}
 
     def _start(
-        self, trial: Trial, job: worker.Job | None, world_size: int, env: Mapping[str, str]
+        self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
     ) -> RankSupervisor:
         __tracebackhide__ = True
         method = self.settings.start_method
@@ -183,7 +190,10 @@ class Launcher:
                 'and can\'t be used after a fork: use start_method="forkserver" or "spawn", or '
                 "keep CUDA calls inside the ranks"
             )
-        supervisor, setup_of = self._new_supervisor(trial, world_size, env, is_kept=job is None)
+        supervisor, setup_of = self._new_supervisor(
+            trial, world_size, env, is_kept=self.settings.reuse
+        )
+        # Kept ranks only load this job, so that its imports aren't timed as part of a trial.
         parcel = shipping.Parcel((self.settings.initializer, job))
 
         def launch(member: RankProcess) -> None:

@@ -83,6 +83,7 @@ def run_rank(
         _report(channel, began, None, error)
         _leave(channel, error)
     if setup.is_kept:
+        job = None
         _serve(setup, channel)
     elif (failure := _work(setup, channel, lambda: job)) is not None:
         _leave(channel, failure)
@@ -163,11 +164,17 @@ def _needs_argument(function: Callable[..., object]) -> bool:
 
 
 def _serve(setup: Setup, channel: Connection) -> None:
+    joined = None
     while (message := channel.recv_bytes()) != QUIT:
-        address, folder, changes, packed = pickle.loads(message)
+        address, call = pickle.loads(message)
+        if address != joined:
+            probe.join(address)
+        joined = None if call else address
+        if not call:
+            continue
+        folder, changes, packed = call
         environment.apply(changes)
         os.chdir(folder)
-        probe.join(address)
         if (failure := _work(setup, channel, lambda: pickle.loads(packed))) is not None:  # noqa: B023
             _leave(channel, failure)
 
