@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.diagnose.collectives import line_up
+from pytest_raceprobe.diagnose.echoes import is_echo, is_group_timeout
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import ThreadStack, format_frames, signal_name
-from pytest_raceprobe.diagnose.symptom import context_advice, is_echo, is_group_timeout
+from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import group
 from pytest_raceprobe.ranks.process import RankProcess

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.diagnose.symptom import is_echo, is_group_timeout
+from pytest_raceprobe.diagnose.echoes import is_group_timeout, lost_its_peer
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import worker
 from pytest_raceprobe.ranks.process import RankProcess, readable
@@ -143,4 +143,4 @@ def _has_loaded(member: RankProcess) -> bool:
 
 def _is_echo(member: RankProcess) -> bool:
     raised = member.raised
-    return raised is not None and is_echo(f"{raised.name} {raised.message}")
+    return raised is not None and lost_its_peer(raised.name, raised.message, raised.last_frame)

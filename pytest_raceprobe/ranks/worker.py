@@ -59,6 +59,7 @@ class Raised(NamedTuple):
     text: str
     pickled: bytes | None
     verdict: str | None  # "skip" or "xfail", if it was no failure
+    last_frame: list[tuple[str, int, str]]
 
 
 class Report(NamedTuple):
@@ -228,7 +229,12 @@ def _describe(error: BaseException) -> Raised:
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
     return Raised(
-        name, postmortem.error_message(error), postmortem.format_error(error), pickled, verdict
+        name,
+        postmortem.error_message(error),
+        postmortem.format_error(error),
+        pickled,
+        verdict,
+        postmortem.error_frames(error)[-1:],
     )
 
 
