@@ -22,7 +22,8 @@ _CHANNELS = (
 )
 # Native code raises these, so the innermost frame is whoever called it.
 _FROM_NATIVE_CHANNELS = (
-    *("BrokenPipeError", "ConnectionResetError", "ConnectionAbortedError", "RuntimeError"),
+    *("BrokenPipeError", "ConnectionResetError", "ConnectionAbortedError", "ConnectionError"),
+    "RuntimeError",
     *("DistError", "DistBackendError", "DistNetworkError", "DistStoreError"),
 )
 # A rank's sys.exit(0) counts as returning, but its os._exit(0) doesn't.

@@ -45,7 +45,7 @@ def _dump(program: str, pid: int) -> dict[int, tuple[str, ...]]:
     try:
         output = subprocess.run(command, capture_output=True, timeout=_WAIT_SECONDS, check=True)
         threads = json.loads(output.stdout)
-    except (OSError, ValueError, subprocess.SubprocessError):
+    except Exception:  # of any kind, since `subprocess` may be the test's mock, or gevent's
         return {}
     found = {}
     for thread in threads:

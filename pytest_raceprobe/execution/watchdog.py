@@ -128,10 +128,11 @@ class Watchdog:
         if trial.hang is None and (elapsed := trial.elapsed()) >= trial.allowed:
             try:
                 trial.hang = self._examine(trial, elapsed)
-            except OSError as error:  # as when the test has used up the descriptors
+            # The test may have used up the descriptors, or mocked something that we call.
+            except Exception as error:
                 trial.allowed = trial.longest
                 if elapsed >= trial.longest:
-                    trial.hang = Hang(elapsed, trial.own_stacks(), [f"not examined: {error}"])
+                    trial.hang = Hang(elapsed, trial.own_stacks(), [f"not examined: {error!r}"])
         if trial.hang is not None:
             self._unstick(trial)
         return trial.hang is not None
