@@ -83,4 +83,4 @@ def test_the_wheel_holds_every_file_of_the_package_and_needs_no_torch(tmp_path):
         assert set(wheel.namelist()) - set(info.values()) == files
         needs = re.findall(r"Requires-Dist: (\w+)[^;\n]*\n", wheel.read(info["METADATA"]).decode())
         assert "[pytest11]" in wheel.read(info["entry_points.txt"]).decode()
-    assert sorted(needs) == ["cloudpickle", "filelock", "jinja2", "msgspec", "psutil", "pytest"]
+    assert sorted(needs) == ["cloudpickle", "jinja2", "msgspec", "psutil", "pytest"]
