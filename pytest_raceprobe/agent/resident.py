@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import sys
 from _signal import (  # type: ignore[import-not-found]
-    SIG_BLOCK,
     SIG_DFL,
-    SIG_SETMASK,
     SIGCONT,
     getsignal,
-    pthread_sigmask,
     siginterrupt,
     signal,
 )
@@ -102,20 +99,6 @@ def listen(root: str, join: Callable[[str], None]) -> None:
         return  # not the main thread
     # A worker that waits for a task goes on waiting, and joins only if it's given one.
     siginterrupt(WAKE_SIGNAL, False)
-    for name in ("_signal", "signal"):
-        if name in sys.modules:
-            _patches.wrap(sys.modules[name], "pause", _around_pause)
-
-
-def _around_pause(pause: Callable[[], None]) -> None:
-    """It returns for any signal that has a handler, and ours mustn't end a program's wait."""
-    earlier = pthread_sigmask(
-        SIG_BLOCK, [WAKE_SIGNAL] if isinstance(getsignal(WAKE_SIGNAL), _Listener) else []
-    )
-    try:
-        pause()
-    finally:
-        pthread_sigmask(SIG_SETMASK, earlier)
 
 
 def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:

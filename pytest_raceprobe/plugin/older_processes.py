@@ -81,6 +81,7 @@ class OlderProcesses:
             for one in running:
                 if not one.is_from_trial or newest[one.name] is one:
                     self._called[one.process.pid] = one
+                    trial.shared.enrol(one.process.pid)  # so that it counts as able to go on
                     self._residents.call(one, trial.epoch)
 
     def is_void(self, outcome: Outcome) -> bool:

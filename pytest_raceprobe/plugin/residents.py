@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from io import FileIO
 from multiprocessing.pool import Pool
 from typing import Any
 
@@ -179,12 +180,20 @@ class Residents(resident.Starts):
     def call(self, one: Resident, epoch: int) -> None:
         """Have it join this trial when it next runs, or with epoch 0, leave the last."""
         pid, root = one.process.pid, self._open_folder()
-        if self._called.get(pid, 0) != epoch and not live.is_stopped(one.process):
+        if self._called.get(pid, 0) != epoch and not _minds_a_signal(one.process):
             self._called[pid] = epoch
             address = f"{epoch}|child|{one.parents_rank}|{one.name}|{root}"
             resident.write_address(root, pid, address, replace=True)
             with contextlib.suppress(psutil.Error):
                 one.process.send_signal(resident.WAKE_SIGNAL)
+
+
+def _minds_a_signal(process: psutil.Process) -> bool:
+    """Ours would set a stopped process going, and end a wait in signal.pause()."""
+    with contextlib.suppress(OSError), FileIO(f"/proc/{process.pid}/wchan") as waits_in:
+        if waits_in.readall().endswith(b"sys_pause"):
+            return True
+    return live.is_stopped(process)
 
 
 def _short_name(fixture: str) -> str:

@@ -25,6 +25,7 @@ from pytest_raceprobe.ranks.ports import reserved_port
 # Once a rank has failed, the others get about as long as it would take to replace them.
 _GRACE_FOR_FORKS, _GRACE_FOR_INTERPRETERS = 0.5, 3.0
 _TEARDOWN_SECONDS = 60.0
+_POLL_SECONDS = 1.0  # longer than a held rank waits for timers to run out
 
 _Answers = dict[int, tuple[Result, Traces] | None]  # by rank; None from one that has died
 
@@ -49,6 +50,8 @@ class Leader:
                 if (trouble := self._start(trial)) is not None:
                     return trouble
         trial.shared.counters[SPAWNED] = 1
+        for pid in self._pids.values():
+            trial.shared.enrol(pid)  # so that none is taken for idle before it has joined
         addresses = {rank: trial.probe.address(f"rank{rank}", "rank") for rank in self._lines}
         answers = self._ask(addresses, math.inf)
         if len(answers) < len(self._lines) and trial.hang is None:
@@ -98,7 +101,7 @@ class Leader:
         answers: _Answers = {}
         deadline = now() + seconds
         while (waiting := self._lines.keys() - answers.keys()) and now() < deadline:
-            wait([self._lines[rank] for rank in waiting], min(0.2, deadline - now()))
+            wait([self._lines[rank] for rank in waiting], min(_POLL_SECONDS, deadline - now()))
             for rank in waiting:
                 # A child of its own may hold the line of a dead stand-in open.
                 if self._lines[rank].poll() or not processes.has_pid(self._pids[rank]):

@@ -9,7 +9,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NoReturn
+from types import SimpleNamespace
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 import psutil
@@ -17,6 +18,7 @@ import pytest
 
 from pytest_raceprobe.agent import environ, probe, state
 from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.execution import live, processes
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.lockstep import lines
@@ -95,6 +97,12 @@ class _LeadersTrial(live.Trial):
 
     def __init__(self) -> None:
         self.hang, self.allowed = None, math.inf
+        self.probe = cast(Any, state.probe)
+        # The workspace is the leader's. Whatever is written under this root is dropped.
+        self.workspace = cast(Any, SimpleNamespace(root=os.devnull))
+
+    def stuck_actors(self) -> list[ThreadStack]:
+        return []
 
     def stop_clock(self, at_most: float = math.inf) -> None:
         return
