@@ -56,7 +56,8 @@ def standing(entry: Entry) -> Standing:
 def urgency(entry: Entry) -> tuple[float, ...]:
     """Sorts what to fix first to the front."""
     kind = STANDINGS.index(standing(entry))
-    return entry.outcome != "failed", kind, -rate(entry.natural), -rate(entry.provoked)
+    rates = -rate(entry.natural), -rate(entry.provoked)
+    return entry.outcome != "failed", kind, *rates, not entry.gone
 
 
 def only_warns(entry: Entry, finding: Finding) -> bool:

@@ -118,8 +118,8 @@ def test_it_opens_on_a_ranked_list_that_tells_every_state_apart(show):
         ("test_ckpt.py::test_checkpoint[fork]", "timing"),
         ("test_thin.py::test_idle", "not probed"),
         ("test_pool.py::test_old", "partly probed"),
-        ("test_ckpt.py::test_mended", "clean"),
         ("test_ok.py::test_gone", "clean, gone"),
+        ("test_ckpt.py::test_mended", "clean"),
         ("test_gpu.py::test_nccl", "skipped"),
     ]
     assert page.on_screen(".test")[:4] == [True] * 4
