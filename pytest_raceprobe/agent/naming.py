@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from pytest_raceprobe.agent import environ, torch_hooks
@@ -56,10 +57,28 @@ def rank_of_thread(thread: Any) -> str | None:
     )
 
 
+def _default_group() -> Any:
+    return sys.modules[torch_hooks.C10D].GroupMember.WORLD if torch_hooks.has_group() else None
+
+
+def _note_inherited_group() -> None:
+    global _inherited
+    _inherited = _default_group()
+
+
+_inherited: object = None  # a forked child has a stale copy of its parent's group
+os.register_at_fork(after_in_child=_note_inherited_group)
+
+
+def rank_in_group() -> int | None:
+    group = _default_group()
+    rank = None if group is None or group is _inherited else group.rank()
+    return rank if type(rank) is int else None
+
+
 def with_rank_of_group(address: str) -> str:
     """A pool's worker learns its rank from a task, so only it can tell."""
-    if not torch_hooks.has_group():
+    if (rank := rank_in_group()) is None:
         return address
     epoch, role, _, _, root = address.split("|", 4)
-    rank = sys.modules[torch_hooks.C10D].get_rank()
     return f"{epoch}|{role}|{environ.rank()}|rank{rank}|{root}"
