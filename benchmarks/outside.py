@@ -214,10 +214,14 @@ def run_suite(name, options):
         sys.exit(f"{name}: no test was collected. See {folder / 'output.txt'}")
     if options.most and len(tests) > options.most:
         tests = [tests[index * len(tests) // options.most] for index in range(options.most)]
-    plain = runner.run(tests, seconds=options.seconds)
-    passed = [test for test, [(outcome, _), *_] in plain.items() if outcome == "passed"]
+    kept = folder / "plain.json"
+    known = json.loads(kept.read_text()) if kept.exists() else {}
+    known |= runner.run([test for test in tests if test not in known], seconds=options.seconds)
+    kept.write_text(json.dumps(known))
+    plain = {test: known[test][0][0] for test in tests if test in known}
+    passed = [test for test, outcome in plain.items() if outcome == "passed"]
     arguments = probing(f"--race-trials={options.trials}", f"--race-seed={options.seed}")
-    probed = runner.run(passed, arguments, seconds=options.seconds)
+    probed = runner.run(passed, arguments, seconds=options.seconds) if options.trials else {}
     failed = {test: text for test, [(outcome, text), *_] in probed.items() if outcome == "failed"}
     (folder / "failures.txt").write_text("".join(f"=== {t}\n{failed[t]}\n\n" for t in failed))
     new = [(test, *(label_of(name, test) or sort(runner, test))) for test in failed]
@@ -230,12 +234,12 @@ def main():
     )
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=list(SUITES), metavar="NAME", help="all")
-    add("--trials", type=int, default=5, help="for each test; default: 5")
+    add("--trials", type=int, default=5, help="for each test; default: 5; 0 only runs plain")
     add("--seed", type=int, default=1)
     add("--seconds", type=float, default=120, help="for a suite's plain run, and its probed one")
     add("--most", type=int, help="of each suite's tests, evenly spaced; default: all")
     add("-k", default="", metavar="TEXT", help="only the tests whose ids hold this")
-    add("--work", type=Path, help="keeps the releases, and each suite's failures.txt")
+    add("--work", type=Path, help="keeps releases, plain results and failures.txt")
     parser.epilog = f"suites: {', '.join(SUITES)}"
     options = parser.parse_args()
     options.work = (options.work or Path(tempfile.mkdtemp(prefix="raceprobe-outside-"))).resolve()

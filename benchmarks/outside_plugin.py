@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import sys
+from time import monotonic
 
 import pytest
 
@@ -15,7 +16,7 @@ ADDRESS_AT = {"socket.connect": 1, "socket.bind": 1, "socket.sendto": 1}
 def note(**event):
     if os.getpid() == PID:
         with open(ORDERS["events"], "a") as file:
-            file.write(json.dumps(event) + "\n")
+            file.write(json.dumps({**event, "time": monotonic()}) + "\n")
 
 
 def is_loopback(host):
