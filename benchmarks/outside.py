@@ -244,6 +244,9 @@ def main():
     options = parser.parse_args()
     options.work = (options.work or Path(tempfile.mkdtemp(prefix="raceprobe-outside-"))).resolve()
 
+    # A shell's background job ignores it, and the suites would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     totals, failures = Counter(), []
     titles = ("run plain", "passed", "probed", *SORTS)
     print_header("suite", *titles, "seconds")
