@@ -9,8 +9,6 @@ import sys
 from posix import close, getpid, write
 from posix import open as open_fd
 
-_LATE_PACKAGES = ("torch", "pytest_raceprobe")
-
 
 class _Listener:
     """A finder that finds nothing."""
@@ -21,7 +19,7 @@ class _Listener:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None) is None:
             self._note([name])
-        elif name.partition(".")[0] in _LATE_PACKAGES:
+        elif name.partition(".")[0] == "torch":
             before, self._environment = self._environment, dict(os.environ)
             changed = before.items() ^ self._environment.items()
             self._note([*(f"set {variable}" for variable, _ in changed), f"late {name}"])

@@ -9,11 +9,13 @@ import importlib
 import importlib.util
 import os
 import pickle
+import pkgutil
 import random
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from pytest_raceprobe import agent
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.warm import forking, variables
 
@@ -32,7 +34,9 @@ class Rehearsal(NamedTuple):
 
 def preload(names: Iterable[str]) -> set[str]:
     """Returns the environment variables that the imports read."""
-    names, read = list(dict.fromkeys(names)), set[str]()
+    # All of the agent, which otherwise loads what only provoked trials need in each child anew.
+    parts = pkgutil.iter_modules(agent.__path__, f"{agent.__name__}.")
+    names, read = list(dict.fromkeys([*names, *(part.name for part in parts)])), set[str]()
     with variables.watching(read.add):
         _import_trusted(list(filter(_is_trusted, names)))
         for name in names:
