@@ -19,6 +19,13 @@ DEFAULT_TRIALS = 300
 PINNED_TRIALS = 20
 _MOST_TRIALS = 10**9  # that a report can hold
 
+
+def _strategy_names(value: Any) -> tuple[str, ...]:
+    from pytest_raceprobe.search.strategies import STRATEGIES
+
+    return values.some_of(*(strategy.name for strategy in STRATEGIES))(value)
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "trials": values.whole_number(1, _MOST_TRIALS),
     "duration": values.duration,
@@ -32,6 +39,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "isolate": values.boolean,
     "explain": values.duration_or_zero,
     "pauses": pause_list,
+    "strategy": _strategy_names,
     "warm": values.boolean,
     "gpus": values.whole_number(0),
     "spread": values.boolean,
@@ -67,11 +75,14 @@ class Settings:
     isolate: bool = False
     explain: float = 60.0
     pauses: tuple[Pause, ...] = ()
+    strategy: tuple[str, ...] = ()
     warm: bool = True
     gpus: int = 0
     spread: bool = True
     replay: Token | None = None
     limits_pauses: bool = False  # max_pause was given, so it holds for pinned pauses too
+    explains: bool = False  # failures are to be explained
+    debug: Path | None = None
 
     def for_report(self) -> dict[str, Any]:
         names = ("jitter", "max_pause", "timeout", "max_rate", "timing", "isolate")
@@ -97,6 +108,7 @@ class RunSettings:
     html: Path | None = None
     markdown: Path | None = None
     baseline: Path | None = None
+    debug: Path | None = None
     shard: tuple[int, int] | None = None
     require_gpu: bool = False
     probes_everything: bool = False
@@ -132,7 +144,16 @@ class RunSettings:
             given["stop_after"] = None
         elif exit_first and "stop_after" not in self.options:
             given["stop_after"] = 1
-        return Settings(**given, replay=replay, limits_pauses="max_pause" in given)
+        # A replay is explained only when that's asked for, as `raceprobe explain` does.
+        searches = given.get("jitter", "auto") in ("auto", "random")
+        is_asked = replay is not None and "explain" in self.options
+        return Settings(
+            **given,
+            replay=replay,
+            limits_pauses="max_pause" in given,
+            explains=(searches or is_asked) and given.get("explain") != 0,
+            debug=self.debug,
+        )
 
 
 def read_marker(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layer:

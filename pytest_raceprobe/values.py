@@ -135,6 +135,17 @@ def one_of(*choices: str) -> Callable[[Any], str]:
     return parse
 
 
+def some_of(*choices: str) -> Callable[[Any], tuple[str, ...]]:
+    def parse(value: Any) -> tuple[str, ...]:
+        parts = value if isinstance(value, list | tuple | set) else [value]
+        words = " ".join(map(str, parts)).replace(",", " ").lower().split()
+        if not words or not set(words) <= set(choices):
+            raise BadValue(f"one or more of {', '.join(choices)}, with commas between")
+        return tuple(dict.fromkeys(words))
+
+    return parse
+
+
 def module_names(value: Any) -> tuple[str, ...]:
     parts = value if isinstance(value, list | tuple | set) else [value]
     parts = [getattr(part, "__name__", part) for part in parts]

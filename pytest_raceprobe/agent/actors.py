@@ -25,7 +25,7 @@ class Actor:
 
     def __init__(self, name: str, *, surveyed: bool = True) -> None:
         self.name = name
-        self.key = checksum(name) + 2  # gates use 0 and 1
+        self.key = checksum(name) + 2  # jitter="random" draws its sleeps from this
         self.surveyed = surveyed
         self.visits: dict[int, int] = {}
         self.events = 0
@@ -49,6 +49,8 @@ def function_name(function: object) -> str:
 
 
 class Namer:
+    """Gives out the names of one process's actors."""
+
     def __init__(self) -> None:
         self._counters: dict[str, Iterator[int]] = {}
         self._shared: dict[str, Actor] = {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from os import O_RDONLY, close, listdir, pread, uname
-from os import open as open_fd
 from sys import byteorder
-from time import CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime
+from time import CLOCK_MONOTONIC, CLOCK_REALTIME
+
+from pytest_raceprobe.agent.unpatched import os, time
 
 FOR_EVER = float("inf")
+IS_AVAILABLE = os.uname().sysname == "Linux"
 
 # The calls that wait, by their numbers on each architecture.
 _CALLS = {
@@ -32,7 +33,7 @@ _CALLS = {
         115: "clock_nanosleep",
         137: "sigtimedwait",
     },
-}.get(uname().machine, {})
+}.get(os.uname().machine, {})
 # Which argument holds the timeout: in milliseconds, or as the address of a timespec.
 _MILLISECONDS_AT = {"poll": 2, "epoll": 3}
 _TIMESPEC_AT = {
@@ -52,24 +53,25 @@ _UNSEEN_SLEEP_SECONDS = 0.02
 class ThreadState:
     """One thread at one moment."""
 
-    __slots__ = ("is_running", "is_sleep", "tid", "wakes_at")
+    __slots__ = ("futex", "is_running", "is_sleep", "tid", "wakes_at")
 
     def __init__(self, tid: int, is_running: bool) -> None:
         self.tid = tid
         self.is_running = is_running  # or waiting for a CPU or a disk
         # By the monotonic clock. Where the timeout is relative, this is the latest it can be.
         self.wakes_at = FOR_EVER
+        self.futex = 0  # the address of the lock that it waits on
         self.is_sleep = False  # it waits for the time alone, and not for something with a timeout
 
 
 def _read(path: str, size: int = 512, offset: int = 0) -> bytes:
     """Empty if the thread has gone, or the file isn't ours to read."""
     try:
-        fd = open_fd(path, O_RDONLY)
+        fd = os.open(path, os.O_RDONLY)
         try:
-            return pread(fd, size, offset)
+            return os.pread(fd, size, offset)
         finally:
-            close(fd)
+            os.close(fd)
     except (OSError, OverflowError):
         return b""
 
@@ -77,7 +79,7 @@ def _read(path: str, size: int = 512, offset: int = 0) -> bytes:
 def thread_ids(pid: int) -> list[int]:
     """Empty if the process has gone, and on systems without /proc."""
     try:
-        return list(map(int, listdir(f"/proc/{pid}/task")))
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
         return []
 
@@ -103,28 +105,29 @@ def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
 
 
 def _add_wait(state: ThreadState, folder: str) -> None:
-    time = clock_gettime(CLOCK_MONOTONIC)
+    now = time.clock_gettime(CLOCK_MONOTONIC)
     words = _read(f"{folder}/syscall").split()
     if not words:
         # Yama lets a process see the calls of its descendants alone.
         if b"nanosleep" in _read(f"{folder}/wchan"):
-            state.wakes_at, state.is_sleep = time + _UNSEEN_SLEEP_SECONDS, True
+            state.wakes_at, state.is_sleep = now + _UNSEEN_SLEEP_SECONDS, True
         return
     if words[0] == b"running":
         state.is_running = True
         return
     call = _CALLS.get(int(words[0]), "")
     args = [int(word, 16) for word in words[1:]]
+    state.futex = args[0] if call == "futex" else 0
     if call in _MILLISECONDS_AT:
         milliseconds = args[_MILLISECONDS_AT[call]] & 0xFFFFFFFF
         if milliseconds < 1 << 31:
-            state.wakes_at = time + milliseconds / 1000
+            state.wakes_at = now + milliseconds / 1000
     elif call and (address := args[_TIMESPEC_AT[call]]):
         data = _read(f"{folder}/mem", 16, address)
         fraction = int.from_bytes(data[8:], byteorder) / (1e6 if call == "select" else 1e9)
         seconds = int.from_bytes(data[:8], byteorder) + fraction
         clock = _clock_of_deadline(call, args)
-        state.wakes_at = time + seconds - (0.0 if clock is None else clock_gettime(clock))
+        state.wakes_at = now + seconds - (0.0 if clock is None else time.clock_gettime(clock))
         state.is_sleep = call.endswith("nanosleep")
 
 

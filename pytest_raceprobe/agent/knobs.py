@@ -7,6 +7,8 @@ import sys
 
 
 class Knobs:
+    """The settings in force, and what they were before."""
+
     def __init__(self, switch_interval: float | None, one_cpu: bool) -> None:
         self._interval = sys.getswitchinterval() if switch_interval else None
         self._cpus: set[int] = set()

@@ -5,18 +5,13 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 from sys import _getframe
+from types import CodeType, FrameType
+from typing import Any
 
 from pytest_raceprobe.agent import torch_hooks
-from pytest_raceprobe.agent.source import RETURN
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import CodeType, FrameType
-    from typing import Any
-
-    from pytest_raceprobe.agent.patches import Patches
-    from pytest_raceprobe.agent.pauser import Pauser
-    from pytest_raceprobe.agent.probe import Probe
+from pytest_raceprobe.agent.functions import INSIDE
+from pytest_raceprobe.agent.participant import Participant
+from pytest_raceprobe.agent.scheduler import Scheduler
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 # Coverage takes 1 and Hypothesis 3, and pytest-timeout turns itself off if 0 is taken.
@@ -24,53 +19,79 @@ _TOOL_IDS = (4, 5, 2)
 
 
 class Tracer:
-    def __init__(self, probe: Probe, pauser: Pauser) -> None:
-        self._probe, self._pauser = probe, pauser
-        self._tool: int | None = None
-        self._instrumented: list[CodeType] = []
+    """Asks the interpreter for the events of the functions that the scheduler wants."""
 
-    def start(self, patches: Patches) -> None:
+    def __init__(self, probe: Participant, scheduler: Scheduler) -> None:
+        self._probe, self._scheduler = probe, scheduler
+        self._tool: int | None = None
+        self._instrumented: dict[int, CodeType] = {}
+        events = _monitoring.events
+        self._callbacks = {
+            events.PY_START: self._on_start,
+            events.LINE: self._on_line,
+            events.INSTRUCTION: self._on_instruction,
+            events.PY_RETURN: self._on_return,
+            events.PY_UNWIND: self._on_unwind,
+        }
+
+    def start(self) -> None:
         self._tool = next((tool for tool in _TOOL_IDS if not _monitoring.get_tool(tool)), None)
         if self._tool is None:
             self._probe.log.write(("note", "not reached: other tools hold every sys.monitoring id"))
             return
-        events = _monitoring.events
         _monitoring.use_tool_id(self._tool, "raceprobe")
-        _monitoring.register_callback(self._tool, events.PY_START, self._on_start)
-        _monitoring.register_callback(self._tool, events.LINE, self._on_line)
-        _monitoring.register_callback(self._tool, events.PY_RETURN, self._on_return)
+        for event, callback in self._callbacks.items():
+            _monitoring.register_callback(self._tool, event, callback)
         _monitoring.restart_events()  # what the last trial had no use for, this one may
-        _monitoring.set_events(self._tool, events.PY_START)
+        events = _monitoring.events
+        _monitoring.set_events(self._tool, events.PY_START | events.PY_UNWIND)
 
     def stop(self) -> None:
         tool, self._tool = self._tool, None
         if tool is None:
             return
-        events = _monitoring.events
         _monitoring.set_events(tool, 0)
         while self._instrumented:
-            _monitoring.set_local_events(tool, self._instrumented.pop(), 0)
-        for event in (events.PY_START, events.LINE, events.PY_RETURN):
+            _monitoring.set_local_events(tool, self._instrumented.popitem()[1], 0)
+        for event in self._callbacks:
             _monitoring.register_callback(tool, event, None)
         _monitoring.free_tool_id(tool)
 
     def enter_thread(self) -> None:
         """Events are for the whole interpreter already."""
 
-    def after_fork(self) -> None:
-        """The child inherits them."""
+    def enter_running_thread(self) -> None:
+        """Its frames have started already, and so will never say that they have."""
+        frame = _getframe().f_back
+        while frame is not None:
+            self._instrument(frame.f_code)
+            frame = frame.f_back
+
+    def _instrument(self, code: CodeType) -> bool:
+        """Returns whether each call of it matters."""
+        scheduler, tool, events = self._scheduler, self._tool, _monitoring.events
+        known = scheduler.watched
+        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
+        if watched is None or not watched.is_wanted or tool is None:
+            return False
+        if id(code) not in self._instrumented:
+            self._instrumented[id(code)] = code
+            has_lines = watched.is_named or watched.primitive is None
+            wanted = events.PY_RETURN | events.LINE * has_lines
+            wanted |= events.INSTRUCTION * watched.has_inside_sites
+            _monitoring.set_local_events(tool, code, wanted)
+        return True
 
     def _on_start(self, code: CodeType, offset: int) -> object:
-        tool = self._tool
         try:
-            info = self._pauser.codes.get(id(code)) or self._pauser.inspect(code)
-            if info is not None and tool is not None:
-                self._instrumented.append(code)
-                events = _monitoring.events
-                _monitoring.set_local_events(tool, code, events.LINE | events.PY_RETURN)
+            if not self._instrument(code):
+                return _monitoring.DISABLE
+            frame = _getframe(1)
+            self._scheduler.forget(frame)  # an earlier one at its address
+            self._arrive(code, None, frame)
         except (RecursionError, ValueError):
-            return None  # the test's stack is full, or another thread has just ended the trial
-        return _monitoring.DISABLE
+            pass  # the test's stack is full, or another thread has just ended the trial
+        return None
 
     def _on_line(self, code: CodeType, line: int) -> object:
         try:
@@ -78,24 +99,39 @@ class Tracer:
         except RecursionError:
             return None
 
-    def _on_return(self, code: CodeType, offset: int, value: object) -> object:
+    def _on_instruction(self, code: CodeType, offset: int) -> object:
+        watched = self._scheduler.watched.get(id(code))
         try:
-            return self._arrive(code, RETURN, _getframe(1))
+            if watched is None or offset not in watched.function.after_calls:
+                return _monitoring.DISABLE
+            return self._arrive(code, INSIDE - offset, _getframe(1))
         except RecursionError:
             return None
 
-    def _arrive(self, code: CodeType, line: int, frame: FrameType) -> object:
-        pauser, probe = self._pauser, self._probe
-        info = pauser.codes.get(id(code))
-        if info is None or not info.wanted or pauser.is_spent(info, line):
+    def _arrive(self, code: CodeType, position: int | None, frame: FrameType) -> object:
+        scheduler, probe, thread = self._scheduler, self._probe, get_ident()
+        watched = scheduler.watched.get(id(code))
+        if watched is None or not watched.is_wanted:
             return _monitoring.DISABLE
-        thread = get_ident()
         if thread in probe.outsiders:
             return None
-        if pauser.depth(frame) < 0:
-            pauser.cool(info)
-            return None
         actor = probe.actors.get(thread) or probe.native_actor(torch_hooks.thread_role(frame))
-        if pauser.arrive(actor, info, line, frame) or info.named:
+        call = scheduler.enter(watched, frame)
+        if call is None or position is None:
             return None
-        return _monitoring.DISABLE
+        is_worth_it = scheduler.arrive(actor, watched, call, position, frame)
+        return None if is_worth_it or watched.is_named else _monitoring.DISABLE
+
+    def _on_return(self, code: CodeType, offset: int, value: object) -> None:
+        try:
+            if (watched := self._scheduler.watched.get(id(code))) is not None:
+                self._scheduler.leave(watched, _getframe(1), value, returns=True)
+        except RecursionError:
+            return
+
+    def _on_unwind(self, code: CodeType, offset: int, error: BaseException) -> None:
+        try:
+            if (watched := self._scheduler.watched.get(id(code))) is not None:
+                self._scheduler.leave(watched, _getframe(1), None, returns=False)
+        except RecursionError:
+            return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from _thread import get_ident
+from _thread import get_ident, get_native_id
 from _weakref import ref
 from os import close, getpid
 from os import open as open_fd
@@ -19,6 +19,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+
+def call_as_test(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Whatever runs below this frame is the test's, though our own code called it."""
+    __tracebackhide__ = True
+    return function(*args, **kwargs)
 
 
 class Participant:
@@ -46,6 +52,7 @@ class Participant:
         self.thread_errors: list[str] = []
         self.at_work = False
         self.shared.enrol(self.pid)
+        self.shared.set_actor(get_native_id())
 
     def finish(self) -> None:
         """Record that this process has done its part."""
@@ -124,6 +131,7 @@ class Participant:
             return
         self.outsiders.discard(thread)
         self.actors[thread] = self.running[thread] = actor
+        self.shared.set_actor(get_native_id())
         self.log.write(("thread", actor.name, thread, now()))
         try:
             run()
@@ -137,6 +145,7 @@ class Participant:
         actor = self.namer.shared(f"{self.process}/{role or 'thread'}")
         if get_ident() not in self.outsiders:
             self.actors[get_ident()] = actor
+            self.shared.set_actor(get_native_id())
             self.log.write(("thread", actor.name, get_ident(), now()))
         return actor
 

@@ -9,31 +9,17 @@ import sys
 from _thread import get_ident
 from time import process_time
 
-from pytest_raceprobe.agent import (
-    environ,
-    follow,
-    groups,
-    harnesses,
-    postmortem,
-    resident,
-    state,
-    torch_hooks,
-)
-from pytest_raceprobe.agent.knobs import Knobs
+from pytest_raceprobe.agent import environ, follow, groups, harnesses, postmortem, resident, state
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
-from pytest_raceprobe.agent.participant import Participant
-from pytest_raceprobe.agent.pauser import Pauser, call_as_test
+from pytest_raceprobe.agent.participant import Participant, call_as_test
 from pytest_raceprobe.agent.shared_state import EPOCH, SPAWNED, SharedState, now
-
-if sys.version_info >= (3, 12):
-    from pytest_raceprobe.agent.monitoring import Tracer
-else:
-    from pytest_raceprobe.agent.settrace import Tracer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+    from pytest_raceprobe.agent.provoker import Provoker
 
 _shared_states: dict[str, SharedState] = {}
 _owns_crashes = False
@@ -45,9 +31,7 @@ class Probe(Participant):
     def __init__(self, shared: SharedState, orders: dict[str, Any], log: MemoryLog | None) -> None:
         super().__init__(shared, log)
         self.orders = orders
-        self.pauser = Pauser(self) if orders["provoked"] else None
-        self.tracer = Tracer(self, self.pauser) if self.pauser and orders["traced"] else None
-        self._knobs: Knobs | None = None
+        self.provoker = _load_provoker()(self, orders) if orders["schedule"] else None
 
     def begin(self, process: str, *, supervised: bool = False) -> None:
         """Become `process`: at first, and again in a forked child."""
@@ -72,25 +56,20 @@ class Probe(Participant):
         harnesses.watch(self)
         if not self.supervises:
             postmortem.watch_child(self, self.patches)
-        if self.orders["switch_interval"] or self.orders["one_cpu"]:
-            self._knobs = Knobs(self.orders["switch_interval"], self.orders["one_cpu"])
-        if self.tracer is not None:
-            self.tracer.start(self.patches)
+        if self.provoker is not None:
+            self.provoker.start()
 
     def detach(self) -> None:
-        if self.tracer is not None:
-            self.tracer.stop()
-        if self._knobs is not None:
-            self._knobs.restore()
-            self._knobs = None
+        if self.provoker is not None:
+            self.provoker.stop()
         self.patches.undo()
         if state.probe is self:
             environ.unmark(os.environ)
             state.probe = None
 
     def finish(self) -> None:
-        if self.orders["survey"] and torch_hooks.cuda_in_use():
-            self.log.write(("cuda", self.process))
+        if self.provoker is not None:
+            self.provoker.finish()
         self.log.write(("end", self.process, now()))
 
     def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -102,18 +81,29 @@ class Probe(Participant):
             self.at_work = False
 
     def enter_thread(self) -> None:
-        if self.tracer is not None:
-            self.tracer.enter_thread()
+        if self.provoker is not None:
+            self.provoker.tracer.enter_thread()
 
     def at_label(self, label: str) -> None:
-        if self.pauser is not None:
-            self.pauser.at_label(label)
+        if self.provoker is not None:
+            self.provoker.scheduler.at_label(label)
 
     def paused_actors(self) -> list[str]:
-        return [rule[0] for rule in self.orders["rules"]]
+        return [pause.actor for pause in self.provoker.schedule.pauses] if self.provoker else []
 
     def ticket(self, address: str) -> object:
         return follow.Ticket(join, address)
+
+
+def _load_provoker() -> type[Provoker]:
+    """It needs modules that a natural trial doesn't, and a test may look at what is imported."""
+    before = set() if f"{__package__}.provoker" in sys.modules else set(sys.modules)
+    from pytest_raceprobe.agent.provoker import Provoker
+
+    for name in set(sys.modules) - before if before else ():
+        if not name.startswith("pytest_raceprobe"):
+            del sys.modules[name]
+    return Provoker
 
 
 def join(address: str) -> None:
@@ -144,8 +134,8 @@ def join(address: str) -> None:
         probe = Probe(shared, orders, None)
         probe.hidden = role == "hidden"
         probe.begin(name, supervised=role == "rank")
-    except (OSError, EOFError, ValueError):
-        return  # the run is over, or this process may not read its files
+    except (OSError, EOFError, ValueError, ImportError):
+        return  # the run is over, or this process may not read its files, or lacks ctypes
     shared.counters[SPAWNED] = 1
     probe.attach()
 
@@ -157,8 +147,8 @@ def _wake(address: str) -> None:
         return
     join(address)
     probe = state.probe
-    if isinstance(probe, Probe) and probe.tracer is not None:
-        probe.tracer.after_fork()
+    if isinstance(probe, Probe) and probe.provoker is not None:
+        probe.provoker.tracer.enter_running_thread()
 
 
 def leave() -> None:
@@ -201,8 +191,8 @@ def _after_fork_in_child() -> None:
     if not child[1]:
         resident.listen(probe.shared.root, _wake)
     postmortem.watch_child(probe, probe.patches)
-    if probe.tracer is not None:
-        probe.tracer.after_fork()
+    if probe.provoker is not None:
+        probe.provoker.after_fork()
 
 
 # These can't be removed, so they do nothing outside a trial.

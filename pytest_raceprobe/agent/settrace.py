@@ -1,34 +1,33 @@
 """Reaches lines and returns on Python 3.11, beside whatever tracer was there first.
 
-Never read `frame.f_locals` here. That makes CPython write the snapshot back after the event,
-which undoes what other threads wrote to shared cells during a pause.
+Never read `frame.f_locals` here: see `peek`.
 """
 
 from __future__ import annotations
 
 import sys
 from _thread import get_ident
+from collections.abc import Callable
+from opcode import opmap
 from sys import gettrace, settrace
+from types import FrameType
+from typing import Any
 
 from pytest_raceprobe.agent import torch_hooks
-from pytest_raceprobe.agent.source import RETURN
+from pytest_raceprobe.agent.functions import INSIDE
+from pytest_raceprobe.agent.participant import Participant
+from pytest_raceprobe.agent.recording import Activation
+from pytest_raceprobe.agent.scheduler import Scheduler, Watched
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from types import FrameType
-    from typing import Any
+Trace = Callable[[FrameType, Any, Any], Any]
 
-    from pytest_raceprobe.agent.patches import Patches
-    from pytest_raceprobe.agent.pauser import Code, Pauser
-    from pytest_raceprobe.agent.probe import Probe
-
-    Trace = Callable[[FrameType, Any, Any], Any]
-
-_RETURN_VALUE = 83  # yields and exceptions raise "return" events too
+# Yields and exceptions raise "return" events too.
+_RETURN_VALUE, _YIELD_VALUE = opmap["RETURN_VALUE"], opmap["YIELD_VALUE"]
 
 
 class _ThreadTracer:
+    """One thread's trace function, which picks the frames to follow."""
+
     def __init__(self, tracer: Tracer, displaced: Trace | None) -> None:
         self.tracer = tracer
         self.displaced = displaced
@@ -44,21 +43,23 @@ class _ThreadTracer:
             self.leave()
             return theirs
         try:
-            info = tracer.codes.get(id(frame.f_code), tracer)
-            return theirs if info is None else self.follow(frame, theirs)
+            watched = tracer.watched.get(id(frame.f_code), tracer)
+            return theirs if watched is None else self.follow(frame, theirs)
         except RecursionError:
             return theirs  # the test's own next call will raise it
 
     def follow(self, frame: FrameType, theirs: Trace | None) -> Trace | None:
-        pauser = self.tracer.pauser
-        code = frame.f_code
-        info = pauser.codes[id(code)] if id(code) in pauser.codes else pauser.inspect(code)
-        if info is None or not info.wanted:
+        scheduler, code = self.tracer.scheduler, frame.f_code
+        known = scheduler.watched
+        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
+        if watched is None or not watched.is_wanted:
             return theirs
-        if pauser.depth(frame) < 0:
-            pauser.cool(info)
+        call = scheduler.enter(watched, frame)
+        if call is None:
             return theirs
-        return _FrameTracer(self, info, theirs).on_event
+        if watched.has_inside_sites:
+            frame.f_trace_opcodes = True
+        return _FrameTracer(self, watched, call, theirs).on_event
 
     def leave(self) -> None:
         if gettrace() is self.hook:
@@ -66,41 +67,54 @@ class _ThreadTracer:
 
 
 class _FrameTracer:
-    def __init__(self, thread: _ThreadTracer, info: Code, theirs: Trace | None) -> None:
-        self.thread, self.info, self.theirs = thread, info, theirs
+    """One frame's trace function."""
+
+    def __init__(
+        self, thread: _ThreadTracer, watched: Watched, call: Activation, theirs: Trace | None
+    ) -> None:
+        self.thread, self.watched, self.call, self.theirs = thread, watched, call, theirs
+        self.has_lines = watched.is_named or watched.primitive is None
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
-        if self.theirs is not None:
+        if self.theirs is not None and event != "opcode":
             self.theirs = self.theirs(frame, event, arg) or self.theirs
-        tracer = self.thread.tracer
-        if not (tracer.active and self.info.wanted):
-            frame.f_trace = self.theirs
+        tracer, watched = self.thread.tracer, self.watched
+        if not (tracer.active and watched.is_wanted):
+            tracer.scheduler.forget(frame)
+            frame.f_trace, frame.f_trace_opcodes = self.theirs, False
             return self.theirs
-        if event == "line":
-            line = frame.f_lineno
-        elif event == "return" and frame.f_code.co_code[frame.f_lasti] == _RETURN_VALUE:
-            line = RETURN
-        else:
-            return self.on_event
         try:
-            actor = tracer.probe.actors.get(get_ident())
-            if actor is not None and not tracer.pauser.arrive(actor, self.info, line, frame):
-                self.thread.leave()
+            if event == "line" and self.has_lines:
+                self._arrive(frame, frame.f_lineno)
+            elif event == "opcode" and frame.f_lasti in watched.function.after_calls:
+                self._arrive(frame, INSIDE - frame.f_lasti)
+            elif event == "return":
+                operation = frame.f_code.co_code[frame.f_lasti]
+                if operation != _YIELD_VALUE:
+                    tracer.scheduler.leave(watched, frame, arg, returns=operation == _RETURN_VALUE)
         except RecursionError:
             pass
         return self.on_event
 
+    def _arrive(self, frame: FrameType, position: int) -> None:
+        tracer = self.thread.tracer
+        actor = tracer.probe.actors.get(get_ident())
+        if actor and not tracer.scheduler.arrive(actor, self.watched, self.call, position, frame):
+            self.thread.leave()
+
 
 class Tracer:
-    def __init__(self, probe: Probe, pauser: Pauser) -> None:
-        self.probe, self.pauser = probe, pauser
-        self.codes = pauser.codes
+    """Puts a trace function in each of the trial's threads."""
+
+    def __init__(self, probe: Participant, scheduler: Scheduler) -> None:
+        self.probe, self.scheduler = probe, scheduler
+        self.watched = scheduler.watched
         self.active = False
 
-    def start(self, patches: Patches) -> None:
+    def start(self) -> None:
         self.active = True
-        patches.when_imported("threading", lambda module: self._hook_threads(module, patches))
-        torch_hooks.enter_native_threads(patches, self._run_on_native_thread)
+        self.probe.patches.when_imported("threading", self._hook_threads)
+        torch_hooks.enter_native_threads(self.probe.patches, self._run_on_native_thread)
         self.enter_thread()
 
     def stop(self) -> None:
@@ -118,31 +132,38 @@ class Tracer:
         if (stale := self._installed()) is not None:
             stale.leave()
         actor = self.probe.actors.get(get_ident())
-        if actor is None or not self.pauser.cares_for(actor):
+        if not self.active or actor is None or not self.scheduler.cares_for(actor):
             return None
         thread = _ThreadTracer(self, gettrace())
         settrace(thread.hook)
         return thread
 
-    def after_fork(self) -> None:
-        """The child goes on in frames that the parent may have had no reason to trace."""
-        thread = self.enter_thread()
-        frame: FrameType | None = sys._getframe()
-        while thread is not None and frame is not None:
-            if not isinstance(getattr(frame.f_trace, "__self__", None), _FrameTracer):
-                frame.f_trace = thread.follow(frame, frame.f_trace)
+    def enter_running_thread(self) -> None:
+        """For one that is in the middle of its frames: after a fork, or older than the trial."""
+        frames, frame = [], sys._getframe().f_back
+        while frame is not None:
+            frames.append(frame)
             frame = frame.f_back
+        thread = self.enter_thread()
+        if thread is None:
+            return
+        settrace(None)  # or this would trace itself
+        for frame in reversed(frames):
+            earlier = getattr(frame.f_trace, "__self__", None)
+            theirs = earlier.theirs if isinstance(earlier, _FrameTracer) else frame.f_trace
+            frame.f_trace = thread.follow(frame, theirs)
+        settrace(thread.hook)
 
-    def _hook_threads(self, threading: Any, patches: Patches) -> None:
+    def _hook_threads(self, threading: Any) -> None:
         earlier = threading.gettrace()
 
         def first_event(frame: FrameType, event: str, arg: Any) -> Trace | None:
             settrace(earlier)
             theirs: Trace | None = earlier(frame, event, arg) if earlier else None
-            thread = self.enter_thread() if self.active else None
+            thread = self.enter_thread()
             return thread.follow(frame, theirs) if thread else theirs
 
-        patches.set(threading, "_trace_hook", first_event)
+        self.probe.patches.set(threading, "_trace_hook", first_event)
 
     def _run_on_native_thread(self, role: str, run: Callable[[], Any]) -> Any:
         if not self.active or self._installed() is not None:

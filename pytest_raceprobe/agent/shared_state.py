@@ -14,19 +14,19 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Indexes into SharedState.counters.
-EPOCH, SPAWNED, DUMP_REQUESTS, ORDERS_SIZE = range(4)
+EPOCH, SPAWNED, DUMP_REQUESTS, ORDERS_SIZE, _SUPERVISOR = range(5)
 # Indexes into SharedState.times.
-CREDIT, STOPPED_UNTIL, ALARM = range(3)
+CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL = range(4)
 
-MAX_GATES = 64
+# Tables of processes and threads are indexed by id, modulo this. Ids come in sequence, so they
+# seldom collide, and no lock is needed: its holder might be killed.
 _SLOTS = 127
+_TABLE = 8 * _SLOTS
 _TIMES_AT = 64
-_SPENT_AT = 128
-_GATES_AT = _SPENT_AT + 8 * _SLOTS
-_PIDS_AT = _GATES_AT + 8 * MAX_GATES
-_ORDERS_AT = _PIDS_AT + 8 * _SLOTS
+_TABLES_AT = 128
+_ORDERS_AT = _TABLES_AT + 6 * _TABLE
 _SIZE = 1 << 20
-_BLANK = bytes(_ORDERS_AT - _SPENT_AT)
+_BLANK = bytes(_ORDERS_AT - _TABLES_AT)
 
 
 def now() -> float:
@@ -48,28 +48,33 @@ def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:
 
 
 class SharedState:
+    """One trial's schedule, clocks, processes and held threads."""
+
     def __init__(self, root: str, *, create: bool = False) -> None:
         self.root = root
         self._memory = map_file(f"{root}/shared", _SIZE, create=create)
         view = memoryview(self._memory)
         self.counters = view[:_TIMES_AT].cast("q")
-        self.times = view[_TIMES_AT:_SPENT_AT].cast("d")
-        self._spent = view[_SPENT_AT:_GATES_AT].cast("d")
-        self.gates = view[_GATES_AT:_PIDS_AT].cast("q")
-        self._pids = view[_PIDS_AT:_ORDERS_AT].cast("q")
+        self.times = view[_TIMES_AT:_TABLES_AT].cast("d")
+        tables = [view[at : at + _TABLE] for at in range(_TABLES_AT, _ORDERS_AT, _TABLE)]
+        self._turns = tables.pop().cast("d")
+        self.gates, self._pids, self._actors, self._waiters, self._awaited = (
+            table.cast("q") for table in tables
+        )
 
     def open_trial(self, epoch: int, orders: dict[str, Any]) -> None:
         data = marshal.dumps(orders, 4)
-        self._memory[_SPENT_AT : _ORDERS_AT + len(data)] = _BLANK + data
+        self._memory[_TABLES_AT : _ORDERS_AT + len(data)] = _BLANK + data
         self.counters[ORDERS_SIZE] = len(data)
         self.counters[SPAWNED] = self.counters[DUMP_REQUESTS] = 0
-        self.times[CREDIT] = self.times[STOPPED_UNTIL] = 0.0
+        self.counters[_SUPERVISOR] = os.getpid()
+        for index in (CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL):
+            self.times[index] = 0.0
         self.counters[EPOCH] = epoch
 
     def close_trial(self) -> None:
         """Whatever outlives the trial sees that its epoch is over, and stops pausing."""
         self.counters[EPOCH] = 0
-        self.times[ALARM] = 0.0
 
     def orders(self) -> dict[str, Any]:
         end = _ORDERS_AT + self.counters[ORDERS_SIZE]
@@ -83,19 +88,46 @@ class SharedState:
         """Of the trial's processes, alive or not. In a crowd, a few may be missing."""
         return list(filter(None, self._pids))
 
+    def supervisor(self) -> int:
+        return self.counters[_SUPERVISOR]
+
+    def set_actor(self, tid: int, is_actor: bool = True) -> None:
+        self._actors[tid % _SLOTS] = tid if is_actor else 0
+
+    def is_actor(self, tid: int) -> bool:
+        return self._actors[tid % _SLOTS] == tid
+
+    def queue_up(self, tid: int, turn: float, gate: int | None) -> None:
+        slot = tid % _SLOTS
+        self._waiters[slot], self._awaited[slot] = tid, -1 if gate is None else gate
+        self._turns[slot] = turn
+
+    def leave_queue(self, tid: int) -> None:
+        if self._waiters[tid % _SLOTS] == tid:
+            self._turns[tid % _SLOTS] = 0.0
+
+    def first_turn(self) -> float:
+        return min(filter(None, self._turns), default=0.0)
+
+    def waiters(self) -> list[tuple[float, int, int | None]]:
+        """Each held thread's turn, its id, and the gate that it waits at."""
+        return [
+            (turn, self._waiters[slot], None if self._awaited[slot] < 0 else self._awaited[slot])
+            for slot, turn in enumerate(self._turns)
+            if turn
+        ]
+
     def spent(self) -> float:
-        return sum(self._spent)
+        """For how long at least one actor has been held, or is going to be."""
+        return self.times[_SPENT]
 
-    def reserve(self, spender: int, seconds: float, budget: float) -> float:
-        """Take up to `seconds` from the trial's budget.
+    def affordable(self, seconds: float, budget: float) -> float:
+        is_paid = max(0.0, self.times[_SPENT_UNTIL] - now())
+        return min(seconds, is_paid + max(0.0, budget - self.spent()))
 
-        No lock, since a holder may be killed: each spender writes its own slot before it reads
-        the others, so two at once can both get less, but not both get too much.
-        """
-        self._spent[spender % _SLOTS] += seconds
-        excess = min(seconds, max(0.0, self.spent() - budget))
-        self.refund(spender, excess)
-        return seconds - excess
-
-    def refund(self, spender: int, seconds: float) -> None:
-        self._spent[spender % _SLOTS] -= seconds
+    def spend(self, began: float, ended: float) -> None:
+        """Pauses that overlap count once."""
+        until = self.times[_SPENT_UNTIL]
+        if ended > until:
+            self.times[_SPENT_UNTIL] = ended
+            self.times[_SPENT] += ended - max(began, until)

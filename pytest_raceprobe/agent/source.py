@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from io import FileIO
-from os import stat
+
+from pytest_raceprobe.agent.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from types import CodeType
+    from collections.abc import Sequence
     from typing import Any
 
 OWN, FOCUS, LIBRARY, HARNESS, AGENT = range(5)
-# Stand-ins for a line number.
-RETURN, LABEL = 0, -1
 
 _AGENT_DIR = os.path.dirname(__file__) + os.sep
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -33,7 +30,23 @@ _lines: dict[str, list[str]] = {}
 def real_file(filename: str) -> str:
     if filename.startswith("<frozen "):
         return _STDLIB + filename[8:-1].replace(".", os.sep) + ".py"
-    return filename if filename.startswith("<") else os.path.abspath(filename)
+    if filename.startswith("<"):
+        return filename
+    # Not os.path.abspath, which a test may have mocked.
+    parts: list[str] = []
+    for part in (filename if filename.startswith("/") else f"{_folder()}/{filename}").split("/"):
+        if part == "..":
+            del parts[-1:]
+        elif part not in ("", "."):
+            parts.append(part)
+    return "/" + "/".join(parts)
+
+
+def _folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""  # it has been removed
 
 
 def is_installed(file: str) -> bool:
@@ -62,7 +75,7 @@ def classify(file: str, own_files: Sequence[str], focus: Sequence[str]) -> int:
 
 def _exists(path: str) -> bool:
     try:
-        stat(path)
+        os.stat(path)
     except OSError:
         return False
     return True
@@ -109,28 +122,3 @@ def _remember(cache: dict[str, Any], file: str, value: object) -> None:
 def line_text(file: str, line: int) -> str:
     lines = source_lines(file)
     return lines[line - 1].strip() if 0 < line <= len(lines) else ""
-
-
-def code_lines(code: CodeType) -> list[int]:
-    return sorted({line for _, _, line in code.co_lines() if line})
-
-
-def spell_line(file: str, lines: Iterable[int], line: int) -> str:
-    """Name one of a function's `lines` by its text, so that it's found again after an edit."""
-    if line == RETURN:
-        return "<return>"
-    text = line_text(file, line)
-    if not text:
-        return f"<line {line}>"
-    earlier = sum(other < line and line_text(file, other) == text for other in lines)
-    return f"{text} #{earlier + 1}" if earlier else text
-
-
-def find_line(file: str, lines: Sequence[int], spelling: str) -> int | None:
-    """The inverse of spell_line."""
-    for line in (RETURN, *lines):
-        if spelling == f"<line {line}>":
-            return line
-        if spelling.startswith(line_text(file, line)) and spelling == spell_line(file, lines, line):
-            return line
-    return None

@@ -1,55 +1,21 @@
 """What the processes of one trial recorded, as plain data."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_raceprobe.agent import source
-from pytest_raceprobe.plan import Place, Site, spell
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Wait
 
 # File, line and function, outermost first.
 Frames = Sequence[tuple[str, int, str]]
 
 
-class Function(NamedTuple):
-    file: str
-    kind: int
-    lines: Sequence[int]
-
-    def text(self, place: Place) -> str:
-        return source.line_text(self.file, place.line)
-
-    def spell(self, place: Place) -> str:
-        return spell(place, source.spell_line(self.file, self.lines, place.line))
-
-
-class Visit(NamedTuple):
-    site: Site
-    time: float
-    depth: int
-
-
-class Paused(NamedTuple):
-    site: Site
-    time: float
-    seconds: float
-    rule: int | None
-    on: str
-
-
-class Dwell(NamedTuple):
-    """A thread stayed on one line. The CPU times are its totals, before and after."""
-
-    actor: str
-    place: Place
-    began: float
-    ended: float
-    cpu_before: float
-    cpu_after: float
-
-
 class Process(NamedTuple):
+    """A process that joined the trial."""
+
     name: str
     pid: int
     began: float
@@ -73,40 +39,43 @@ class Incident:
 
 @dataclass
 class Evidence:
+    """All the logs of one trial, merged."""
+
     processes: dict[int, Process] = field(default_factory=dict)
     threads: dict[tuple[int, int], str] = field(default_factory=dict)  # by pid and ident
     lives: dict[str, list[float]] = field(default_factory=dict)  # start, and end if it ended
     ended: dict[int, float] = field(default_factory=dict)  # by pid, since names come round again
     signalled: dict[int, float] = field(default_factory=dict)  # by pid: when an actor killed it
     children: dict[int, tuple[str, bool]] = field(default_factory=dict)  # name, and is it Python
-    functions: dict[tuple[str, str], Function] = field(default_factory=dict)
-    visits: list[Visit] = field(default_factory=list)
-    pauses: list[Paused] = field(default_factory=list)
-    dwells: list[Dwell] = field(default_factory=list)
+    trace: Trace = field(default_factory=Trace)
     incidents: list[Incident] = field(default_factory=list)
     flight_records: dict[int, tuple[int, list[bytes]]] = field(default_factory=dict)  # by pid
     shapes: dict[int, list[tuple[int, str, str]]] = field(default_factory=dict)  # rank, op, tensor
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
-    on_cuda: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-
-    @functools.cached_property
-    def paused_seconds(self) -> float:
-        return sum(pause.seconds for pause in self.pauses)
 
     def add_log(self, records: Iterable[Sequence[Any]]) -> None:
         """One process's records, as the agent wrote them."""
-        pid = 0
-        codes: dict[int, tuple[str, str]] = {}
+        pid, trace = 0, self.trace
+        waits: dict[float, Wait] = {}
         for kind, *data in records:
-            if kind in ("visit", "pause", "dwell"):
-                actor, code, line, *rest = data
-                self._add_at(kind, actor, Place(*codes[code], line), rest)
-            elif kind == "code":
-                key, file, module, function, file_kind, lines = data
-                codes[key] = (module, function)
-                self.functions[module, function] = Function(file, file_kind, lines)
+            if kind == "event":
+                trace.events.append(_event(*data))
+            elif kind == "point":
+                site, file, line, function, is_own, inside = data
+                is_return = sites.split(site)[2] == sites.RETURN_TEXT
+                text = source.line_text(file, line)
+                if is_return and not text.startswith("return"):
+                    text = f"as {function.rpartition('.')[2]} returns"
+                trace.points[site] = Point(file, line, function, text, is_own, inside)
+            elif kind == "wait":
+                began = data[0]
+                waits[began] = Wait._make((*data, now() - began, "over"))
+            elif kind == "woke":
+                began, seconds, ending = data
+                if began in waits:  # not if the process forked in the middle
+                    waits[began] = waits[began]._replace(seconds=seconds, ending=ending)
             elif kind == "begin":
                 name, pid, ident, time, cpu, supervised = data
                 self.processes[pid] = Process(name, pid, time, cpu, supervised)
@@ -114,14 +83,9 @@ class Evidence:
                 self._add_event("thread", pid, [name, ident, time])
             else:
                 self._add_event(kind, pid, data)
-
-    def _add_at(self, kind: str, actor: str, place: Place, rest: list[Any]) -> None:
-        if kind == "dwell":
-            self.dwells.append(Dwell(actor, place, *rest))
-        elif kind == "visit":
-            self.visits.append(Visit(Site(actor, place, rest[0]), *rest[1:]))
-        else:
-            self.pauses.append(Paused(Site(actor, place, rest[0]), *rest[1:]))
+        trace.waits += waits.values()
+        trace.waits.sort(key=lambda wait: wait.began)
+        trace.events.sort(key=lambda event: event.time)
 
     def _add_event(self, kind: str, pid: int, data: list[Any]) -> None:
         match kind, data:
@@ -132,11 +96,6 @@ class Evidence:
                 self.lives[actor] = [self.lives.get(actor, [time])[0], time]
                 if pid in self.processes and self.processes[pid].name == actor:
                     self.ended[pid] = time
-            case "woke", [actor, began, waited]:
-                for index in reversed(range(len(self.pauses))):
-                    if self.pauses[index].time == began:
-                        self.pauses[index] = self.pauses[index]._replace(seconds=waited)
-                        break
             case "error", [actor, origin, name, message, frames, text, time]:
                 self.incidents.append(
                     Incident(origin, actor, name, message, frames, text, time, pid)
@@ -163,6 +122,13 @@ class Evidence:
             case "context", [owner, method]:
                 self.contexts.append((owner, method))
             case "cuda", [process]:
-                self.on_cuda.add(process)
+                self.trace.on_cuda.add(process)
             case "note", [text]:
                 self.notes.append(text)
+
+
+def _event(*fields: Any) -> Event:
+    *head, accesses, locks, via, phase = fields
+    held = tuple([(lock, Place._make(place)) for lock, place in locks])
+    accesses = tuple(map(Access._make, accesses))
+    return Event._make((*head, accesses, held, via and Place._make(via), phase))

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.symptom import Failure
-from pytest_raceprobe.plan import Plan
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.report.model import Finding, Xfail
 
 
@@ -23,13 +24,16 @@ class Result:
 
 @dataclass(frozen=True)
 class Outcome:
-    plan: Plan
+    """One run, and what it left."""
+
+    schedule: Schedule
     result: Result
     evidence: Evidence
     seconds: float
     finding: Finding | None = None
     hung: bool = False
-    tolerated: tuple[str, ...] = ()  # ids of the thread exceptions in a passing natural trial
+    timer: str | None = None  # of the test's own, if it failed only since our pauses used that up
+    in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
     suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
 
     @property
@@ -38,3 +42,7 @@ class Outcome:
         result = self.result
         cut_short = (result.skipped, result.gave_up, result.interrupt) != (None, None, None)
         return result.error is None and (self.finding is not None or not cut_short)
+
+    def attempt(self) -> Attempt:
+        failure = self.finding.id if self.finding else None
+        return Attempt(self.schedule, self.evidence.trace, self.seconds, failure, bool(self.timer))

@@ -112,11 +112,9 @@ class Diagnostician:
             if incident.origin != "thread"
         )
 
-    def excuse(self, incident: Incident) -> str:
-        """The same, for an exception in a thread of a passing natural trial."""
-        identity = self.identify(incident)
-        self._harmless.add(identity)
-        return identity
+    def excuse(self, identity: str, is_excused: bool) -> None:
+        """The same, for an exception in a thread that passing natural trials usually have."""
+        (self._harmless.add if is_excused else self._harmless.discard)(identity)
 
     def suspects(self, evidence: Evidence, rank_pids: Collection[int]) -> list[Incident]:
         """Earliest first. How a rank ended counts only if `ranks` made it the test's failure."""
@@ -289,13 +287,14 @@ class Diagnostician:
             return round(max(0.0, time - began) * 1000, 2)
 
         end = max((life[-1] for life in evidence.lives.values()), default=began)
-        longest = sorted(evidence.pauses, key=lambda pause: -pause.seconds)[:_TIMELINE_PAUSES]
+        longest = sorted(evidence.trace.waits, key=lambda wait: -wait.seconds)[:_TIMELINE_PAUSES]
         lives = list(evidence.lives.items())[:_TIMELINE_ACTORS]
         spans = [Span(actor, "run", ms(life[0]), ms([*life, end][1])) for actor, life in lives]
-        for (actor, place, _), time, seconds, *_ in longest:
-            file = evidence.functions[place[:2]].file
-            label = f"{self.locator.short(file)}:{place.line}" if place.line > 0 else place.function
-            spans.append(Span(actor, "pause", ms(time), ms(time + seconds), label))
+        for wait in longest:
+            point = evidence.trace.point(wait.site)
+            label = f"{self.locator.short(point.file)}:{point.line}" if point.file else wait.site
+            ended = min(end, wait.began + wait.seconds)
+            spans.append(Span(wait.actor, "pause", ms(wait.began), ms(ended), label))
         return tuple(spans)
 
 

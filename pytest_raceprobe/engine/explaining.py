@@ -1,220 +1,213 @@
 """Explains a test's findings, and confirms each cause on fresh runs. None of them enters a rate."""
 
-import random
+import contextlib
+import itertools
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 
+from pytest_raceprobe.agent import hurry
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.diagnose.timers import outlasted_timer
+from pytest_raceprobe.engine import wording
+from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
-from pytest_raceprobe.execution.executor import Executor, Subject
-from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
+from pytest_raceprobe.explain.explainer import Confirmation, explain
+from pytest_raceprobe.explain.passes import trimmed
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.model.sites import IDLE
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.plan import NATURAL, Hold, Plan
-from pytest_raceprobe.report.model import BlamedPause, Counts, Finding, Replay
-from pytest_raceprobe.search.atlas import Atlas
-from pytest_raceprobe.search.confirm import confirm, with_reserve
-from pytest_raceprobe.search.explain import Cause, Explainer
-from pytest_raceprobe.search.lab import Run, rounded
-from pytest_raceprobe.settings import PINNED_TRIALS, Settings
+from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay, Span
+from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.portfolio import Portfolio
+from pytest_raceprobe.settings import Settings
 
-# 100 ms, less the error of measuring it: time.sleep(0.1) is the commonest timer of all.
-_TIMING_MS = 90.0
-# A correct test must stay green, so this much is spent even when `explain` is 0.
-_TRIAGE_SECONDS = 20.0
-_RELIABLE = 0.8
-_MOST_PINNED = 16
-
-
-def pinned_plan(token: Token) -> Plan:
-    return Plan(pinned=token.pauses, switch_interval=token.switch_interval, one_cpu=token.one_cpu)
+_ALWAYS = 0.8
+_PLAIN_RUNS = 6
+_SEARCH_RUNS = 40
+# While a known hang is explained, a trial that has stood still for this long is taken to have it.
+_LEAST_HANG_SECONDS, _TIMES_RUNTIME = 0.4, 4
 
 
 @dataclass(frozen=True)
-class Inquest:
-    subject: Subject
+class Explaining:
+    """All that is needed to explain the findings of one test."""
+
+    test: str
     settings: Settings
-    supervisor: Executor
-    atlas: Atlas
+    runner: Runner
+    knowledge: Knowledge
+    portfolio: Portfolio
     tally: Tally
-    run: Callable[[Plan], Outcome]
     command: Callable[[str], Sequence[str]]  # the words that replay a token
-    seed: int
+    rng: Random
 
-    def hold(self, seconds: float, hard_deadline: float) -> float:
-        """Spend up to `seconds` on the findings that are new. Returns what's left of them."""
-        waiting = [group for group in self.tally.groups.values() if not group.explained]
-        waiting.sort(key=lambda group: (group.may_be_timing, -group.count))
-        for position, group in enumerate(waiting):
-            group.explained = True
-            if group.same_as is not None:
+    def explain_new(self, seconds: float) -> None:
+        """Spend up to `seconds` on the findings that are new."""
+        waiting = [group for group in self.tally.groups.values() if not group.is_explained]
+        waiting.sort(key=lambda group: (group.is_timing, -group.count))
+        deadline = now() + seconds
+        for group in waiting:
+            if group.is_timing and seconds > 0:
+                self._try_without_waiting(group)
+            if group.is_timing or group.same_as is not None:
                 continue
-            share = max(0.0, seconds) / (len(waiting) - position)
-            began = now()
-            cause = self._find(group, share)
-            seconds -= now() - began
-            if cause is not None and self.settings.explain:
-                self._confirm(group, cause, hard_deadline)
-        return seconds
-
-    def _conclude(self, group: Group, explanation: str) -> None:
-        if self.settings.explain:
+            group.is_explained = True
+            share = (deadline - now()) * (1.0 if group is waiting[-1] else 0.6)
+            with self._quick_hangs(group):
+                explanation = self._explain(group, now() + share)
             group.finding = replace(group.finding, explanation=explanation)
 
-    def _find(self, group: Group, seconds: float) -> Cause | None:
-        if group.natural and group.natural >= _RELIABLE * self.tally.natural >= 2:
-            self._conclude(group, "it fails as often without pauses: run it again to see it")
-            return None
-        own_deadline = now() + seconds
-        if group.may_be_timing and self.settings.max_pause * 1000 >= _TIMING_MS:
-            seconds = max(seconds, _TRIAGE_SECONDS)
-        if seconds <= 0:
-            self._conclude(group, "no time was left to search for its cause: raise `explain`")
-            return None
-        deadline = now() + seconds
-        if group.natural and not self._needs_pauses(group, deadline):
-            self._conclude(group, "it fails as often without pauses: run it again to see it")
-            return None
-        if not self.atlas.surveys:
-            self.run(Plan(survey=True))
-        if group.natural and not self.atlas.is_concurrent:
-            self._conclude(
-                group, "it fails without pauses, and no second actor was seen to race with"
-            )
-            return None
+    def keep_schedule(self, group: Group) -> None:
+        provoked = [sample for sample in group.samples if sample.schedule.provoked]
+        if provoked and not any(one.kind == "earlier_trial" for one in group.finding.conditions):
+            token = self._token(group, trimmed(provoked[0]).schedule).encode()
+            command = shlex.join(self.command(token))
+            group.finding = replace(group.finding, schedule=token, schedule_command=command)
 
-        def run(plan: Plan) -> Run:
-            nonlocal deadline
-            outcome = self.run(plan)
-            is_hit = outcome.finding is not None and outcome.finding.id == group.finding.id
-            paused_ms = outcome.evidence.paused_seconds * 1000
-            actors = frozenset(pause.site.actor for pause in outcome.evidence.pauses)
-            result = Run(is_hit, outcome.finding is not None, outcome.seconds, paused_ms, actors)
-            if result.fails_when_short:  # so it's no timing finding, and needs no extra time
-                deadline = own_deadline
-            return result
-
-        rng = random.Random(self.seed)
-        max_ms = self.settings.max_pause * 1000
-        explainer = Explainer(run, lambda: deadline - now(), self.atlas, rng, max_ms)
-        near = [
-            (frame.file, frame.line) for stack in group.finding.stacks for frame in stack.frames
-        ]
-        cause = explainer.explain(group.samples, [*near, *group.near])
-        if cause is None:
-            self._conclude(group, "no plan of pauses was found that makes it fail reliably")
-        elif group.may_be_timing and not cause.fails_when_short:
-            group.timer = self._timer(cause)
-        return cause
-
-    def _needs_pauses(self, group: Group, deadline: float) -> bool:
-        """Too few natural trials may have run to tell, as under -x."""
-        if group.natural < self.tally.natural:
-            return True
-        return any(now() > deadline or not self.run(NATURAL).finding for _ in range(4))
-
-    def _timer(self, cause: Cause) -> str | None:
-        if cause.shortest_ms is None or cause.shortest_ms < _TIMING_MS:
-            return None
-        for _ in range(3):
-            outcome = self.run(replace(cause.plan, survey=True, watch=True))
-            if outcome.finding is not None:
-                locator, own = self.supervisor.locator, self.subject.own_files
-                return outlasted_timer(outcome.evidence, cause.shortest_ms / 1000, locator, own)
-        return None
-
-    def _token(self, group: Group, plan: Plan) -> Token:
-        return Token(
-            self.subject.name,
-            tuple(map(self._pin, plan.holds)),
-            plan.switch_interval,
-            plan.one_cpu,
-            timeout=rounded(self.supervisor.limit.seconds) if group.hung else None,
-            isolate=self.settings.isolate,
-        )
-
-    def _confirm(self, group: Group, cause: Cause, hard_deadline: float) -> None:
-        """With the pauses as they are printed, so that what's confirmed is what the user runs."""
-
-        def run_pair(plan: Plan) -> tuple[Finding | None, Finding | None]:
-            paused = self.run(pinned_plan(self._token(group, plan)))
-            return paused.finding, self.run(NATURAL).finding
-
-        plans = [replace(cause.plan, holds=cause.plan.holds[:_MOST_PINNED])]
-        if cause.reliable and not group.is_timing:
-            plans = with_reserve(plans[0], self.settings.max_pause * 1000)
-        # A timing finding fails nothing, and each of its runs is long.
-        wanted = PINNED_TRIALS if not group.is_timing or self.settings.timing == "fail" else 5
-        record = confirm(plans, run_pair, wanted, lambda: now() < hard_deadline)
-        pairs, failures, control = record.pairs, record.failures, record.control
-        holds, symptoms, token = record.plan.holds, record.symptoms, self._token(group, record.plan)
-        text = token.encode()
-        pinned = f"pauses={list(token.pauses)!r}" if token.pauses else ""
-        if pinned and token.timeout and self.supervisor.limit.fixed is None:
-            pinned += f", timeout={token.timeout:g}"
-        replay = Replay(
-            text, pairs, failures, Counts(pairs, control), shlex.join(self.command(text)), pinned
-        )
-        group.finding = replace(group.finding, replay=replay)
-        if failures - control < max(2, pairs // 5):
-            why = "it fails about as often without pauses" if control else "it seldom fails again"
-            self._conclude(group, f"no plan of pauses makes it fail reliably: {why}")
+    def _try_without_waiting(self, group: Group) -> None:
+        """A lost wake-up also ends in a timeout, but needs no long pause."""
+        if group.is_triaged or not group.samples:
             return
-        own = next((one for one in symptoms if one.id == group.finding.id), group.finding)
+        group.is_triaged = True
+        schedule = trimmed(group.samples[0]).schedule
+        pauses = tuple(
+            replace(one, ms=None, until=one.until or IDLE, on="host") for one in schedule.pauses
+        )
+        outcome = self.runner.run(replace(schedule, pauses=pauses, patience=0.002), "triage")
+        if outcome.finding and outcome.finding.id == group.finding.id and not outcome.timer:
+            group.add_sample(outcome)
+
+    @contextlib.contextmanager
+    def _quick_hangs(self, group: Group) -> Iterator[None]:
+        limit = self.runner.executor.limit
+        fixed, group.limit = limit.fixed, limit.seconds
+        if group.hung and self.knowledge.runtime:
+            short = max(_LEAST_HANG_SECONDS, _TIMES_RUNTIME * self.knowledge.runtime)
+            limit.fixed = min(limit.seconds, short)
+        try:
+            yield
+        finally:
+            limit.fixed = fixed
+
+    def _explain(self, group: Group, deadline: float) -> str:
+        """Fills in the finding, and returns what's left to say."""
+        timeline: list[tuple[Span, ...]] = []
+
+        def execute(schedule: Schedule, origin: str) -> Attempt:
+            outcome = self.runner.run(schedule, origin)
+            if origin == "confirm" and (finding := outcome.finding) is not None:
+                group.symptoms.append(finding.id)
+                timeline[:] = [finding.timeline] if finding.id == group.finding.id else timeline
+            return outcome.attempt()
+
+        lab = Experiments(
+            execute,
+            group.finding.id,
+            lambda: deadline - now(),
+            group.natural / max(2, self.tally.natural),
+            hurried=any(map(_waited_out_a_timeout, group.samples)),
+        )
+        try:
+            if (verdict := self._without_pauses(group, lab)) is not None:
+                return verdict
+        except OutOfTime:
+            return "no time was left to search for its cause: raise `explain`"
+        result = explain(lab, itertools.chain(group.samples, self._provoke(lab)))
+        if result is None or not result.runs:
+            if not self.runner.is_concurrent:
+                return "it fails without pauses, and no second actor was seen to race with"
+            advice = ", in the time that it had: raise `explain`" if lab.has_run_out else ""
+            return f"no order was found that makes it fail reliably{advice}"
+        if not result.makes_a_difference:
+            why = "it seldom fails again"
+            if result.control_failures:
+                why = "it fails about as often without pauses"
+            return f"no order was found that makes it fail reliably: {why}"
+        self._conclude(group, result, timeline[0] if timeline else ())
+        remarks = [wording.describe_settings(result.schedule)]
+        if not result.is_reliable:
+            remarks.append("no order was found that fails reliably; this one came nearest")
+        return "; ".join(filter(None, remarks))
+
+    def _without_pauses(self, group: Group, lab: Experiments) -> str | None:
+        """What to say of a failure that needs no pause at all."""
+        tally = self.tally
+        is_unbroken = group.count == tally.trials - group.first + 1
+        if not is_unbroken and group.natural < _ALWAYS * max(2, tally.natural):
+            return None
+        lab.origin = "control"
+        needed = 0 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS
+        if not all(lab.shows(lab.run(NATURAL)) for _ in range(needed)):
+            return None
+        if group.first == 1 or not is_unbroken or self.settings.isolate:
+            return "it fails as often without pauses: run it again to see it"
         group.finding = replace(
             group.finding,
-            pauses=tuple(map(self._blame, holds, token.pauses)),
-            shortest_ms=cause.shortest_ms and round(cause.shortest_ms, 1),
-            timeline=own.timeline,
+            cause=wording.earlier_trial(group.first),
+            conditions=(Condition("earlier_trial", group.first - 1),),
         )
-        remarks = [_describe_knobs(cause.plan)]
-        if failures < _RELIABLE * pairs:
-            remarks.append("no plan was found that fails reliably; this one came nearest")
-        self._conclude(group, "; ".join(filter(None, remarks)))
-        if not control:
-            failing_line = group.finding.summary.rpartition(" at ")[2]
-            group.story = (failing_line, frozenset(map(self.atlas.own_line, holds)))
-            self._join_twins(group, [one.id for one in symptoms])
+        return (
+            "undo what it leaves behind, or run each trial in a fork: isolate=True, --race-isolate"
+        )
 
-    def _join_twins(self, group: Group, symptoms: Sequence[str]) -> None:
-        """One bug may fail in two ways. They're one finding if the same pauses cause both, or
-        if both strike one line, and for a delay in one line, of the test's own code."""
-        blamed = {pause.at for pause in group.finding.pauses}
+    def _provoke(self, lab: Experiments) -> Iterator[Attempt]:
+        """More failures to start from, if those of the trials were natural or needed luck."""
+        for _ in range(_SEARCH_RUNS):
+            lab.origin, lab.reserve = "search", _PLAIN_RUNS
+            attempt = lab.run(self.portfolio.propose(self.rng)[0])
+            self.portfolio.observe(attempt)
+            if not self.runner.is_concurrent:
+                return
+            if lab.shows(attempt):
+                yield attempt
+
+    def _token(self, group: Group, schedule: Schedule) -> Token:
+        seconds = group.limit or self.runner.executor.limit.seconds
+        timeout = float(f"{seconds:.2g}") if group.hung else None
+        return Token(self.test, schedule, timeout, self.settings.isolate)
+
+    def _conclude(self, group: Group, result: Confirmation, timeline: tuple[Span, ...]) -> None:
+        token = self._token(group, result.schedule)
+        text, pinned = token.encode(), ""
+        if token.pauses and result.schedule.scatter is None:
+            pinned = f"pauses={list(token.pauses)!r}"
+            if token.timeout:
+                pinned += f", timeout={token.timeout:g}"
+        control = Counts(result.control_runs, result.control_failures)
+        command = shlex.join(self.command(text))
+        finding = replace(
+            group.finding,
+            replay=Replay(text, result.runs, result.failures, control, command, pinned),
+            timeline=timeline or group.finding.timeline,
+        )
+        locator = self.runner.executor.diagnostician.locator
+        group.finding = wording.with_cause(finding, result, locator)
+        if not result.control_failures:
+            self._join_twins(group)
+
+    def _join_twins(self, group: Group) -> None:
+        """One bug may fail in two ways, or in either of two actors."""
+
+        def lines(finding: Finding) -> set[tuple[str, int]]:
+            return {(step.file, step.line) for step in finding.order}
+
         for other in self.tally.groups.values():
-            if other is group or other.same_as is not None or other.is_timing != group.is_timing:
+            if other is group or other.same_as is not None or other.is_timing:
                 continue
-            same_pauses = blamed == {pause.at for pause in other.finding.pauses}
-            if blamed and (same_pauses or group.story == other.story):
+            if lines(group.finding) and lines(group.finding) == lines(other.finding):
                 group.same_as = other.finding.id
-            elif not other.explained and not other.natural and symptoms.count(other.finding.id) > 1:
+            elif not (other.is_explained or other.natural) and other.finding.id in group.symptoms:
                 other.same_as = group.finding.id
 
-    def _pin(self, hold: Hold) -> Pause:
-        at = self.atlas.functions[hold.place[:2]].spell(hold.place)
-        is_once = hold.visit == 1 and self.atlas.most_visits.get(hold.place) == 1
-        ms = rounded(hold.ms)
-        return Pause(
-            actor=hold.actor,
-            at=at,
-            ms=int(ms) if ms.is_integer() else ms,
-            visit=None if is_once else hold.visit,
-            on=hold.on,
-        )
 
-    def _blame(self, hold: Hold, pause: Pause) -> BlamedPause:
-        function = self.atlas.functions[hold.place[:2]]
-        blamed = BlamedPause(pause.actor, pause.at, pause.ms, visit=pause.visit, on=pause.on)
-        if not function.file:
-            return blamed
-        file = self.supervisor.locator.short(function.file)
-        line = hold.place.line or max(function.lines, default=0)
-        return replace(blamed, file=file, line=line, text=function.text(hold.place))
-
-
-def _describe_knobs(plan: Plan) -> str:
-    knobs = ["one CPU"] if plan.one_cpu else []
-    if plan.switch_interval:
-        knobs.append(f"a thread switch interval of {plan.switch_interval:g} s")
-    return f"it shows with {' and '.join(knobs)}" if knobs else ""
+def _waited_out_a_timeout(attempt: Attempt) -> bool:
+    return any(
+        access.mode == "expire" and event.time - access.resource >= hurry.LEAST_SECONDS
+        for event in attempt.trace.events
+        if event.actor == "main"
+        for access in event.accesses
+        if isinstance(access.resource, float)
+    )

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding
-from pytest_raceprobe.search.candidates import Sample
-from pytest_raceprobe.search.lab import SHORT_MS
 
-_MOST_SAMPLES = 12
+_MOST_SAMPLES = 3
 
 
 @dataclass
@@ -22,24 +22,37 @@ class Group:
     natural: int = 0
     expected: bool = True
     hung: bool = False
-    least_paused_ms: float = math.inf
-    samples: list[Sample] = field(default_factory=list)
-    near: list[tuple[str, int]] = field(default_factory=list)  # the lines in its tracebacks
-    explained: bool = False
-    timer: str | None = None  # the test's own, if that's all its pauses were found to outlast
-    story: object = None  # the user's lines at which it strikes and is caused, once known
+    limit: float | None = None  # that a hang ran into
+    samples: list[Attempt] = field(default_factory=list)  # the simplest first
+    timer: str | None = None  # one of the test's own that our pauses used up
+    is_real: bool = False  # it has failed for some other reason than that
+    is_triaged: bool = False
+    is_explained: bool = False
+    symptoms: list[str] = field(default_factory=list)  # the findings that its cause led to
     same_as: str | None = None  # the id of a group that has the same cause
 
     @property
-    def may_be_timing(self) -> bool:
-        return self.natural == 0 and self.least_paused_ms > SHORT_MS
-
-    @property
     def is_timing(self) -> bool:
-        return self.timer is not None and self.may_be_timing
+        return not self.is_real
+
+    def add_sample(self, outcome: Outcome) -> None:
+        self.timer = self.timer or outcome.timer
+        self.is_real |= outcome.timer is None
+        if outcome.schedule.provoked or outcome.schedule.conditions:
+            samples = [*self.samples, outcome.attempt()]
+            samples = [one for one in samples if one.is_timing == self.is_timing]
+            self.samples = sorted(samples, key=_complexity)[:_MOST_SAMPLES]
+
+
+def _complexity(attempt: Attempt) -> tuple[bool, bool, int]:
+    """One that failed with no pause may just have been unlucky."""
+    waits = attempt.trace.waits
+    return not waits, attempt.schedule.scatter is not None, len(waits)
 
 
 class Tally:
+    """The counts of one test."""
+
     def __init__(self, *, timing_fails: bool) -> None:
         self._timing_fails = timing_fails
         self.natural = self.provoked = 0
@@ -60,18 +73,21 @@ class Tally:
         return self._timing_fails or not group.is_timing
 
     def add(self, outcome: Outcome) -> None:
-        provoked = outcome.plan.provoked
+        provoked = outcome.schedule.provoked
         self.provoked += provoked
         self.natural += not provoked
         self._times[math.floor(4 * math.log2(max(outcome.seconds * 1000, 0.01)))] += 1
         if len(self._strip) < STRIP_LIMIT:
             self._strip.append((provoked, outcome.finding.id if outcome.finding else None))
-        for identity in outcome.tolerated:
-            self._tolerated.add(identity)
-            if identity in self.groups and not self.groups[identity].natural:
-                del self.groups[identity]
         if outcome.finding is not None:
             self._add_failure(outcome, outcome.finding)
+
+    def tolerate(self, identities: Set[str]) -> None:
+        """These exceptions in threads are the test's habit, so they fail no trial."""
+        self._tolerated = set(identities)
+        for identity in identities & self.groups.keys():
+            if not self.groups[identity].natural:
+                del self.groups[identity]
 
     def _add_failure(self, outcome: Outcome, finding: Finding) -> None:
         group = self.groups.setdefault(finding.id, Group(finding, first=self.trials))
@@ -80,21 +96,11 @@ class Tally:
             group.finding = replace(
                 group.finding, **{name: getattr(finding, name) for name in shown}
             )
-        if not group.count:
-            failure = outcome.result.failure
-            incidents = [*outcome.evidence.incidents, *([failure.incident] if failure else [])]
-            group.near = [frame[:2] for incident in incidents for frame in incident.frames]
         group.count += 1
-        group.natural += not outcome.plan.provoked
+        group.natural += not outcome.schedule.provoked
         group.expected &= finding.expected
         group.hung |= outcome.hung
-        if outcome.plan.provoked:
-            sample = Sample(outcome.plan, outcome.evidence.pauses[:200])
-            group.samples = sorted([*group.samples, sample], key=Sample.size)[:_MOST_SAMPLES]
-            # A survey's tracing is a pause too, of a length that we don't know.
-            if not outcome.plan.survey:
-                paused_ms = outcome.evidence.paused_seconds * 1000
-                group.least_paused_ms = min(group.least_paused_ms, paused_ms)
+        group.add_sample(outcome)
 
     def fill(self, entry: Entry) -> Entry:
         failing = [group for group in self.groups.values() if self._fails(group)]

@@ -8,25 +8,31 @@ from typing import NoReturn
 
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.engine.explaining import Inquest, pinned_plan
+from pytest_raceprobe.engine.explaining import Explaining
+from pytest_raceprobe.engine.pins import PinRecord, recheck
+from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.execution import shutdown
 from pytest_raceprobe.execution.executor import Executor, Subject
 from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
 from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
-from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.plan import NATURAL, Plan
 from pytest_raceprobe.progress import Progress
-from pytest_raceprobe.report.model import Entry, Finding, Recheck, Sites, StoppedBy
-from pytest_raceprobe.search.atlas import Atlas
-from pytest_raceprobe.search.strategies import Search, random_plan
-from pytest_raceprobe.settings import PINNED_TRIALS, Settings
+from pytest_raceprobe.report.model import Entry, Finding, Pairs, Sites, StoppedBy
+from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.portfolio import Portfolio
+from pytest_raceprobe.search.strategies.sleeps import random_sleeps
+from pytest_raceprobe.settings import Settings
 
-_TRIALS_SHARE_OF_BUDGET = 0.75
+# Of a test's time, once it has a finding. The rest is for explaining that.
+_TRIALS_SHARE = 0.75
 _FLUKE = 1e-3
 _STREAKS = range(3, 11)
+# Under a budget, a test that has started nothing in this many trials hands its time on.
+_TRIALS_IF_ALONE = 10
+# Natural runs that tell whether an exception in a thread is the test's habit.
+_HABIT_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,18 @@ class _Stop(Exception):
 
 
 class TrialLoop:
+    """Runs and counts the trials, and has their failures explained."""
+
     def __init__(
         self, workspace: Workspace, subject: Subject, settings: Settings, brief: Brief
     ) -> None:
         self._subject, self._settings, self._brief = subject, settings, brief
-        self._supervisor = Executor(workspace, subject, settings.timeout, self._wedged)
-        self._atlas = Atlas(brief.part)
-        self._search = Search(self._atlas, max(0.1, settings.max_pause * 1000))
+        self._executor = Executor(workspace, subject, settings.timeout, self._wedged)
+        self._knowledge = Knowledge(settings.max_pause)
+        self._portfolio = Portfolio(self._knowledge, settings.strategy)
+        self._runner = Runner(
+            subject.name, self._executor, settings, self._knowledge, settings.debug, self._after_run
+        )
         self._tally = Tally(timing_fails=settings.timing == "fail")
         self._indexes = iter(brief.part.indexes(settings.trials))
         self._entry = Entry(
@@ -64,16 +75,27 @@ class TrialLoop:
             planned=settings.trials,
         )
         self._began = now()
-        self._trial_seconds = 0.0
+        self._spent_seconds = 0.0
         self._is_counting = False
-        self._reached: set[int] = set()
+        self._pins = PinRecord(settings.pauses)
+        self._habits_checked: set[str] = set()
         self._streak: list[Outcome] = []
         self.interrupt: BaseException | None = None
+        self._explaining = Explaining(
+            subject.name,
+            settings,
+            self._runner,
+            self._knowledge,
+            self._portfolio,
+            self._tally,
+            brief.command,
+            random.Random(seed_for(brief.seed, subject.name, "explain")),
+        )
 
     def run(self) -> Entry:
         """After a Ctrl-C too, which is then left in `interrupt`."""
         try:
-            with self._supervisor:
+            with self._executor:
                 self._recheck()
                 self._run_and_explain()
         except _Stop:
@@ -88,27 +110,17 @@ class TrialLoop:
         return replace(self._tally.fill(self._entry), seconds=round(now() - self._began, 3))
 
     def _run_and_explain(self) -> None:
-        settings, brief = self._settings, self._brief
-        seed = seed_for(brief.seed, self._subject.name, "explain")
-        inquest = Inquest(
-            self._subject,
-            settings,
-            self._supervisor,
-            self._atlas,
-            self._tally,
-            self._run,
-            brief.command,
-            seed,
-        )
-        deadline = math.inf if brief.budget is None else self._began + brief.budget
-        seconds = settings.explain
+        seconds = self._settings.explain if self._settings.explains else 0.0
         while True:
             self._is_counting = True
             stopped_by = self._run_trials()
             self._is_counting = False
             self._entry = replace(self._entry, stopped_by=stopped_by)
-            if settings.jitter in ("auto", "random"):
-                seconds = inquest.hold(min(seconds, (deadline - now()) / 2), deadline)
+            if self._settings.explains:
+                began = now()
+                self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
+                seconds -= now() - began
+                self._spent_seconds += now() - began
             # The failure that stopped the trials may have turned out to be none.
             if stopped_by != "failures" or self._has_failed_enough():
                 return
@@ -116,59 +128,84 @@ class TrialLoop:
     def _has_failed_enough(self) -> bool:
         return self._tally.failures >= (self._settings.stop_after or math.inf)
 
-    def _seconds_left(self) -> float:
-        left = (self._settings.duration or math.inf) - self._trial_seconds
+    def _seconds_left(self, share: float | None = None) -> float:
+        if share is None:
+            share = _TRIALS_SHARE if self._tally.failures and self._settings.explains else 1.0
+        left = share * (self._settings.duration or math.inf) - self._spent_seconds
         if (budget := self._brief.budget) is not None:
-            will_explain = self._tally.groups and self._settings.jitter in ("auto", "random")
-            share = _TRIALS_SHARE_OF_BUDGET if will_explain and self._settings.explain else 1
             left = min(left, self._began + budget * share - now())
         return left
 
     def _run_trials(self) -> StoppedBy:
-        requested = self._entry.requested
-        while self._tally.trials + len(self._streak) != requested:
+        requested, tally = self._entry.requested, self._tally
+        while tally.trials + len(self._streak) != requested:
             if self._has_failed_enough():
                 return "failures"
-            if self._tally.trials and self._seconds_left() <= 0:
+            if tally.trials and self._seconds_left() <= 0:
                 return "time"
+            may_stop = self._brief.budget is not None and requested is None and not tally.groups
+            may_stop &= self._settings.jitter != "off"
+            if may_stop and tally.trials >= _TRIALS_IF_ALONE and self._is_alone():
+                return "trials"
             began = now()
-            outcome = self._run(self._plan(next(self._indexes)))
+            outcome = self._run_trial(next(self._indexes))
             self._count(outcome)
-            self._trial_seconds += now() - began - outcome.suspended
+            self._check_habits(outcome)
+            self._spent_seconds += now() - began - outcome.suspended
             self._brief.on_progress(self._progress)
         return "trials"
 
-    def _plan(self, index: int) -> Plan:
+    def _is_alone(self) -> bool:
+        return not self._runner.is_concurrent and not self._executor.has_older_actors
+
+    def _choose(self, index: int) -> tuple[Schedule, str]:
         settings, seed, name = self._settings, self._brief.seed, self._subject.name
         if settings.jitter == "pinned":
-            return pinned_plan(settings.replay or Token(name, settings.pauses))
+            replay = settings.replay
+            return replay.schedule if replay else Schedule(settings.pauses), "pinned"
         if settings.jitter == "off" or is_natural(seed, name, index):
-            return NATURAL
+            return NATURAL, "natural"
         rng = random.Random(seed_for(seed, name, index))
-        return random_plan(rng) if settings.jitter == "random" else self._search.plan(rng)
+        if settings.jitter == "random":
+            return random_sleeps(rng), "random"
+        return self._portfolio.propose(rng)
 
-    def _run(self, plan: Plan) -> Outcome:
-        """Any run of the test, counted or not."""
-        budget = self._settings.max_pause
-        if plan.pinned and not self._settings.limits_pauses:
-            budget = max(budget, sum(pause.ms for pause in plan.pinned) / 1000)
-        shutdown.check()
-        outcome = self._supervisor.run(plan, budget)
-        # A skip that only a pause brings on, as for a machine that's "too slow", ends nothing.
-        if plan.provoked and self._tally.natural and self._is_skip(outcome) and self._is_counting:
-            outcome = self._supervisor.run(NATURAL, budget)
+    def _run_trial(self, index: int) -> Outcome:
+        number = self._tally.trials + len(self._streak) + 1
+        schedule, origin = self._choose(index)
+        outcome = self._runner.run(schedule, origin, number)
+        if self._is_provoked_skip(outcome):
+            outcome = self._runner.run(NATURAL, "natural", number)
+        if self._settings.jitter == "auto" or not outcome.schedule.provoked:
+            self._portfolio.observe(outcome.attempt())
+        return outcome
+
+    def _check_habits(self, outcome: Outcome) -> None:
+        """One natural trial can't tell whether an exception in a thread is usual."""
+        new = set(outcome.in_threads) - self._habits_checked
+        if new and self._settings.jitter != "off":
+            self._habits_checked |= new
+            self._is_counting = False
+            for _ in range(_HABIT_RUNS):
+                self._runner.run(NATURAL, "habit")
+            self._is_counting = True
+        self._tally.tolerate(self._executor.habits)
+
+    def _is_provoked_skip(self, outcome: Outcome) -> bool:
+        """A skip that only a pause brings on, as for a machine that's "too slow", ends nothing."""
+        return outcome.schedule.provoked and self._tally.natural > 0 and self._is_skip(outcome)
+
+    def _after_run(self, outcome: Outcome) -> None:
+        """After any run of the test, counted or not."""
         result = outcome.result
-        self._atlas.learn(outcome.evidence)
-        if not outcome.plan.provoked and outcome.finding is None:
-            self._atlas.note_runtime(outcome.seconds)
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
         if not self._is_counting:
             self._brief.on_progress(self._progress)
         is_over = (result.skipped, result.gave_up) != (None, None) and self._is_counting
+        is_over &= not self._is_provoked_skip(outcome)
         if is_over or result.error is not None or result.interrupt is not None:
             self._stop(outcome)
-        return outcome
 
     @staticmethod
     def _is_skip(outcome: Outcome) -> bool:
@@ -191,21 +228,22 @@ class TrialLoop:
 
     def _count(self, outcome: Outcome) -> None:
         """Failures that follow a hang are held back until it's clear they aren't its echoes."""
-        if outcome.plan.pinned:
-            self._reached.update(p.rule for p in outcome.evidence.pauses if p.rule is not None)
+        is_pinned = self._settings.jitter == "pinned"
+        if is_pinned:
+            self._pins.add(outcome)
         if self._streak and outcome.finding is not None:
             self._streak.append(outcome)
             if len(self._streak) >= self._telling_streak():
                 symptoms = {one.finding and one.finding.id for one in self._streak}
                 has_changed = len(symptoms) > 1 or self._tally.trials > self._tally.failures
-                if has_changed or self._supervisor.has_older_actors:
+                if has_changed or self._executor.has_older_actors:
                     self._stop_for_wedged_fixture()
                 self._flush_streak()  # a test that simply hangs every time
             return
         self._flush_streak()
-        supervisor = self._supervisor
-        shares_state = supervisor.has_older_actors or supervisor.left_stuck_threads
-        is_watchful = self._brief.has_wide_fixtures and shares_state and not outcome.plan.pinned
+        executor = self._executor
+        shares_state = executor.has_older_actors or executor.left_stuck_threads
+        is_watchful = self._brief.has_wide_fixtures and shares_state and not is_pinned
         if outcome.hung and is_watchful and not self._settings.stop_after:
             self._streak.append(outcome)
         else:
@@ -233,35 +271,20 @@ class TrialLoop:
         raise _Stop
 
     def _recheck(self) -> None:
-        rechecks = []
         for finding in self._brief.rechecks if self._brief.part.number == 0 else ():
-            assert finding.replay is not None
             try:
-                token = Token.decode(finding.replay.token)
+                result = recheck(finding, self._runner)
             except UsageError as error:
                 self._note(f"a replay in the baseline wasn't run: {error}")
                 continue
-            limit = self._supervisor.limit
-            fixed, limit.fixed = limit.fixed, limit.fixed or token.timeout
-            outcomes = [self._run(pinned_plan(token))]
-            if outcomes[0].ran:
-                outcomes += [self._run(pinned_plan(token)) for _ in range(PINNED_TRIALS - 1)]
-                reached = {pause.rule for one in outcomes for pause in one.evidence.pauses}
-                failures = sum(outcome.finding is not None for outcome in outcomes)
-                is_reached = len(reached) == len(token.pauses)
-                rechecks.append(
-                    Recheck(
-                        finding.summary, finding.replay.token, len(outcomes), failures, is_reached
-                    )
-                )
-                self._entry = replace(self._entry, rechecks=tuple(rechecks))
-            limit.fixed = fixed
+            if result is not None:
+                self._entry = replace(self._entry, rechecks=(*self._entry.rechecks, result))
 
     def _progress(self) -> Progress:
         done, requested = self._tally.trials, self._entry.requested
         left = self._seconds_left()
         if requested is not None and done:
-            left = min(left, (requested - done) * self._trial_seconds / done)
+            left = min(left, (requested - done) * self._spent_seconds / done)
         is_known = self._is_counting and math.isfinite(left)
         return Progress(done, requested, self._tally.failures, max(0.0, left) if is_known else None)
 
@@ -277,22 +300,26 @@ class TrialLoop:
 
     def _finish(self) -> Entry:
         self._flush_streak()
-        settings, tally, atlas = self._settings, self._tally, self._atlas
+        settings, tally, knowledge = self._settings, self._tally, self._knowledge
+        for group in tally.groups.values():
+            self._explaining.keep_schedule(group)
         entry = tally.fill(self._entry)
         if self.interrupt is not None and (self._is_counting or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
-        notes = [*entry.notes, *self._supervisor.notes()]
-        is_alone = not atlas.is_concurrent and not self._supervisor.has_older_actors
+        notes = [*entry.notes, *self._executor.notes()]
         if settings.jitter == "off":
             notes = [note for note in notes if not note.startswith("not reached")]
         # A test that always fails may not have come as far as its threads or processes.
-        elif tally.provoked and is_alone and tally.failures < tally.trials:
+        elif tally.provoked and self._is_alone() and tally.failures < tally.trials:
             notes.append("nothing ran concurrently: the test started no thread and no process")
-        missed = [pause for n, pause in enumerate(settings.pauses) if n not in self._reached]
+        if settings.jitter == "auto":
+            pairs = (knowledge.pairs, knowledge.both_ways, knowledge.ordered)
+            sites = Sites(len(knowledge.sites), len({site for _, site, _ in knowledge.held}))
+            entry = replace(entry, sites=sites, pairs=Pairs(*map(len, pairs)))
         return replace(
             entry,
             seconds=round(now() - self._began, 3),
-            sites=Sites(atlas.seen, atlas.tried) if settings.jitter == "auto" else Sites(),
             notes=tuple(notes),
-            unreached=tuple(map(repr, missed)) if tally.trials else (),
+            unreached=self._pins.unreached() if tally.trials else (),
+            ruled_out=self._pins.ruled_out() if not tally.failures else (),
         )

@@ -1,7 +1,8 @@
-"""Runs one trial under one plan, cleans up after it and says how it ended."""
+"""Runs one trial under one schedule, cleans up after it and says how it ended."""
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -20,9 +21,9 @@ from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.own_psutil import psutil
 from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
 from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.plan import Plan
+from pytest_raceprobe.model.schedule import Schedule
 
-_THREAD_GRACE_SECONDS = 0.2
+_THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
 
 # Left running by trials that failed. One that is deadlocked will never end.
 stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -56,13 +57,16 @@ class Executor:
         self._workspace, self._subject, self._on_wedged = workspace, subject, on_wedged
         self.limit = TimeLimit(timeout)
         self.locator = Locator(subject.own_files, subject.root)
-        self._diagnostician = Diagnostician(self.locator)
-        self._watchdog = Watchdog(self.limit, self._diagnostician, subject.interrupt, self._wedged)
+        self.diagnostician = Diagnostician(self.locator)
+        self._watchdog = Watchdog(self.limit, self.diagnostician, subject.interrupt, self._wedged)
         self._left_threads: list[dict[int, Actor]] = []
         self.remarks: dict[str, dict[str, None]] = {}
         self.has_older_actors = False
         self.left_stuck_threads = False
-        self._trials = 0
+        # The exceptions in threads that at least half of the passing natural runs have had.
+        self.habits: set[str] = set()
+        self._raised: Counter[str] = Counter()
+        self._trials = self._natural_passes = 0
 
     def __enter__(self) -> Self:
         return self
@@ -70,17 +74,17 @@ class Executor:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
 
-    def run(self, plan: Plan, budget: float) -> Outcome:
+    def run(self, schedule: Schedule, *, is_counted: bool) -> Outcome:
         while True:
-            outcome = self._run_once(plan, budget)
+            outcome = self._run_once(schedule, is_counted)
             if not self._subject.is_void(outcome):
                 return outcome
 
-    def _run_once(self, plan: Plan, budget: float) -> Outcome:
+    def _run_once(self, schedule: Schedule, is_counted: bool) -> Outcome:
         subject, workspace = self._subject, self._workspace
-        orders = plan.orders(subject.own_files, subject.focus, budget)
+        orders = live.orders_for(schedule, subject.own_files, subject.focus)
         trial = Trial(workspace, orders, hosts_test=subject.hosts_test)
-        self._plan = plan
+        self._schedule, trial.is_counted = schedule, is_counted
         outer, live.current = live.current, trial
         try:
             self._watchdog.watch(trial)
@@ -100,7 +104,7 @@ class Executor:
             evidence = self._clean_up(trial)
         if trial.spawned and result.interrupt is None:
             workspace.check_room()
-        outcome = Outcome(plan, result, evidence, seconds, suspended=trial.suspended_seconds)
+        outcome = Outcome(schedule, result, evidence, seconds, suspended=trial.suspended_seconds)
         outcome = self._judge(trial, outcome)
         if outcome.finding is not None and (left := trial.probe.running):
             stuck_threads.update(thread for thread in threading.enumerate() if thread.ident in left)
@@ -110,7 +114,12 @@ class Executor:
 
     def _clean_up(self, trial: Trial) -> Evidence:
         workspace = self._workspace
+        were_held = bool(workspace.shared.waiters())
         workspace.shared.close_trial()
+        # Without our pause they would have ended by now, and the next trial mustn't meet them.
+        deadline = now() + _HELD_GRACE_SECONDS
+        while were_held and trial.probe.running and now() < deadline:
+            time.sleep(0.001)
         ended: set[int] = set()
         spared: set[int] = set()
         evidence = trial.evidence()
@@ -136,30 +145,38 @@ class Executor:
         return evidence
 
     def _judge(self, trial: Trial, outcome: Outcome) -> Outcome:
-        diagnostician, evidence, result = self._diagnostician, outcome.evidence, outcome.result
+        diagnostician, evidence, result = self.diagnostician, outcome.evidence, outcome.result
         if result.failure is None and trial.hang is None:
-            if not evidence.incidents or not outcome.ran:
+            if not outcome.ran:
                 return outcome
-            in_threads = [
-                one for one in diagnostician.suspects(evidence, ()) if one.origin == "thread"
-            ]
             diagnostician.note_passed(evidence)
-            if not in_threads:
+            raised = [one for one in evidence.incidents if one.origin == "thread"]
+            in_threads = tuple(dict.fromkeys(map(diagnostician.identify, raised)))
+            outcome = replace(outcome, in_threads=in_threads)
+            if not outcome.schedule.provoked:
+                self._note_habits(in_threads)
+            if not outcome.schedule.provoked or self.habits.issuperset(in_threads):
                 return outcome
-            if not outcome.plan.provoked:
-                return replace(outcome, tolerated=tuple(map(diagnostician.excuse, in_threads)))
         began = (trial.began, trial.began_ns)
         finding = diagnostician.diagnose(evidence, result.failure, trial.hang, trial.peers, began)
         if result.failure is None or trial.hang is not None:
             finding = replace(finding, expected=finding.expected or result.expects_anything)
         return replace(outcome, finding=finding, hung=trial.hang is not None)
 
+    def _note_habits(self, in_threads: Sequence[str]) -> None:
+        self._natural_passes += 1
+        self._raised.update(in_threads)
+        for identity, count in self._raised.items():
+            is_habit = 2 * count >= self._natural_passes
+            (self.habits.add if is_habit else self.habits.discard)(identity)
+            self.diagnostician.excuse(identity, is_habit)
+
     def _wedged(self, trial: Trial) -> None:
         seconds = now() - trial.began
         trial.probe.detach()
         trial.probe.finish()
         self._on_wedged(
-            self._judge(trial, Outcome(self._plan, Result(), trial.evidence(), seconds))
+            self._judge(trial, Outcome(self._schedule, Result(), trial.evidence(), seconds))
         )
 
     def _remark(self, remark: str, names: Sequence[str] = ()) -> None:
@@ -186,8 +203,7 @@ class Executor:
             self._remark("not reached, as they ended too soon or ran with -I, -E or -S", unreached)
 
     def _remark_on_older(self, trial: Trial, own: set[int]) -> None:
-        names = [f"thread {thread.name}" for thread in live.older_threads(trial.probe)]
-        names += [
+        names = [
             f"process {child.name()}"
             for child in psutil.Process().children()
             if child.pid not in own
@@ -195,7 +211,7 @@ class Executor:
             and processes.is_running(child)
             and not processes.is_helper(child)
         ]
-        self.has_older_actors = bool(names)
+        self.has_older_actors = bool(names or live.older_threads(trial.probe))
         if names:
             self._remark("not reached, as they are older than the trial", names)
 
@@ -205,7 +221,7 @@ class Executor:
             time.sleep(0.005)
         if any(self._left_threads):
             names = [actor.name for left in self._left_threads for actor in list(left.values())]
-            self._remark("threads left running by a trial, so not reached in later ones", names)
+            self._remark("threads left running by a trial", names)
         return tuple(_with_names(remark, list(names)) for remark, names in self.remarks.items())
 
 

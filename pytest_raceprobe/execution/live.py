@@ -5,12 +5,13 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from io import FileIO
 from typing import Any
 
 from pytest_raceprobe.agent import give_ups, groups, postmortem, state
+from pytest_raceprobe.agent import provoker as provoker  # now, before a test can mock anything
 from pytest_raceprobe.agent.log import MemoryLog, read_log
 from pytest_raceprobe.agent.probe import Probe
 from pytest_raceprobe.agent.shared_state import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
@@ -23,11 +24,22 @@ from pytest_raceprobe.execution.alarm import trial_clock
 from pytest_raceprobe.execution.own_psutil import psutil
 from pytest_raceprobe.execution.tasks import task_stacks
 from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.plan import NATURAL
+from pytest_raceprobe.model.schedule import NATURAL, Schedule
 
 _ANSWER_WAIT_SECONDS = 1.5
 
 current: "Trial | None" = None
+
+
+def orders_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> dict[str, Any]:
+    """What each process is told, in builtin types. A natural trial has no schedule to load."""
+    return {
+        "schedule": schedule.plain() if schedule.provoked else None,
+        "conditions": dict(schedule.conditions),
+        "budget": schedule.budget or 0.0,
+        "own": list(own),
+        "focus": list(focus),
+    }
 
 
 class Trial:
@@ -44,6 +56,7 @@ class Trial:
         self.peers: list[ThreadStack] = []  # where the other ranks stood when one failed
         self.interruptible = True
         self.waits_for_ranks = False
+        self.is_counted = True  # if not, nobody will read its traceback
         self.suspended_seconds = 0.0
         self.phase_began = self.began
         self._stops = 0
@@ -219,7 +232,7 @@ class Trial:
 def ordinary_run(workspace: Workspace) -> Iterator[None]:
     """For a test that isn't probed: its processes are still followed, and none is left."""
     global current
-    trial = current = Trial(workspace, NATURAL.orders((), (), 0), hosts_test=True)
+    trial = current = Trial(workspace, orders_for(NATURAL, (), ()), hosts_test=True)
     trial.probe.attach()
     try:
         yield

@@ -65,7 +65,7 @@ class Watchdog:
 
     def watch(self, trial: Trial) -> None:
         trial.allowed = self._limit.seconds
-        trial.longest = self._limit.patience(traced=trial.probe.tracer is not None)
+        trial.longest = self._limit.patience(traced=trial.probe.provoker is not None)
         self._interrupts = 0
         self._trial = trial
         trial.workspace.on_alarm = self._on_alarm

@@ -5,41 +5,60 @@ from typing import Any
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.model.sites import IDLE
 
 MOST_PAUSES = 64
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Pause:
-    """Hold `actor` for `ms` milliseconds whenever it arrives `at` a site.
+    """Hold `actor` whenever it arrives `at` a site: `until` another has passed one, or for `ms`.
 
     `actor` is a name such as "rank1/serve#2", or a glob. `at` is a `jitter` label,
     "module::function::source text" for the moment before that line, or
-    "module::function::<return>". `visit` picks one arrival, counted from 1. `until` names a site
-    in the same way, and ends the pause once another actor has passed it. `on="cuda"` stalls the
-    current stream and lets the thread go on.
+    "module::function::<return>". `visit` picks one arrival, counted from 1.
+
+    `until` names a site in the same way; `by` and `until_visit` say who must pass it, and when.
+    Without `ms`, the wait also ends once nobody else can go on, and whoever passes `until` then
+    gives way. `until="<idle>"` only gives way. `on="cuda"` stalls the current stream for `ms` and
+    lets the thread go on.
     """
 
     actor: str
     at: str
-    ms: float
+    ms: float | None = None
     visit: int | None = None
     until: str | None = None
+    by: str | None = None
+    until_visit: int | None = None
     on: str = "host"
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
-        for name in ("actor", "at") if self.until is None else ("actor", "at", "until"):
+        for name in ("actor", "at", "until", "by"):
             text = getattr(self, name)
-            if not isinstance(text, str) or not text.strip():
+            is_absent = text is None and name in ("until", "by")
+            if not is_absent and not (isinstance(text, str) and text.strip()):
                 raise UsageError(f"Pause({name}=...) must be some text, not {text!r}")
-        if type(self.ms) not in (int, float) or not 0 <= self.ms < 1e9:
-            raise UsageError(f"Pause(ms=...) must be a number of milliseconds, not {self.ms!r}")
-        if self.visit is not None:
-            visit = values.read("Pause(visit=...)", self.visit, values.whole_number(1))
-            object.__setattr__(self, "visit", visit)
+        for name in ("visit", "until_visit"):
+            if (given := getattr(self, name)) is not None:
+                visit = values.read(f"Pause({name}=...)", given, values.whole_number(1))
+                object.__setattr__(self, name, visit)
         on = values.read("Pause(on=...)", self.on, values.one_of("host", "cuda"))
         object.__setattr__(self, "on", on)
+        if self.ms is None:
+            if self.until is None or on != "host":
+                needed = "ms=... or until=..." if on == "host" else f"ms=... with on={on!r}"
+                raise UsageError(f"a Pause needs {needed}")
+        elif type(self.ms) not in (int, float) or not 0 <= self.ms < 1e9:
+            raise UsageError(f"Pause(ms=...) must be a number of milliseconds, not {self.ms!r}")
+        if not self.is_order and (self.by or self.until_visit):
+            raise UsageError("Pause(by=..., until_visit=...) need a site in until=...")
+
+    @property
+    def is_order(self) -> bool:
+        """Whether it waits for another actor to pass a site."""
+        return self.until not in (None, IDLE)
 
     def given(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""

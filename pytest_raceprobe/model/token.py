@@ -5,11 +5,13 @@ import json
 import math
 import re
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.pause import Pause, pause_list
+from pytest_raceprobe.model.schedule import Recording, Schedule
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
@@ -20,15 +22,18 @@ class Token:
     """All that a replay needs beyond the test itself."""
 
     test: str
-    pauses: tuple[Pause, ...] = ()
-    switch_interval: float | None = None
-    one_cpu: bool = False
+    schedule: Schedule = field(default_factory=Schedule)
     timeout: float | None = None  # a replay of a hang has no passing trial to learn one from
     isolate: bool = False
 
+    @property
+    def pauses(self) -> tuple[Pause, ...]:
+        return self.schedule.pauses
+
     def encode(self) -> str:
-        data = {name: value for name, value in asdict(self).items() if value}
-        data["pauses"] = [pause.given() for pause in self.pauses]
+        own = {"test": self.test, "timeout": self.timeout, "isolate": self.isolate}
+        schedule = replace(self.schedule, provoked=True, cold=False, hurried=False)
+        data = {name: value for name, value in own.items() if value} | schedule.plain()
         packed = zlib.compress(json.dumps(data, separators=(",", ":")).encode(), 9)
         return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
@@ -46,10 +51,11 @@ class Token:
             body = text.removeprefix(_PREFIX)
             packed = base64.b64decode(body + "=" * (-len(body) % 4), b"-_", validate=True)
             inflater = zlib.decompressobj()
-            data = json.loads(inflater.decompress(packed, _LARGEST_TOKEN))
+            data = {**json.loads(inflater.decompress(packed, _LARGEST_TOKEN))}
             if not inflater.eof or inflater.unused_data:
                 raise ValueError("no checksum at its end")
-            token = cls(**{**data, "pauses": pause_list([Pause(**one) for one in data["pauses"]])})
+            own = {name: data.pop(name) for name in ("test", "timeout", "isolate") if name in data}
+            token = cls(schedule=Schedule.from_plain(data), **own)
             token._check()
         except (
             *(ValueError, TypeError, KeyError, RecursionError),
@@ -61,11 +67,25 @@ class Token:
         return token
 
     def _check(self) -> None:
-        times = [time for time in (self.switch_interval, self.timeout) if time is not None]
+        schedule = self.schedule
+        pause_list(schedule.pauses)
+        times = (schedule.switch_interval, schedule.patience, self.timeout)
+        amounts = [schedule.budget or 0]
+        if (scatter := schedule.scatter) is not None:
+            amounts += [scatter.chance, scatter.shortest_ms, scatter.longest_ms, scatter.seed]
         if not (
             isinstance(self.test, str)
-            and all(type(time) in (int, float) and 0 < time < math.inf for time in times)
-            and isinstance(self.one_cpu, bool)
+            and all(time is None or (_is_amount(time) and time > 0) for time in times)
+            and all(map(_is_amount, amounts))
+            and (scatter is None or isinstance(scatter.actor, str))
+            and schedule.records in get_args(Recording)
+            and isinstance(schedule.conditions, dict)
+            and isinstance(schedule.one_cpu, bool)
             and isinstance(self.isolate, bool)
+            and schedule.provoked is True
         ):
             raise ValueError("a field of the wrong type")
+
+
+def _is_amount(value: float) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf

@@ -23,7 +23,7 @@ class Echoes:
         """If so, run the trial again on new processes, and pass that outcome to `count`."""
         if self.last_failure is None or (outcome.ran and outcome.finding is None):
             return False
-        key = (self.last_failure, outcome.plan.provoked)
+        key = (self.last_failure, outcome.schedule.provoked)
         if key in self._harmless and outcome.ran and not outcome.hung:
             return False
         self._doubted = (*key, outcome.finding.id if outcome.finding else None)

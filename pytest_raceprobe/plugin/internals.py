@@ -41,8 +41,10 @@ def _clone_class(base: Any) -> Any:
         __tracebackhide__ = True
         self.raceprobe_setup(lambda: base.setup(self))
 
-    def describe_failure(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return despite_other_parsers(lambda: base._repr_failure_py(self, *args, **kwargs))
+    def describe_failure(self: Any, excinfo: Any, style: str | None = None) -> Any:
+        # pytest's own styles parse every file in the traceback, which outlasts most trials.
+        style = style if self.raceprobe_hooks.wants_traceback else "native"
+        return despite_other_parsers(lambda: base._repr_failure_py(self, excinfo, style))
 
     def add_expected_failure(self: Any, test: Any, error: Any, reason: str = "") -> None:
         self.raceprobe_failed_as_expected = True

@@ -36,6 +36,7 @@ class Recorder:
     ) -> None:
         self._hooks, self._trial, self._may_debug = hooks, trial, may_debug
         self._times_fixtures = times_fixtures
+        self.wants_traceback = trial.is_counted
         self._is_in_phase = False
         self._pid = real_os.getpid()
         give_ups.forget()

@@ -108,6 +108,8 @@ class Ranks:
         __tracebackhide__ = True
         trial = self._trial
         trial.waits_for_ranks = threading.current_thread() is threading.main_thread()
+        # This thread only polls from here on, so a held rank needn't wait for it.
+        trial.shared.set_actor(threading.get_native_id(), False)
         try:
             first = supervisor.supervise(trial, check=check)
             results = [member.take_result() for member in supervisor.members]
@@ -119,6 +121,7 @@ class Ranks:
             raise
         finally:
             trial.waits_for_ranks = False
+            trial.shared.set_actor(threading.get_native_id())
         if trial.hang is not None:
             notes = (*stuck_leaving(trial.hang.stacks), *trial.hang.notes)
             trial.hang = replace(trial.hang, notes=notes)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pytest_raceprobe.agent import environ, source
 from pytest_raceprobe.agent.actors import matches
+from pytest_raceprobe.agent.functions import Function
 from pytest_raceprobe.agent.log import FileLog, read_log
 from pytest_raceprobe.agent.shared_state import SharedState
 
@@ -20,16 +21,19 @@ def test_globs_mean_what_they_do_to_fnmatch(pattern, name):
 
 
 @quick
-@given(texts=st.lists(st.sampled_from(["a()", "b()", "a() ", "x = '::'", "é"]), max_size=6))
-def test_a_spelled_line_is_found_after_lines_are_added_above(tmp_path_factory, texts):
-    folder = tmp_path_factory.mktemp("spelling")
-    before, after = str(folder / "before.py"), str(folder / "after.py")
-    (folder / "before.py").write_text("\n".join(texts), encoding="utf-8")
-    (folder / "after.py").write_text("\n".join(["a()", "# new", *texts]), encoding="utf-8")
-    lines = range(1, len(texts) + 1)
-    for line in lines:
-        spelling = source.spell_line(before, lines, line)
-        assert source.find_line(after, [one + 2 for one in lines], spelling) == line + 2
+@given(texts=st.lists(st.sampled_from(["a()", "b(a())", "a() ", "x = '::'", "é"]), max_size=6))
+def test_a_spelled_site_is_found_after_lines_are_added_above(tmp_path_factory, texts):
+    def function(*above):
+        file = tmp_path_factory.mktemp("spelling") / "module.py"
+        text = "\n".join([*above, "def f():", *(f"  {text}" for text in texts), "  pass"])
+        file.write_text(text, encoding="utf-8")
+        return Function(compile(text, file, "exec").co_consts[0], str(file), "f", is_own=True)
+
+    before, after = function(), function("a()", "# new")
+    for line in before.lines:
+        assert after.position(before.site(line)) == line + 2
+        for site in before.sites_inside(line):
+            assert after.site(after.position(site)) == site
 
 
 def test_a_module_is_named_by_its_packages(tmp_path):
@@ -64,11 +68,13 @@ def test_marking_an_environment_is_undone(env):
 
 
 @quick
-@given(wishes=st.lists(st.tuples(st.integers(), st.floats(0, 1)), max_size=20))
-def test_pauses_never_add_up_to_more_than_the_budget(tmp_path_factory, wishes):
+@given(pauses=st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)), max_size=20))
+def test_pauses_that_overlap_count_once(tmp_path_factory, pauses):
     shared = SharedState(str(tmp_path_factory.mktemp("shared")), create=True)
-    granted = sum(shared.reserve(spender, seconds, 1.0) for spender, seconds in wishes)
-    assert granted == pytest.approx(min(1.0, sum(seconds for _, seconds in wishes)))
+    for began, seconds in sorted(pauses):
+        shared.spend(began, began + seconds)
+    held = {second for began, seconds in pauses for second in range(began, began + seconds)}
+    assert shared.spent() == len(held)
 
 
 def test_a_full_log_keeps_what_fitted(tmp_path):

@@ -148,7 +148,7 @@ def test_natural_trials_are_neither_traced_nor_paused(project):
         def test_it():
             monitoring = getattr(sys, "monitoring", None)
             assert sys.gettrace() is None and not (monitoring and monitoring.get_tool(4))
-            assert state.probe.pauser is None
+            assert state.probe.provoker is None
         """,
         *("--race-trials=20", "--race-jitter=random", "--race-explain=0", "--race-max-pause=1ms"),
     )
@@ -193,7 +193,7 @@ def test_exceptions_in_threads(project):
             raise_in_thread()
 
         def test_only_when_provoked():
-            if state.probe.pauser:
+            if state.probe.provoker:
                 raise_in_thread()
 
         calls = []

@@ -189,6 +189,7 @@ def pool():
         pool.submit(work).result()
         yield pool
 
+@reach("main/pool")
 def test_old_pool(pool): pool.submit(work).result()
 
 def test_isolated_interpreter(): subprocess.run([sys.executable, "-I", "-c", "pass"])
@@ -197,7 +198,7 @@ def test_alone(): work()
 """,
         "--race-trials=3",
     )
-    assert "older than the trial: thread elder_0" in " ".join(probed["test_old_pool"]["notes"])
+    assert probed["test_old_pool"]["notes"] == []
     assert "-I, -E or -S: main/python" in " ".join(probed["test_isolated_interpreter"]["notes"])
     probed = project.run(None, "--race-trials=3", "-k", "alone")
     assert "nothing ran concurrently" in probed.out

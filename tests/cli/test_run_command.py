@@ -9,6 +9,7 @@ import pytest
 
 from pytest_raceprobe.cli import main
 from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 
 RUN = (sys.executable, "-m", "pytest_raceprobe", "run", "--race-json=report.json")
@@ -77,7 +78,7 @@ def test_a_token_is_replayed_in_a_script(project, probe):
     """
     project.write(source, "repro.py")
     at = "repro::<module>::assert time.monotonic() - began < 0.03"
-    token = Token("python repro.py", (Pause(actor="main", at=at, ms=40),)).encode()
+    token = Token("python repro.py", Schedule((Pause(actor="main", at=at, ms=40),))).encode()
     result, entry = probe(f"--race-replay={token}", "--race-trials=3", "--", "python", "repro.py")
     assert (result.ret, entry["provoked"]) == (1, {"trials": 3, "failures": 3})
 

@@ -6,6 +6,7 @@ from plugin_support import module
 
 from pytest_raceprobe.history import History
 from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report import files
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay, Report, Step
@@ -33,7 +34,9 @@ def test_findings_are_new_known_or_gone_though_their_lines_have_moved(project):
     assert "no earlier report in" in first.out
     assert first["test_stays"]["findings"][0]["history"] == "new"
     report = files.read_report(project.report_path)
-    token = Token("test_it.py::test_replayed", (Pause(actor="main", at="window", ms=6),)).encode()
+    token = Token(
+        "test_it.py::test_replayed", Schedule((Pause(actor="main", at="window", ms=6),))
+    ).encode()
     provoked = Finding("1", "error", 1, "it broke", replay=Replay(token, 20, 20))
     tests = (*report.tests[:3], replace(report.tests[3], findings=(provoked,)))
     files.write_json(replace(report, tests=tests), project.path / "history" / "1.json")

@@ -9,6 +9,7 @@ from plugin_support import by_name, module
 
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 
 # Tokens live on in reports and bug trackers, so this one must open in every release.
@@ -31,13 +32,14 @@ pauses = st.builds(
 
 def test_a_format_1_token_opens():
     pause = Pause(actor="rank*", at="t::f::x = 1", ms=40, visit=2, until="done", on="cuda")
-    assert Token.decode(FORMAT_1) == Token("t.py::test_it", (pause,), 0.001, True, 5.0, True)
+    schedule = Schedule((pause,), switch_interval=0.001, one_cpu=True)
+    assert Token.decode(FORMAT_1) == Token("t.py::test_it", schedule, 5.0, True)
 
 
 @seeded
 @given(names, st.lists(pauses, max_size=3))
 def test_a_token_survives_a_wrapped_line_and_a_pause_its_repr(test, some):
-    token = Token(test, tuple(some))
+    token = Token(test, Schedule(tuple(some)))
     text = token.encode()
     assert Token.decode(f"{text[:20]}\n  {text[20:]}\n") == token
     assert eval(repr(some)) == some
@@ -82,7 +84,9 @@ def test_a_replay_probes_its_own_test_whatever_its_marks_say(project):
 
         def test_other(): ...
     """)
-    token = Token("elsewhere/test_it.py::test_it", (Pause(actor="main", at="here", ms=1),))
+    token = Token(
+        "elsewhere/test_it.py::test_it", Schedule((Pause(actor="main", at="here", ms=1),))
+    )
     option = f"--race-replay={token.encode()}"
     probed = project.run(source, option)
     assert by_name(probed) == {"test_it": ("failed", 10, 20)}

@@ -7,6 +7,7 @@ import jsonschema
 from plugin_support import logged, module
 
 from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 
 SCHEMA = json.loads(resources.files("pytest_raceprobe.report").joinpath("schema.json").read_text())
@@ -65,7 +66,9 @@ def test_a_baselines_replays_run_first_and_say_whether_they_still_fail(project):
             assert not was_paused or os.path.exists("fixed")
     """)
     baseline = project.run(source).report
-    token = Token("test_it.py::test_it", (Pause(actor="main", at="window", ms=6),)).encode()
+    token = Token(
+        "test_it.py::test_it", Schedule((Pause(actor="main", at="window", ms=6),))
+    ).encode()
     finding = {"id": "1", "kind": "error", "count": 1, "summary": "it broke"}
     baseline["tests"][0]["findings"] = [finding | {"replay": {"token": token}}]
     (project.path / "before.json").write_text(json.dumps(baseline))

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine.tally import Tally
-from pytest_raceprobe.plan import Plan
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Entry, Finding
 
@@ -13,7 +13,7 @@ def tallied(trials):
     tally = Tally(timing_fails=False)
     for provoked, symptom in trials:
         finding = symptom and Finding(symptom, "error", 1, symptom)
-        tally.add(Outcome(Plan(provoked=provoked), Result(), Evidence(), 0.01, finding))
+        tally.add(Outcome(Schedule(provoked=provoked), Result(), Evidence(), 0.01, finding))
     return tally.fill(Entry("test"))
 
 

@@ -112,8 +112,8 @@ def test_an_error_outside_the_test_fails_it_alone_and_keeps_its_counts(project):
         """
         from pytest_raceprobe.engine.trial_loop import TrialLoop
 
-        plan = TrialLoop._plan
-        TrialLoop._plan = lambda self, index: plan(self, index) if index < 7 else {}["oops"]
+        choose = TrialLoop._choose
+        TrialLoop._choose = lambda self, index: choose(self, index) if index < 7 else {}["oops"]
         """,
         "conftest.py",
     )

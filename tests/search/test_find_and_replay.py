@@ -36,7 +36,7 @@ def settle(thread):
     while thread.is_alive():
         frame = sys._current_frames().get(thread.ident)
         while frame is not None:
-            if frame.f_code.co_name == "_pause":
+            if frame.f_code.co_name == "_hold":
                 return
             frame = frame.f_back
         time.sleep(0.0002)
@@ -60,8 +60,8 @@ def test_the_cause_is_named_and_replays_after_a_move_and_an_edit(racy):
     [pause] = finding["pauses"]
     assert (pause["actor"], pause["at"], pause["line"]) == ("main/publish", BLAMED, 8)
     replay = finding["replay"]
-    assert (replay["trials"], replay["control"]["failures"]) == (20, 0)
-    assert replay["failures"] >= 16
+    assert replay["failures"] == replay["trials"] >= 5
+    assert replay["control"] == {"trials": replay["trials"], "failures": 0}
     assert replay["command"] in probed.out
     assert replay["pinned"] in probed.out
 
@@ -123,30 +123,6 @@ def test_failures_that_no_pause_causes_are_said_to_be_so(project):
     )
     [always], [by_count] = (probed[name]["findings"] for name in ("test_always", "test_by_count"))
     assert "fails as often without pauses" in always["explanation"]
-    assert "no plan of pauses" in by_count["explanation"]
+    assert "no order was found" in by_count["explanation"]
     assert always["pauses"] == by_count["pauses"] == []
     assert probed["test_by_count"]["failures"] == 5
-
-
-def test_without_explain_the_extra_runs_end_once_a_short_pause_has_failed(project):
-    project.write(SETTLE, "settle.py")
-    project.write(
-        """
-        import pytest
-        from pytest_raceprobe.plan import Hold, Place, Plan
-        from pytest_raceprobe.search.strategies import Search
-
-        long = Hold("main/publish", Place("test_it", "publish", 8), 1, 300)
-        Search.plan = lambda *_: Plan(holds=(long,))
-
-        @pytest.fixture(autouse=True)
-        def count():
-            with open("runs", "a") as file:
-                file.write(".")
-        """,
-        "conftest.py",
-    )
-    probed = project.run(RACY.replace("MARK", ""), "--race-trials=2", "--race-explain=0")
-    assert (probed.finding["kind"], probed.entry["failures"]) == ("error", 1)
-    # The two trials, a survey, and the same pause made short.
-    assert len((project.path / "runs").read_text()) == 4

@@ -1,11 +1,5 @@
 """A pause that only outlasts the test's own timer is no failure. A real race always is."""
 
-from pytest_raceprobe.agent.source import OWN
-from pytest_raceprobe.diagnose.evidence import Dwell, Evidence, Function, Paused
-from pytest_raceprobe.diagnose.stacks import Locator
-from pytest_raceprobe.diagnose.timers import outlasted_timer
-from pytest_raceprobe.plan import Place, Site
-
 IMPATIENT = """
 import threading
 
@@ -61,35 +55,90 @@ def test_a_lost_wake_up_is_real_though_it_ends_in_a_timeout(project):
     assert (probed.finding["kind"], probed.entry["outcome"]) == ("error", "failed")
 
 
-def timer_for(tmp_path, lines, dwells):
-    """`worker` was paused from 0 to 0.5 s, where 0.2 s is the least that fails."""
-    path = tmp_path / "test_it.py"
-    path.write_text("\n".join(lines))
-    evidence = Evidence(
-        functions={("m", "f"): Function(str(path), OWN, range(1, len(lines) + 1))},
-        pauses=[Paused(Site("worker", Place("m", "f", 1), 1), 0.0, 0.5, 0, "host")],
-        dwells=[Dwell(actor, Place("m", "f", line), *times) for actor, line, *times in dwells],
-    )
-    return outlasted_timer(evidence, 0.2, Locator([str(path)], str(tmp_path)), [str(path)])
+PINNED = """
+import concurrent.futures, queue, threading, time
+import pytest
+from limits import LIMIT
+from pytest_raceprobe import Pause, jitter
+
+pytestmark = pytest.mark.raceprobe(1, pauses=[Pause(actor="main/*", at="working", ms=400)])
+
+def work(result):
+    jitter("working")
+    result()
+
+@pytest.fixture
+def start():
+    threads = []
+    def start(result):
+        threads.append(threading.Thread(target=work, args=(result,)))
+        threads[-1].start()
+        return threads[-1]
+    yield start
+    threads[0].join()
+
+def test_timer_measured_against_a_limit_elsewhere(start):
+    began = time.monotonic()
+    start(list).join()
+    elapsed = time.monotonic() - began
+    assert elapsed < LIMIT
+
+def test_timer_of_a_join(start):
+    thread = start(list)
+    thread.join(LIMIT)
+    stuck = thread.is_alive()
+    assert not stuck
+
+def test_timer_of_a_future():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(work, list).result(LIMIT)
+
+def test_timer_in_native_code(start):
+    replies = queue.SimpleQueue()
+    start(lambda: replies.put(1))
+    assert replies.get(timeout=LIMIT)
+
+def test_timer_of_a_loop(start):
+    done = []
+    start(lambda: done.append(1))
+    deadline = time.monotonic() + LIMIT
+    while not done:
+        if time.monotonic() > deadline:
+            pytest.fail("too slow")
+        time.sleep(0.01)
+
+def wait_until(is_so, timeout):
+    for _ in range(10):
+        time.sleep(timeout / 10)
+    return is_so()
+
+def test_timer_of_a_helper(start):
+    done = []
+    start(lambda: done.append(1))
+    assert wait_until(lambda: bool(done), LIMIT)
+
+def test_bug_of_a_missing_key_after_a_sleep(start):
+    table = {}
+    start(lambda: table.update(key=1))
+    time.sleep(LIMIT)
+    assert table["key"]
+
+def test_bug_of_a_wrong_value_after_a_timeout(start):
+    done, values = threading.Event(), []
+    start(lambda: (values.append(1), done.set()))
+    count = done.wait(LIMIT) + len(values)
+    assert count == 2
+
+def test_bug_beside_a_constant(start):
+    size, values = 0.4, []
+    start(lambda: values.append(size))
+    assert len(values) > size
+"""
 
 
-def test_a_sleep_that_ends_during_the_pause_is_the_timer(tmp_path):
-    timer = timer_for(tmp_path, ["time.sleep(NAP)"], [("main", 1, 0, 0.2, 0, 0)])
-    assert timer == "the wait of main at test_it.py:1  time.sleep(NAP)"
-
-
-def test_a_timeout_that_ends_after_the_pause_is_not(tmp_path):
-    assert timer_for(tmp_path, ["done.wait(3)"], [("main", 1, 0, 3, 0, 0)]) is None
-
-
-def test_a_limit_that_nobody_waits_on_is_found_by_its_value(tmp_path):
-    assert "assert elapsed < 0.2" in timer_for(tmp_path, ["assert elapsed < 0.2"], [])
-
-
-def test_other_numbers_are_no_limit(tmp_path):
-    assert timer_for(tmp_path, ["assert elapsed < 20", "size = 0.2"], []) is None
-
-
-def test_a_pause_that_outlasts_real_work_is_a_race_whatever_sleeps_nearby(tmp_path):
-    dwells = [("main", 1, 0, 0.2, 0, 0.2), ("heartbeat", 2, 0, 0.2, 0, 0)]
-    assert timer_for(tmp_path, ["evaluate()", "time.sleep(0.2)"], dwells) is None
+def test_a_failure_is_timing_only_if_it_is_the_timer_itself(project):
+    project.write("LIMIT = 0.1", "limits.py")
+    entries = project.run(PINNED).report["tests"]
+    kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
+    assert len(kinds) == 9
+    assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}

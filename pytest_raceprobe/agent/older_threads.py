@@ -1,0 +1,45 @@
+"""Brings threads that are older than the trial into it, as they wake to take up work."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from pytest_raceprobe.agent.actors import target_name
+from pytest_raceprobe.agent.participant import Participant
+
+# A thread that is blocked can't be given a tracer from outside. Most soon call one of these.
+_DOORS = (
+    ("concurrent.futures.thread", "_WorkItem", "run"),
+    ("threading", "Condition", "_acquire_restore"),
+    ("threading", "Condition", "__enter__"),
+    ("asyncio.events", "Handle", "_run"),
+    ("socketserver", "BaseServer", "_handle_request_noblock"),
+)
+# Each trial may leave one more behind, and those have no part in later trials.
+_MOST_THREADS = 32
+
+
+def open_doors(probe: Participant, enter: Callable[[], None]) -> None:
+    """`enter` is called once in each thread that comes in."""
+    threading: Any = sys.modules.get("threading")
+    threads = {
+        ident: thread
+        for ident, thread in list(getattr(threading, "_active", {}).items())[:_MOST_THREADS]
+        if ident in probe.outsiders and type(thread).__name__ not in ("_MainThread", "_DummyThread")
+    }
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        thread = threads.pop(get_ident(), None) if probe.is_current() else None
+        if thread is not None and thread is threading._active.get(get_ident()):
+            probe.outsiders.discard(get_ident())
+            probe.native_actor(target_name(thread)[0])
+            enter()
+        return original(*args, **kwargs)
+
+    for module, cls, method in _DOORS if threads else ():
+        if module in sys.modules:
+            probe.patches.wrap(getattr(sys.modules[module], cls), method, around)

@@ -1,0 +1,88 @@
+"""Reads variables and attributes without running any of the test's code, or leaving a mark.
+
+`frame.f_locals` won't do before Python 3.13. It keeps every local alive, and under a trace function
+CPython writes the snapshot back, which undoes what other threads wrote to shared cells meanwhile.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from types import FrameType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+MISSING: Any = object()
+
+_class_dict = type.__dict__["__dict__"].__get__
+lineage = type.__dict__["__mro__"].__get__
+
+if sys.version_info >= (3, 12):
+    _get_variable = ctypes.pythonapi["PyFrame_GetVar"]
+    _get_variable.argtypes, _get_variable.restype = [ctypes.py_object] * 2, ctypes.py_object
+
+    def local(frame: FrameType, name: str, slot: int, is_cell: bool) -> tuple[Any, int]:
+        """Its value, and the identity of its cell where that can be known."""
+        try:
+            return _get_variable(frame, name), 0
+        except NameError:
+            return MISSING, 0
+
+else:
+    # Python 3.11 has no call for this, and the layout of its frames will never change again.
+    _WORD = ctypes.sizeof(ctypes.c_void_p)
+    _DATA_AT = object.__basicsize__ + _WORD  # PyFrameObject.f_frame
+    _LOCALS_AT = 8 * _WORD + 8  # _PyInterpreterFrame.localsplus
+    _ALL_MEMORY = sys.maxsize // _WORD
+    _words = (ctypes.c_size_t * _ALL_MEMORY).from_address(0)
+    _objects = (ctypes.py_object * _ALL_MEMORY).from_address(0)
+
+    def local(frame: FrameType, name: str, slot: int, is_cell: bool) -> tuple[Any, int]:
+        """Its value, and the identity of its cell where that can be known."""
+        data = _words[(id(frame) + _DATA_AT) // _WORD]
+        try:
+            value: Any = _objects[(data + _LOCALS_AT) // _WORD + slot]
+            return (value.cell_contents, id(value)) if is_cell else (value, 0)
+        except (ValueError, AttributeError):
+            return MISSING, 0  # not bound yet
+
+
+def in_class(kind: type, name: str) -> tuple[Any, type | None]:
+    """A class's attribute as it is stored, and the class that stores it."""
+    for base in lineage(kind):
+        value = _class_dict(base).get(name, MISSING)
+        if value is not MISSING:
+            return value, base
+    return MISSING, None
+
+
+def own_attributes(owner: Any) -> dict[str, Any]:
+    descriptor = in_class(type(owner), "__dict__")[0]
+    if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+        found = descriptor.__get__(owner)
+        if type(found) is dict:
+            return found
+    return {}
+
+
+def attribute(owner: Any, name: str) -> tuple[Any, type | None]:
+    """Its value, and the class that it came from, if any. A property is given as it is."""
+    if issubclass(type(owner), type):
+        return in_class(owner, name)
+    value = own_attributes(owner).get(name, MISSING)
+    if value is not MISSING:
+        return value, None
+    value, home = in_class(type(owner), name)
+    if type(value) is not MemberDescriptorType:
+        return value, home
+    try:
+        return value.__get__(owner), None
+    except (AttributeError, TypeError):
+        return MISSING, None
+
+
+def item(owner: Any, key: Any) -> Any:
+    if issubclass(type(owner), dict) and type(key) in (str, int):
+        return dict.get(owner, key, MISSING)
+    if type(owner) in (list, tuple) and type(key) is int and 0 <= key < len(owner):
+        return owner[key]
+    return MISSING

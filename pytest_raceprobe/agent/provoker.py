@@ -1,0 +1,55 @@
+"""All that one process does in a provoked trial, and not in a natural one."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from pytest_raceprobe.agent import hurry, older_threads, torch_hooks
+from pytest_raceprobe.agent.knobs import Knobs
+from pytest_raceprobe.agent.participant import Participant
+from pytest_raceprobe.agent.scheduler import Scheduler
+from pytest_raceprobe.model.schedule import Schedule
+
+if sys.version_info >= (3, 12):
+    from pytest_raceprobe.agent.monitoring import Tracer
+else:
+    from pytest_raceprobe.agent.settrace import Tracer
+
+
+class Provoker:
+    """Sets up what a schedule asks for, and takes it down again."""
+
+    def __init__(self, probe: Participant, orders: dict[str, Any]) -> None:
+        self._probe = probe
+        self.schedule = Schedule.from_plain(orders["schedule"])
+        self.scheduler = Scheduler(probe, self.schedule, orders["own"], orders["focus"])
+        self.tracer = Tracer(probe, self.scheduler)
+        self._knobs: Knobs | None = None
+
+    def start(self) -> None:
+        schedule = self.schedule
+        if schedule.switch_interval or schedule.one_cpu:
+            self._knobs = Knobs(schedule.switch_interval, schedule.one_cpu)
+        if schedule.hurried:
+            hurry.install(self._probe)
+        if self.scheduler.traces:
+            older_threads.open_doors(self._probe, self.tracer.enter_running_thread)
+            self.scheduler.begin_recording()
+            self.tracer.start()
+
+    def stop(self) -> None:
+        self.tracer.stop()
+        self.scheduler.recorder.listen(False)
+        if self._knobs is not None:
+            self._knobs.restore()
+            self._knobs = None
+
+    def after_fork(self) -> None:
+        self.scheduler.after_fork()
+        if self.scheduler.traces:
+            self.tracer.enter_running_thread()
+
+    def finish(self) -> None:
+        if torch_hooks.cuda_in_use():
+            self._probe.log.write(("cuda", self._probe.process))

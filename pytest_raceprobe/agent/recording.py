@@ -1,0 +1,365 @@
+"""Writes one process's events: what each statement touches, and what the primitives do."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable, Hashable, Iterable
+from types import FrameType
+from typing import Any
+
+from pytest_raceprobe.agent import peek, primitives
+from pytest_raceprobe.agent.actors import Actor
+from pytest_raceprobe.agent.functions import LABEL, Function
+from pytest_raceprobe.agent.participant import Participant
+from pytest_raceprobe.agent.primitives import Primitive
+from pytest_raceprobe.agent.resources import Resources, path_accesses
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.statements import Statement, Touch
+from pytest_raceprobe.agent.unpatched import thread
+from pytest_raceprobe.model.trace import Access, Mode
+
+# Of a line's visits by one actor, these are recorded: the first few, and then ever fewer.
+_VISITS = frozenset((*range(1, 11), 16, 32, 63))
+_MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
+_STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
+_OBSERVED: tuple[Mode, ...] = ("clock", "expire")
+
+_on_audit: Callable[[str, tuple[Any, ...]], None] | None = None
+_has_audit_hook = False
+
+
+class Strand:
+    """A thread, or one job of a pool's thread."""
+
+    def __init__(self, actor: Actor, number: int) -> None:
+        self.actor, self.number, self.tid = actor, number, thread.get_native_id()
+        self.is_new = False  # its thread has just been started
+        # Each lock's identity, where it was taken, and the frame and lines of its `with`, if any.
+        self.locks: list[tuple[Hashable, tuple[str, int], Activation | None, int, int]] = []
+        self.last_time = 0.0
+        self.is_ours = False  # the agent itself is at work in it
+
+
+class Activation:
+    """One call of a traced function."""
+
+    __slots__ = (
+        *(
+            "began",
+            "blocks",
+            "caller",
+            "frame_number",
+            "function",
+            "gates",
+            "is_recorded",
+            "offset",
+        ),
+        *("on_return", "position", "records", "statement", "visit"),
+    )
+
+    def __init__(self, function: Function, caller: Activation | None, records: bool) -> None:
+        self.function, self.caller, self.records = function, caller, records
+        self.frame_number = self.position = self.visit = self.offset = 0
+        self.began = now() if records and "timeout" in function.variables else 0.0
+        self.statement: Statement | None = None
+        self.is_recorded = False  # its current statement is
+        self.blocks: list[Statement] = []  # the `with` statements that it's inside
+        self.gates: list[int] = []  # that it passes by finishing its current statement
+        self.on_return: Callable[[Any], None] | None = None
+
+    def via(self) -> tuple[str, int] | None:
+        caller = None if self.function.is_own else self.caller
+        while caller is not None and not (caller.function.is_own and caller.visit):
+            caller = caller.caller
+        return (caller.function.site(caller.position), caller.visit) if caller else None
+
+
+class Recorder:
+    """The events of one process in one trial."""
+
+    def __init__(self, probe: Participant, find: Callable[[FrameType], Activation | None]) -> None:
+        """`find` gives the innermost traced call at or above a frame."""
+        self._probe, self._find = probe, find
+        self._resources = Resources()
+        self._threads = thread._local()
+        self._numbers = iter(range(1 << _STRAND_BITS))
+        self._frame_numbers = iter(range(1, 1 << 62))
+        self._announced: set[str] = set()
+        self._starters: dict[int, tuple[int, float]] = {}  # by the id of a thread or job
+        self._strands: dict[int, list[int]] = {}  # by the id of a thread
+        self._given_up: dict[int, float] = {}  # when a join that expired began
+        self._collectives: dict[str, int] = {}
+        self._events = 0
+        self.has_threads = False
+
+    def listen(self, is_on: bool) -> None:
+        """An audit hook can't be removed, so ours is added once and does nothing between trials."""
+        global _on_audit, _has_audit_hook
+        _on_audit = self._audit if is_on else None
+        if is_on and not _has_audit_hook:
+            _has_audit_hook = True
+            sys.addaudithook(_audit_hook)
+
+    def strand(self, actor: Actor) -> Strand:
+        strand: Strand | None = getattr(self._threads, "strand", None)
+        if strand is None or strand.actor is not actor:
+            strand = self._begin_strand(actor, None)
+        return strand
+
+    def _begin_strand(self, actor: Actor, job: object) -> Strand:
+        owner = getattr(sys.modules.get("threading"), "_active", {}).get(get_ident())
+        was_new = getattr(getattr(self._threads, "strand", None), "is_new", False)
+        strand = self._threads.strand = Strand(actor, self._number(self._probe.pid, self._numbers))
+        strand.is_new = id(owner) in self._starters or (job is not None and was_new)
+        self._strands.setdefault(id(owner), []).append(strand.number)
+        if (starter := self._starters.pop(id(owner if job is None else job), None)) is not None:
+            self._follow(strand.number, *starter)
+        self.has_threads |= actor.name != self._probe.process
+        return strand
+
+    @staticmethod
+    def _number(pid: int, counts: Iterable[int] = (0,)) -> int:
+        return pid << _STRAND_BITS | next(iter(counts))
+
+    def _follow(self, strand: int, leader: int, time: float) -> None:
+        access = tuple(Access(leader, "follow"))
+        self._probe.log.write(("event", time, "", strand, 0, "", 0, (access,), (), None, "within"))
+
+    def after_fork(self, parent: Recorder, actor: Actor) -> None:
+        strand, forker = self.strand(actor), getattr(parent._threads, "strand", None)
+        if forker is not None:
+            self._follow(strand.number, forker.number, forker.last_time + 1e-9)
+        self._frame_numbers = parent._frame_numbers
+
+    def announce(self, function: Function, position: int) -> str:
+        """The site, whose place in the source is then in the log."""
+        site = function.site(position)
+        if site not in self._announced:
+            self._announced.add(site)
+            line = function.line_of(position)
+            if position < LABEL:
+                self.announce(function, line)
+            elif function.file:
+                inside = function.sites_inside(position)
+                point = (function.file, line, function.name, function.is_own, inside)
+                self._probe.log.write(("point", site, *point))
+        return site
+
+    def begin_statement(self, strand: Strand, call: Activation, frame: FrameType | None) -> None:
+        function, statement = call.function, call.statement
+        most = _MOST_EVENTS if function.is_own else _MOST_LIBRARY_EVENTS
+        is_sampled = strand.actor.surveyed and call.visit in _VISITS and self._events < most
+        call.is_recorded = is_sampled
+        if not is_sampled:
+            return
+        found: list[Access] = []
+        # Where one thread is alone, a library's memory is shared with nobody.
+        if statement is not None and frame is not None and (function.is_own or self.has_threads):
+            if not call.frame_number and function.name.endswith("__init__"):
+                self._resources.note_birth(self._resources.variable(frame, function, "self"))
+            self._resolve(found, frame, function, statement.touches)
+            if not statement.has_calls:
+                self._resolve(found, frame, function, statement.stores)
+        self._write(strand, call, [one for one in found if one.mode != "receive"], "start")
+        for access in found:
+            if access.mode == "lock":
+                self._note_lock(strand, call, access)
+            elif access.mode == "clock" and call.caller is not None:
+                self._write(strand, call.caller, [access], "within")
+
+    def end_statement(self, strand: Strand, call: Activation, frame: FrameType) -> None:
+        """A statement that makes calls stores its result only after them."""
+        statement, function = call.statement, call.function
+        if statement and statement.has_calls and (function.is_own or self.has_threads):
+            found: list[Access] = []
+            waits = [touch for touch in statement.touches if touch.path[-1] == "get"]
+            self._resolve(found, frame, function, waits)
+            found = [access for access in found if access.mode == "receive"]
+            self._resolve(found, frame, function, statement.stores)
+            found = [access for access in found if access.mode != "read"]
+            if found:
+                self._write(strand, call, found, "end")
+
+    def _resolve(
+        self, found: list[Access], frame: FrameType, function: Function, touches: list[Touch]
+    ) -> None:
+        for touch in touches:
+            self._resources.add(found, frame, function, touch)
+
+    def _note_lock(self, strand: Strand, call: Activation, access: Access) -> None:
+        assert call.statement is not None
+        place = (call.function.site(call.position), call.visit)
+        if access.verb == "release":
+            strand.locks = [lock for lock in strand.locks if lock[0] != access.resource]
+        else:
+            block = call if access.verb == "enter" else None
+            lines = (call.statement.first, call.statement.block_end)
+            strand.locks.append((access.resource, place, block, *lines))
+
+    @staticmethod
+    def leave_blocks(strand: Strand, call: Activation, line: int) -> None:
+        strand.locks = [
+            lock for lock in strand.locks if lock[2] is not call or lock[3] < line <= lock[4]
+        ]
+
+    def _write(
+        self,
+        strand: Strand,
+        call: Activation | None,
+        accesses: list[Access],
+        phase: str,
+        time: float = 0.0,
+    ) -> None:
+        while call is not None and not (call.records and call.visit):
+            call = call.caller
+        is_wanted = call is None or call.is_recorded or self._events < _MOST_EVENTS
+        if not is_wanted and not any(access.mode in _OBSERVED for access in accesses):
+            return
+        if call is not None and not call.frame_number:
+            call.frame_number = next(self._frame_numbers)
+        self._events += 1
+        strand.last_time = time or now()
+        self._probe.log.write(
+            (
+                *("event", strand.last_time, strand.actor.name, strand.number),
+                call.frame_number if call else 0,
+                self.announce(call.function, call.position) if call else "",
+                call.visit if call else 0,
+                tuple(map(tuple, dict.fromkeys(accesses))),
+                tuple([lock[:2] for lock in strand.locks]),
+                call and call.via(),
+                phase,
+            )
+        )
+
+    def _audit(self, event: str, args: tuple[Any, ...], /) -> None:
+        actor = self._probe.actors.get(get_ident())
+        frame = sys._getframe(2)
+        if actor is None or frame.f_code.co_filename.startswith("<frozen importlib"):
+            return
+        strand = self.strand(actor)
+        if not strand.is_ours and (call := self._find(frame)) and self._events < _MOST_EVENTS:
+            strand.is_ours = True
+            try:
+                if accesses := primitives.AUDITED[event](*args):
+                    self._write(strand, call, accesses, "within")
+            finally:
+                strand.is_ours = False
+
+    def enter(
+        self, strand: Strand, call: Activation, frame: FrameType, primitive: Primitive
+    ) -> None:
+        """At the start of a primitive. What it does as it returns is left in `call.on_return`."""
+        acts, function, began = primitive.acts.split(), call.function, now()
+
+        def argument(name: str) -> Any:
+            is_local = name in function.variables
+            return self._resources.variable(frame, function, name) if is_local else None
+
+        subject = argument(primitive.subject or next(iter(function.variables)))
+        if "job" in acts:
+            self._begin_strand(strand.actor, subject)
+            return
+        if self._events >= _MOST_EVENTS:
+            return
+        if "start" in acts:
+            self._starters[id(subject)] = (strand.number, began)
+            self._strands.pop(id(subject), None)
+        before, after = self._effects(acts, function.name.rpartition(".")[2], subject, argument)
+        if before:
+            self._write(strand, call.caller, before, "within")
+        timeout, identity = argument("timeout"), id(subject)
+        waits = type(timeout) in (int, float) and timeout > 0
+
+        def on_return(value: Any) -> None:
+            has_expired = waits and now() - began >= timeout
+            found = [Access(began, "expire")] if has_expired else list(after)
+            if waits and not has_expired:
+                found.append(Access((began, float(timeout)), "timer"))
+            if has_expired and "join" in acts:
+                self._given_up[identity] = began
+            elif "alive" in acts and identity in self._given_up and value in (True, None):
+                found.append(Access(self._given_up[identity], "expire"))
+            elif "join" in acts or "start" in acts:
+                self._note_worker(strand, acts, argument("self"), began, found)
+            if found:
+                self._write(strand, call.caller, found, "within")
+
+        call.on_return = on_return
+
+    def _note_worker(
+        self, strand: Strand, acts: list[str], worker: Any, began: float, found: list[Access]
+    ) -> None:
+        process = peek.own_attributes(worker).get("_popen") or worker
+        pid = peek.own_attributes(process).get("pid")
+        numbers = [self._number(pid)] if type(pid) is int else self._strands.get(id(worker), [])
+        if "join" in acts:
+            found += [Access(number, "follow") for number in numbers]
+        elif type(pid) is int:
+            self._follow(self._number(pid), strand.number, began)
+
+    def _effects(
+        self, acts: list[str], method: str, subject: Any, argument: Callable[[str], Any]
+    ) -> tuple[list[Access], list[Access]]:
+        """The accesses that a primitive makes as it starts, and as it returns."""
+        if "look" in acts:
+            return path_accesses(subject, "read", "looks for"), []
+        if "save" in acts:
+            return path_accesses(subject, "write"), []
+        if "handle" in acts:
+            return primitives.signals_of(self._probe.pid, "sets a handler for"), []
+        if "collective" in acts or "message" in acts:
+            return self._communication(acts, subject, argument)
+        is_far = "far" in acts
+        label = f"the {type(subject).__name__}"
+        resource = label if is_far else self._resources.identity(subject)
+        modes: tuple[Mode, ...] = ("read", "write", "send")
+        verbs = {"read": "looks at", "write": f"calls {method}() on", "send": ""}
+        before = [
+            Access(resource, mode, label, verbs[mode], "weak" in acts, is_far)
+            for mode in modes
+            if mode in acts
+        ]
+        return before, [Access(resource, "receive")] if "receive" in acts else []
+
+    def _communication(
+        self, acts: list[str], group: Any, argument: Callable[[str], Any]
+    ) -> tuple[list[Access], list[Access]]:
+        name = "default" if group is None else getattr(group, "group_name", "")
+        label = f"group {'default' if name == '0' else name}"
+        if "message" in acts or argument("async_op") is True:
+            # Messages conflict over a tensor that is lent to one, or over who is first.
+            use = Access(
+                label, "read" if "message" in acts else "write", label, "uses", False, True
+            )
+            if "lends" in acts or "collective" in acts:
+                self._resources.lend(argument("tensor"), use)
+            before, after = [use], [Access(label, "receive")] if "receive" in acts else []
+            if "send" in acts and type(peer := argument("dst")) is int:
+                to = Access((label, "to", peer), "write", f"rank {peer}", "sends to", False, True)
+                before += [to, Access(label, "send")]
+        else:
+            count = self._collectives[label] = self._collectives.get(label, 0) + 1
+            before, after = [Access((label, count), "send")], [Access((label, count), "receive")]
+        # Two threads of one rank must keep to one order too.
+        return [
+            Access((self._probe.pid, label), "write", label, "uses", False, True),
+            *before,
+        ], after
+
+    def returned(self, strand: Strand, call: Activation, frame: FrameType, value: Any) -> None:
+        """A function that takes a `timeout`, and has nothing to show after it, has given up."""
+        began = call.began
+        if began and (value is None or value is False):
+            timeout = self._resources.variable(frame, call.function, "timeout")
+            if type(timeout) in (int, float) and 0 < timeout <= now() - began:
+                self._write(strand, call.caller, [Access(began, "expire")], "within")
+
+
+def _audit_hook(event: str, args: tuple[Any, ...]) -> None:
+    if event in primitives.AUDITED and (listener := _on_audit) is not None:
+        try:
+            listener(event, args)
+        except (ValueError, TypeError, RecursionError):
+            return  # no Python code made the call, or it's about to fail on these arguments

@@ -1,0 +1,374 @@
+"""Applies one trial's schedule in one process: at each site, whether to record and to wait."""
+
+from __future__ import annotations
+
+from _thread import get_ident
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from pytest_raceprobe.agent import source, torch_hooks
+from pytest_raceprobe.agent.actors import Actor, matches
+from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
+from pytest_raceprobe.agent.participant import Participant, call_as_test
+from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
+from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN
+from pytest_raceprobe.agent.turns import Turns
+from pytest_raceprobe.agent.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
+from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
+
+_IS_FUNCTION = 2  # CO_NEWLOCALS: not a module's or class's body
+# Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
+_EVENTS_PER_FUNCTION = 1_000
+_EVENTS_PER_ACTOR = 40_000
+_HOT_VISITS = 64
+_MOST_WAITS = 2_000
+
+
+class Watched:
+    """What this trial wants of one function."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.pauses: dict[int, list[int]] = {}  # by position: the rules that hold an actor there
+        self.gates: dict[int, list[int]] = {}  # and those that wait for one to pass
+        self.primitive: Primitive | None = None
+        self.records = self.scatters = False
+        self.is_named = False  # by a rule, which keeps it traced however hot it gets
+        self.is_wanted = False
+        self.is_hot = False  # so calls that are under way are followed, but no new ones
+        self.has_inside_sites = False
+        self.events = 0
+
+
+class Scheduler:
+    """Is told by a tracer where each thread is, and holds it there if the schedule says so."""
+
+    def __init__(
+        self, probe: Participant, schedule: Schedule, own: Sequence[str], focus: Sequence[str]
+    ) -> None:
+        self._probe, self._schedule, self._own_files, self._focus = probe, schedule, own, focus
+        self._pauses = schedule.pauses
+        named = [site for pause in self._pauses for site in (pause.at, pause.until) if site]
+        self._named = {sites.split(site)[1] for site in named}
+        self._is_broad = schedule.records != "nothing" or schedule.scatter is not None
+        self.traces = self._is_broad or any(sites.split(site)[2] for site in named)
+        self._kinds: dict[str, tuple[str, int]] = {}
+        # By id, since hashing a code object is slow; _kept stops the ids being reused.
+        self.watched: dict[int, Watched | None] = {}
+        self._kept: list[CodeType] = []
+        self._labels: dict[str, Watched] = {}
+        self._matches: dict[tuple[str, str], bool] = {}
+        self._calls: dict[int, Activation] = {}  # by the id of the frame
+        self._waits = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self.recorder = Recorder(self._probe, self._innermost)
+        self.waiting = Waiting(self._probe, self._schedule.budget or 0.0, self._schedule.patience)
+        self._turns = Turns(self.waiting) if self._schedule.takes_turns else None
+
+    def after_fork(self) -> None:
+        parent = self.recorder
+        self._begin()
+        self.recorder.after_fork(parent, self._probe.actors[get_ident()])
+        self.begin_recording()
+
+    def begin_recording(self) -> None:
+        if (actor := self._probe.actors.get(get_ident())) is not None:
+            self.recorder.strand(actor)  # the first, whose number stands for the process
+        self.recorder.listen(self._schedule.records != "nothing")
+
+    def cares_for(self, actor: Actor) -> bool:
+        return (self._is_broad and actor.events < _EVENTS_PER_ACTOR) or any(
+            self._is(actor, pause.actor) or (pause.is_order and self._is(actor, pause.by or "*"))
+            for pause in self._pauses
+        )
+
+    def _is(self, actor: Actor, pattern: str) -> bool:
+        pair = (pattern, actor.name)
+        if pair not in self._matches:
+            self._matches[pair] = matches(pattern.removesuffix("#1"), actor.name)
+        return self._matches[pair]
+
+    def _file_and_kind(self, filename: str) -> tuple[str, int]:
+        if filename not in self._kinds:
+            file = source.real_file(filename)
+            self._kinds[filename] = file, source.classify(file, self._own_files, self._focus)
+        return self._kinds[filename]
+
+    def inspect(self, code: CodeType) -> Watched | None:
+        """None for code that this trial has no use for."""
+        watched = None
+        if self._is_broad or code.co_qualname in self._named:
+            file, kind = self._file_and_kind(code.co_filename)
+            is_source = kind == OWN or (kind < HARNESS and not file.startswith("<"))
+            if is_source and not code.co_name.startswith("pytest_"):
+                watched = self._watch(code, file, kind)
+        self._kept.append(code)
+        self.watched[id(code)] = watched
+        return watched
+
+    def _watch(self, code: CodeType, file: str, kind: int) -> Watched | None:
+        records, name = self._schedule.records, code.co_qualname
+        module = source.module_name(file)
+        primitive = PRIMITIVES.get((module, name)) if records != "nothing" else None
+        is_plumbing = primitive is not None or not PLUMBING.isdisjoint(
+            (module, module.partition(".")[0])
+        )
+        in_libraries = records == "all" and not (self._focus or is_plumbing)
+        is_recorded = in_libraries if kind == LIBRARY else records != "nothing"
+        is_scattered = self._schedule.scatter is not None and kind in (OWN, FOCUS)
+        if not (is_recorded or is_scattered or primitive or name in self._named):
+            return None
+        watched = self._add_rules(Function.of(code, file, is_own=kind == OWN))
+        watched.primitive, watched.scatters = primitive, is_scattered
+        watched.records = is_recorded or (watched.is_named and records != "nothing")
+        watched.is_wanted = watched.is_named or is_recorded or is_scattered or bool(primitive)
+        return watched if watched.is_wanted else None
+
+    def _add_rules(self, function: Function) -> Watched:
+        watched = Watched(function)
+        for rule, pause in enumerate(self._pauses if function.name in self._named else ()):
+            if (position := function.position(pause.at)) is not None:
+                watched.pauses.setdefault(position, []).append(rule)
+            if pause.is_order and (position := function.position(pause.until or "")) is not None:
+                watched.gates.setdefault(position, []).append(rule)
+        watched.is_named = bool(watched.pauses or watched.gates)
+        watched.has_inside_sites = any(at <= INSIDE for at in (*watched.pauses, *watched.gates))
+        return watched
+
+    def _innermost(self, frame: FrameType | None) -> Activation | None:
+        while frame is not None:
+            if (call := self._calls.get(id(frame))) is not None:
+                return call
+            frame = frame.f_back
+        return None
+
+    def _is_the_tests(self, frame: FrameType | None) -> bool:
+        """Whether the test led here, and not the harness or an import."""
+        while frame is not None:
+            code = frame.f_code
+            kind = self._file_and_kind(code.co_filename)[1]
+            is_running = (
+                code.co_flags & _IS_FUNCTION or frame.f_globals.get("__name__") == "__main__"
+            )
+            if (kind == OWN and is_running) or code is call_as_test.__code__:
+                return True
+            if kind == HARNESS:
+                return False
+            frame = frame.f_back
+            if self._calls.get(id(frame)) is not None:
+                return True
+        return True
+
+    def enter(self, watched: Watched, frame: FrameType) -> Activation | None:
+        """A frame's first event. None if there's no need to follow it."""
+        key = id(frame)
+        call = self._calls.get(key)
+        if call is not None and call.function is watched.function:
+            return call  # a generator goes on
+        actor = self._probe.actors.get(get_ident())
+        if actor is None or watched.is_hot or not self._is_the_tests(frame):
+            self._cool(watched)
+            return None
+        call = Activation(watched.function, self._innermost(frame.f_back), watched.records)
+        if watched.primitive is not None:
+            self._cool(watched)
+            # What one primitive does through another is no more than itself.
+            if call.caller is None or call.caller.on_return is None:
+                self.recorder.enter(self.recorder.strand(actor), call, frame, watched.primitive)
+        self._calls[key] = call
+        return call
+
+    @staticmethod
+    def _cool(watched: Watched) -> None:
+        """Count an event, and give up on a function that's run too often to trace."""
+        watched.events += 1
+        if watched.events > _EVENTS_PER_FUNCTION and not watched.is_named:
+            watched.is_wanted = watched.function.is_own
+            watched.is_hot = not watched.scatters
+
+    def at_label(self, label: str) -> None:
+        if label not in self._labels:
+            self._labels[label] = self._add_rules(Function(None, "", label, is_own=True))
+            self._labels[label].scatters = self._schedule.scatter is not None
+        watched = self._labels[label]
+        actor = self._probe.actors.get(get_ident()) or self._probe.native_actor(None)
+        call = Activation(watched.function, None, self._schedule.records != "nothing")
+        self.arrive(actor, watched, call, LABEL, None)
+
+    def arrive(
+        self, actor: Actor, watched: Watched, call: Activation, at: int, frame: FrameType | None
+    ) -> bool:
+        """At a position in a function. Returns whether this thread is still worth tracing."""
+        if not self._probe.is_current():
+            return False
+        actor.events += 1
+        if watched.is_hot and not call.is_recorded and not self._is_fresh(actor, watched, at):
+            return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
+        strand = self.recorder.strand(actor)
+        was_ours, strand.is_ours = strand.is_ours, True
+        try:
+            self._arrive(strand, watched, call, at, frame)
+        finally:
+            strand.is_ours = was_ours
+        self._cool(watched)
+        return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
+
+    @staticmethod
+    def _is_fresh(actor: Actor, watched: Watched, at: int) -> bool:
+        """In a hot function, only the lines outside its loop are still of interest."""
+        return actor.visits.get(watched.function.key + at, 0) < _HOT_VISITS
+
+    def _arrive(
+        self, strand: Strand, watched: Watched, call: Activation, at: int, frame: FrameType | None
+    ) -> None:
+        function, actor = watched.function, strand.actor
+        self._take_turn(strand)
+        key = function.key + at
+        visit = actor.visits[key] = actor.visits.get(key, 0) + 1
+        statement, moves_on, leaves_block = None, at > INSIDE, False
+        if at > 0 and frame is not None and (call.records or watched.gates):
+            # Python reports each line of a long statement, and a `with` again on the way out.
+            statement, offset = function.statements.get(at), frame.f_lasti
+            moves_on = statement is None or statement is not call.statement or offset <= call.offset
+            call.offset = offset
+            if moves_on and statement is not None and statement.is_with:
+                leaves_block = statement in call.blocks
+                (call.blocks.remove if leaves_block else call.blocks.append)(statement)
+        if moves_on:
+            if call.is_recorded and frame is not None:
+                self.recorder.end_statement(strand, call, frame)
+            if call.gates:
+                rules, call.gates = call.gates, []
+                self._pass_gates(strand, call, rules, at, visit)
+        for rule in watched.pauses.get(at, ()):
+            pause = self._pauses[rule]
+            if pause.visit in (None, visit) and self._is(actor, pause.actor):
+                self._hold(strand, function, at, visit, pause, rule)
+        if watched.scatters and at > INSIDE and (drawn := self._draw(actor, key, visit, at)):
+            self._hold(strand, function, at, visit, drawn, None)
+        if moves_on:
+            if strand.locks:
+                self.recorder.leave_blocks(strand, call, at)
+            call.statement = None if leaves_block else statement
+            call.position, call.visit = at, visit
+            if call.records:
+                self.recorder.begin_statement(strand, call, frame)
+        if at in watched.gates:
+            rules = [rule for rule in watched.gates[at] if self._opens(rule, actor, visit)]
+            if at > 0:
+                call.gates += rules
+            else:
+                self._pass_gates(strand, call, rules, at, visit)
+
+    def _take_turn(self, strand: Strand) -> None:
+        turns = self._turns
+        if turns is not None and turns.holder != strand.tid:
+            if strand.is_new:
+                turns.holder = 0  # a new thread runs first, as it usually does
+            turns.take(strand.tid)
+        strand.is_new = False
+
+    def _opens(self, rule: int, actor: Actor, visit: int) -> bool:
+        pause = self._pauses[rule]
+        return pause.until_visit in (None, visit) and self._is(actor, pause.by or "*")
+
+    def _pass_gates(
+        self, strand: Strand, call: Activation, rules: list[int], at: int, visit: int
+    ) -> None:
+        """The passer then gives way, so that the held actor's step really is the next."""
+        passed = [rule for rule in rules if self.waiting.pass_gate(rule, strand.tid)]
+        for rule in [rule for rule in passed if self._pauses[rule].ms is None][:1]:
+            self._hold(strand, call.function, at, visit, None, rule)
+
+    def leave(self, watched: Watched, frame: FrameType, value: Any, *, returns: bool) -> None:
+        """As a frame returns, or an exception ends it."""
+        call, actor = self._calls.get(id(frame)), self._probe.actors.get(get_ident())
+        try:
+            if call is None or actor is None:
+                return
+            strand = self.recorder.strand(actor)
+            if call.on_return is not None:
+                call.on_return(value)
+            if returns and watched.is_wanted and (watched.is_named or not watched.primitive):
+                self.arrive(actor, watched, call, RETURN, frame)
+                self.recorder.returned(strand, call, frame, value)
+            elif call.gates:
+                self._pass_gates(strand, call, call.gates, call.position, call.visit)
+            if strand.locks:
+                self.recorder.leave_blocks(strand, call, RETURN)
+        finally:
+            self._calls.pop(id(frame), None)
+
+    def forget(self, frame: FrameType) -> None:
+        self._calls.pop(id(frame), None)
+
+    def _draw(self, actor: Actor, key: int, visit: int, at: int) -> Pause | None:
+        """A function of the seed and the site alone, so no other thread's progress changes it."""
+        assert self._schedule.scatter is not None
+        chance, shortest, longest, pattern, seed = self._schedule.scatter
+        bits = hash((seed, actor.key, key, visit)) * 0x9E3779B97F4A7C15
+        chance = max(chance, 0.5) if at == LABEL else chance
+        # Later visits get less, or a loop's first rounds would take the whole budget.
+        is_drawn = (bits >> 40 & 0xFFFFFF) / 0x1000000 < chance * min(1.0, 4 / visit)
+        if not (is_drawn and self._is(actor, pattern)):
+            return None
+        if not shortest:
+            return _GIVE_WAY
+        ms = shortest * (longest / shortest) ** ((bits >> 24 & 0xFFFF) / 0x10000)
+        return Pause(actor=pattern, at="anywhere", ms=ms)
+
+    def _hold(
+        self,
+        strand: Strand,
+        function: Function,
+        at: int,
+        visit: int,
+        pause: Pause | None,
+        rule: int | None,
+    ) -> None:
+        """With no `pause`, it hands over to those who waited for it under `rule`."""
+        waiting, began = self.waiting, now()
+        kind = "hand over" if pause is None else _kind(pause)
+        is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
+        if (kind == "cuda" and not torch_hooks.cuda_in_use()) or not (
+            is_first or waiting.seconds_left()
+        ):
+            return
+        seconds = None if pause is None or pause.ms is None else pause.ms / 1000
+        is_logged = is_first or self._waits < _MOST_WAITS
+        self._waits += 1
+        if is_logged:  # now, since the process may not live to see the wait end
+            site = self.recorder.announce(function, at)
+            record = (began, strand.actor.name, strand.number, site, visit, rule, kind)
+            self._probe.log.write(("wait", *record))
+        if kind == "cuda":
+            torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
+            ending = "time"
+        elif kind == "sleep":
+            ending = waiting.sleep(seconds or 0.0)
+        elif kind == "order":
+            ending = waiting.wait(AWAITS_ORDER if seconds is None else AWAITS_TIME, rule, seconds)
+        else:
+            ending = waiting.wait(GIVES_WAY, None, seconds)
+        if self._turns is not None and ending != "passed":
+            self._take_turn(strand)
+        elif self._turns is not None:
+            self._turns.holder = strand.tid
+        if is_logged:
+            self._probe.log.write(("woke", began, now() - began, ending))
+
+
+_GIVE_WAY = Pause(actor="*", at="anywhere", until=sites.IDLE)
+
+
+def _kind(pause: Pause) -> str:
+    if pause.on == "cuda":
+        return "cuda"
+    return "order" if pause.is_order else "give way" if pause.until else "sleep"

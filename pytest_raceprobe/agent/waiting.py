@@ -1,0 +1,165 @@
+"""Holds threads, and lets them go one at a time once nobody else can go on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pytest_raceprobe.agent import kernel
+from pytest_raceprobe.agent.participant import Participant
+from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.unpatched import thread, time
+from pytest_raceprobe.model.trace import Ending
+
+_POLL_SECONDS = 0.0002
+# Those further back in the queue look up less often, and are called when their turn comes.
+_SECONDS_PER_PLACE, _LONGEST_POLL = 0.001, 0.05
+# One look at the threads isn't atomic: one may wake another that has been looked at, and block.
+_CALM_LOOKS = 2
+_CALM_SECONDS_WITHOUT_PROC = 0.02
+_STALE_SECONDS = 0.02
+# A pinned pause waits this long for timeouts and for actors that poll, and for a longer sleep too.
+_PINNED_PATIENCE, _LONG_SLEEP, _LONGEST_SLEEP = 0.25, 0.1, 2.0
+# In the queue, those that only await their turn go first, and then those that give way. Orders lose
+# their point by ending early.
+_AWAITS_TURN, GIVES_WAY, AWAITS_ORDER, AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
+SEVERAL = 1  # in a gate: more than one thread has passed it
+
+
+class Waiting:
+    """The held threads of one process. They queue in shared memory, with those of the others."""
+
+    def __init__(self, probe: Participant, budget: float, patience: float | None) -> None:
+        self._probe, self._shared = probe, probe.shared
+        self._budget, self._patience = budget, patience
+        self._bells: dict[float, Callable[[], None]] = {}
+
+    def seconds_left(self) -> float:
+        return max(0.0, self._budget - self._shared.spent())
+
+    def sleep(self, seconds: float) -> Ending:
+        allowed, began = self._shared.affordable(seconds, self._budget), now()
+        self._shared.spend(began, began + allowed)
+        time.sleep(allowed)
+        return "time" if allowed == seconds else "budget"
+
+    def is_open(self, gate: int, key: int) -> bool:
+        return self._shared.gates[gate] not in (0, key)
+
+    def pass_gate(self, gate: int, key: int) -> bool:
+        """Returns whether that matters: it's the first to pass, or it lets somebody go."""
+        shared = self._shared
+        before = shared.gates[gate]
+        shared.gates[gate] = key if before in (0, key) else SEVERAL
+        is_awaited = any(awaited == gate for _, _, awaited in shared.waiters())
+        if is_awaited:
+            self._ring(list(self._bells))
+        return is_awaited or not before
+
+    def _ring(self, turns: list[float]) -> None:
+        for turn in turns:
+            try:
+                self._bells[turn]()
+            except (KeyError, RuntimeError):
+                continue  # it has left, or has been called already
+
+    def wait_for_turn(self, is_free: Callable[[], bool], seconds: float) -> bool:
+        """It's no pause, since only one thread could have run anyway. False if time ran out."""
+        deadline = now() + seconds
+
+        def look(is_first: bool, turn: float) -> Ending | None:
+            return "idle" if is_first and is_free() else "time" if now() > deadline else None
+
+        return self._queue(_AWAITS_TURN, None, look) != "time"
+
+    def wait(self, rank: float, gate: int | None = None, seconds: float | None = None) -> Ending:
+        shared, tid = self._shared, thread.get_native_id()
+        began = last = checked = now()
+        watch, calm = Watch(self._probe, began, self._patience), 0
+
+        def look(is_first: bool, turn: float) -> Ending | None:
+            nonlocal last, checked, calm
+            if gate is not None and self.is_open(gate, tid):
+                return "passed"
+            last, since = now(), last
+            shared.spend(since, last)
+            if seconds is not None and last >= began + seconds:
+                return "time"
+            if not self.seconds_left():
+                return "budget"
+            if is_first and last > checked + _STALE_SECONDS:
+                checked = last
+                self._drop_the_dead()
+            if is_first and rank != AWAITS_TIME and shared.first_turn() == turn:
+                calm = 0 if watch.others_can_go_on() else calm + 1
+                return "idle" if calm >= _CALM_LOOKS else None
+            calm = 0
+            return None
+
+        return self._queue(rank, gate, look)
+
+    def _queue(
+        self, rank: float, gate: int | None, look: Callable[[bool, float], Ending | None]
+    ) -> Ending:
+        """Until `look` gives an ending. It's told whether this is the process's first in line."""
+        tid, bell, began = thread.get_native_id(), thread.allocate_lock(), now()
+        turn = rank + began
+        bell.acquire()
+        self._bells[turn] = bell.release
+        self._shared.queue_up(tid, turn, gate)
+        try:
+            while self._probe.is_current():
+                ahead = sum(other < turn for other in list(self._bells))
+                if (ending := look(not ahead, turn)) is not None:
+                    return ending
+                poll = _POLL_SECONDS + max(ahead**2 * _SECONDS_PER_PLACE, (now() - began) / 50)
+                bell.acquire(True, min(poll, _LONGEST_POLL))
+            return "over"
+        finally:
+            self._shared.leave_queue(tid)
+            self._bells.pop(turn, None)
+            self._ring(sorted(self._bells)[:1])
+
+    def _drop_the_dead(self) -> None:
+        """A process that is killed while it's held would keep its place for good."""
+        for turn, tid, _ in self._shared.waiters() if kernel.IS_AVAILABLE else ():
+            if turn not in self._bells and not kernel.thread(tid, tid, timed=False):
+                self._shared.leave_queue(tid)
+
+
+class Watch:
+    """Tells, for one held thread, whether anybody else in the trial can still go on."""
+
+    def __init__(self, probe: Participant, began: float, patience: float | None) -> None:
+        self._shared, self._began = probe.shared, began
+        self._horizon = began + (_PINNED_PATIENCE if patience is None else patience)
+        self._longest_sleep = began + (_LONGEST_SLEEP if patience is None else 0.0)
+        self._pids = [probe.pid]
+
+    def others_can_go_on(self) -> bool:
+        shared, own = self._shared, thread.get_native_id()
+        waiters = shared.waiters()
+        for _, tid, gate in waiters:
+            if gate is not None and shared.gates[gate] not in (0, tid):
+                return True  # it's about to notice
+        held = {own, *(tid for _, tid, _ in waiters)}
+        if not kernel.IS_AVAILABLE:
+            return now() < self._began + _CALM_SECONDS_WITHOUT_PROC
+        pids = list(dict.fromkeys([*self._pids, *shared.pids()]))
+        for pid in pids:
+            for tid in kernel.thread_ids(pid):
+                if tid not in held and self._can_go_on(pid, tid):
+                    self._pids[0] = pid  # most likely to be busy next time too
+                    return True
+            if pid != shared.supervisor():
+                pids += [child for child in kernel.children(pid, pid) if child not in pids]
+        return False
+
+    def _can_go_on(self, pid: int, tid: int) -> bool:
+        # Native threads wake on timers of their own, and that leads nowhere.
+        is_actor = self._shared.is_actor(tid) or (tid == pid != self._shared.supervisor())
+        state = kernel.thread(pid, tid, timed=is_actor)
+        if state is None:
+            return False
+        if state.is_sleep and now() + _LONG_SLEEP < state.wakes_at < self._longest_sleep:
+            self._horizon = max(self._horizon, state.wakes_at)
+        return state.is_running or state.wakes_at <= self._horizon + _POLL_SECONDS

@@ -1,0 +1,70 @@
+"""Runs the test under a schedule, counted or not, and judges whether a failure is only timing."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.diagnose.timers import outlasted_timer
+from pytest_raceprobe.engine import debug_log
+from pytest_raceprobe.execution import shutdown
+from pytest_raceprobe.execution.executor import Executor
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.settings import Settings
+
+# A pinned order may wait this long for actors that are busy, such as an interpreter that starts.
+_ORDER_SECONDS = 5.0
+
+
+class Runner:
+    """The way to the executor for all of one test's runs."""
+
+    def __init__(
+        self,
+        test: str,
+        executor: Executor,
+        settings: Settings,
+        knowledge: Knowledge,
+        debug: Path | None,
+        after_each: Callable[[Outcome], None],
+    ) -> None:
+        self.executor = executor
+        self._test, self._settings, self._knowledge = test, settings, knowledge
+        self._debug, self._after_each = debug, after_each
+        self.is_concurrent = False
+
+    def run(self, schedule: Schedule, origin: str, trial: int | None = None) -> Outcome:
+        shutdown.check()
+        limited = replace(schedule, budget=self._budget(schedule, origin))
+        outcome = self.executor.run(limited, is_counted=trial is not None)
+        outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
+        evidence = outcome.evidence
+        self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
+        if self._debug is not None:
+            debug_log.append(self._debug, self._test, trial, origin, outcome)
+        self._after_each(outcome)
+        return outcome
+
+    def _budget(self, schedule: Schedule, origin: str) -> float:
+        allowed = self._settings.max_pause
+        # What is confirmed must be what the replay will do, and a replay keeps no `max_pause`.
+        is_unlimited = origin == "confirm" or not self._settings.limits_pauses
+        if schedule.patience is None and schedule.pauses and is_unlimited:
+            sleeps = sum(pause.ms or 0 for pause in schedule.pauses) / 1000
+            has_orders = any(pause.ms is None for pause in schedule.pauses)
+            return max(allowed, sleeps + _ORDER_SECONDS * has_orders)
+        return allowed if schedule.budget is None else min(allowed, schedule.budget)
+
+    def _timer(self, outcome: Outcome) -> str | None:
+        finding, failure, evidence = outcome.finding, outcome.result.failure, outcome.evidence
+        if finding is None or outcome.hung or not outcome.schedule.provoked:
+            return None
+        diagnostician = self.executor.diagnostician
+        incidents = [*evidence.incidents, *([failure.incident] if failure else [])]
+        cause = next((one for one in incidents if diagnostician.identify(one) == finding.id), None)
+        if cause is None:
+            return None
+        return outlasted_timer(
+            cause, evidence.trace, diagnostician.locator, self._knowledge.runtime
+        )

@@ -1,0 +1,67 @@
+"""Asks whether a schedule brings about one finding, within a time limit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_raceprobe.model.attempt import Attempt, Executor
+from pytest_raceprobe.model.schedule import Schedule
+
+# A schedule is believed once luck alone would give its run of failures less often than this.
+_LUCK = 0.02
+_MOST_REPEATS = 12
+# Runs this quick are repeated anyway, to turn away schedules that fail only now and then.
+_REPEAT_SECONDS = 0.15
+
+
+class OutOfTime(Exception):
+    """There is no time for another run."""
+
+
+class Experiments:
+    """The runs that explain one finding."""
+
+    def __init__(
+        self,
+        execute: Executor,
+        finding: str,
+        seconds_left: Callable[[], float],
+        natural_rate: float = 0.0,
+        *,
+        hurried: bool = False,
+    ) -> None:
+        self._execute, self._finding, self.seconds_left = execute, finding, seconds_left
+        self.hurried = hurried
+        self.origin = "explain"
+        self.run_seconds = 0.0  # of the latest
+        self.latest_failure: Attempt | None = None  # of those that recorded everything
+        self.has_run_out = False
+        self.reserve = 0.0  # the runs that are kept back for later
+        rate = min(0.9, max(natural_rate, _LUCK))
+        self.repeats = min(_MOST_REPEATS, math.ceil(math.log(_LUCK) / math.log(rate)))
+
+    def run(self, schedule: Schedule) -> Attempt:
+        if self.seconds_left() <= self.run_seconds * (1 + self.reserve):
+            self.has_run_out = True
+            raise OutOfTime
+        if self.hurried:
+            schedule = replace(schedule, hurried=True, provoked=True)
+        attempt = self._execute(schedule, self.origin)
+        self.run_seconds = attempt.seconds
+        if self.shows(attempt) and attempt.schedule.records == "all":
+            self.latest_failure = attempt
+        return attempt
+
+    def shows(self, attempt: Attempt) -> bool:
+        return attempt.failure == self._finding and not attempt.is_timing
+
+    def reproduce(self, schedule: Schedule, *, needs_all: bool = True) -> Attempt | None:
+        """An attempt that failed, if the schedule fails again and again and reaches its pauses."""
+        failures, spent = 0, 0.0
+        while self.shows(attempt := self.run(schedule)):
+            if needs_all and len(attempt.trace.reached()) < len(schedule.pauses):
+                break
+            failures, spent = failures + 1, spent + attempt.seconds
+            if failures >= self.repeats and (failures >= 3 or spent > _REPEAT_SECONDS):
+                return attempt
+        return None

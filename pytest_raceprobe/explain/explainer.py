@@ -1,0 +1,165 @@
+"""Runs the passes over a failing attempt, and confirms the best result on fresh runs."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
+from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, repeat, trimmed
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
+from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.model.trace import Trace
+
+MOST_RUNS = 20
+_LEAST_RUNS = 5
+# Confirming stops after this long, if every run so far has failed.
+_CONFIRMING_SECONDS = 1.5
+_RELIABLE = 0.85
+_MOST_SHOWN = 6
+_LONG_WAIT = 0.2
+
+
+@dataclass
+class Confirmation:
+    """How often a schedule failed on fresh runs, and how often the test failed left alone."""
+
+    schedule: Schedule
+    attempt: Attempt  # one that failed, with as much recorded as could be
+    runs: int = 0
+    failures: int = 0
+    control_runs: int = 0
+    control_failures: int = 0
+
+    @property
+    def is_reliable(self) -> bool:
+        return self.failures >= max(2, _RELIABLE * self.runs)
+
+    @property
+    def makes_a_difference(self) -> bool:
+        control = self.control_failures / max(1, self.control_runs)
+        return self.failures >= 2 and self.failures / self.runs - control >= 0.2
+
+
+def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
+    """The first schedule that proves reliable, or else the nearest."""
+    results: list[Confirmation] = []
+    with contextlib.suppress(OutOfTime):
+        for schedule, attempt in _candidates(lab, samples):
+            if all(schedule != result.schedule for result in results):
+                results.append(Confirmation(schedule, attempt))
+                _confirm(lab, results[-1])
+                if results[-1].is_reliable:
+                    break
+    best = max(results, key=lambda one: (one.is_reliable, one.failures), default=None)
+    if best is not None and best.failures:
+        _control(lab, best)
+    return best
+
+
+def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[Schedule, Attempt]]:
+    """Pinned as a user would paste them, so that what is confirmed is what they run."""
+    repeats, tried = lab.repeats, []
+    for sample in samples:
+        tried.append(trimmed(sample))
+        lab.latest_failure = None
+        for start in (repeat, enforce):
+            origin = sample if start is repeat else lab.latest_failure or sample
+            stages = _simplify(lab, start, origin)
+            for attempt in stages[:1]:
+                for schedule in _variations(attempt):
+                    yield _pinned(schedule, attempt.trace), attempt
+                lab.repeats = repeats + 2  # luck has misled the passes, so they must look harder
+            for attempt in stages[1:][-1:]:
+                if len(attempt.schedule.pauses) <= _MOST_SHOWN:
+                    yield _pinned(attempt.schedule, attempt.trace), attempt
+    for sample in tried[:2]:
+        yield sample.schedule, sample
+
+
+def _simplify(
+    lab: Experiments, start: Callable[[Experiments, Attempt], Attempt | None], sample: Attempt
+) -> list[Attempt]:
+    """Each stage that failed, the simplest first."""
+    stages: list[Attempt] = []
+    lab.origin, lab.reserve = start.__name__, _LEAST_RUNS
+    with contextlib.suppress(OutOfTime):
+        if (again := start(lab, sample)) is not None:
+            stages.append(again)
+            for lab.origin, improve in PASSES.items():
+                if (better := improve(lab, stages[0])) is not None:
+                    stages.insert(0, better)
+    return [stage for stage in stages if len(stage.schedule.pauses) <= MOST_PAUSES]
+
+
+def _variations(attempt: Attempt) -> Iterator[Schedule]:
+    yield attempt.schedule
+    if any(wait.seconds > _LONG_WAIT for wait in attempt.trace.waits):
+        yield _with_time_limits(attempt)
+    if (more := anchored(attempt)) is not None and len(more.pauses) <= MOST_PAUSES:
+        yield more
+
+
+def _pinned(schedule: Schedule, trace: Trace) -> Schedule:
+    records = "nothing" if schedule.records == "nothing" else "own"
+    pauses = tuple(_plainest(pause, trace) for pause in schedule.pauses)
+    return Schedule(
+        pauses,
+        records=records,  # type: ignore[arg-type]
+        switch_interval=schedule.switch_interval,
+        one_cpu=schedule.one_cpu,
+        conditions=schedule.conditions,
+    )
+
+
+def _plainest(pause: Pause, trace: Trace) -> Pause:
+    """Without the details that single nothing out."""
+    at = [one for one in trace.events if one.site == pause.at]
+    if (
+        pause.visit == 1
+        and at
+        and all(event.visit == 1 for event in at)
+        and trace.point(pause.at).is_own
+    ):
+        pause = replace(pause, visit=None)
+    passers = [event for event in trace.events if event.site == pause.until]
+    if passers and pause.is_order:
+        by = pause.by if len({event.actor for event in passers}) > 1 else None
+        pause = replace(
+            pause, by=by, until_visit=None if pause.until_visit == 1 else pause.until_visit
+        )
+    return pause
+
+
+def _with_time_limits(attempt: Attempt) -> Schedule:
+    """For an order that needs a long timeout to expire. Without `ms`, it wouldn't wait."""
+    pauses = list(attempt.schedule.pauses)
+    for wait in attempt.trace.waits:
+        if wait.rule is not None and wait.kind in ("order", "give way"):
+            pause = pauses[wait.rule]
+            ms = max(pause.ms or 0, 10 * math.ceil(150 * wait.seconds + 2))
+            pauses[wait.rule] = replace(pause, ms=ms, until=pause.until if pause.is_order else None)
+    return replace(attempt.schedule, pauses=tuple(pauses))
+
+
+def _confirm(lab: Experiments, result: Confirmation) -> None:
+    lab.origin, lab.reserve, spent = "confirm", 0, 0.0
+    while result.runs < MOST_RUNS:
+        attempt = lab.run(result.schedule)
+        result.runs += 1
+        result.failures += lab.shows(attempt)
+        spent += attempt.seconds
+        lab.reserve = result.runs / 2
+        misses = result.runs - result.failures
+        is_decided = misses == 0 and result.runs >= _LEAST_RUNS and spent > _CONFIRMING_SECONDS
+        if is_decided or misses > 1 + result.runs // 8:
+            return
+
+
+def _control(lab: Experiments, result: Confirmation) -> None:
+    lab.origin, lab.reserve = "control", 0
+    with contextlib.suppress(OutOfTime):
+        while result.control_runs < result.runs:
+            result.control_failures += lab.shows(lab.run(NATURAL))
+            result.control_runs += 1

@@ -1,0 +1,252 @@
+"""The passes that simplify a failing schedule. Each gives a new failing attempt, or None.
+
+Like Hypothesis's shrinker, it's a list of named passes. `fewest` is delta debugging (Zeller and
+Hildebrandt, 2002), and `to_orders` and `narrow` bisect as Hermit's `analyze` does.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pytest_raceprobe.explain.experiments import Experiments
+from pytest_raceprobe.explain.windows import Window
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.trace import Event, Place, Wait
+from pytest_raceprobe.search import orders
+from pytest_raceprobe.search.conflicts import find_conflicts
+from pytest_raceprobe.search.flips import promise
+
+_LEAST_PATIENCE = 0.025
+_LEAST_WORTH = 0.02  # beside the most promising conflict
+_MOST_NARROWED = 4
+_MOST_WAITS = 4 * MOST_PAUSES
+
+
+def trimmed(attempt: Attempt) -> Attempt:
+    """Without the pauses that nobody reached."""
+    schedule, trace = attempt.schedule, attempt.trace
+    numbers = {rule: number for number, rule in enumerate(sorted(trace.reached()))}
+    waits = [
+        wait if wait.rule is None else wait._replace(rule=numbers[wait.rule])
+        for wait in trace.waits
+        if wait.rule is None or wait.rule in numbers
+    ]
+    schedule = replace(schedule, pauses=tuple(schedule.pauses[rule] for rule in numbers))
+    return replace(attempt, schedule=schedule, trace=replace(trace, waits=waits))
+
+
+def _with(attempt: Attempt, rule: int, *pauses: Pause) -> Schedule:
+    before = attempt.schedule.pauses
+    return replace(attempt.schedule, pauses=(*before[:rule], *pauses, *before[rule + 1 :]))
+
+
+def _spelled_out(wait: Wait) -> Pause:
+    pause = orders.giving_way(wait.actor, Place(wait.site, wait.visit))
+    if wait.kind == "sleep":
+        return replace(pause, until=None, ms=round(wait.seconds * 1000, 2))
+    return pause
+
+
+def repeat(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    """Run it again, with libraries recorded and each scattered pause spelled out."""
+    schedule = replace(trimmed(attempt).schedule, cold=False)
+    if schedule.records == "nothing":
+        return lab.reproduce(schedule) or lab.reproduce(schedule)
+    scattered = [_spelled_out(wait) for wait in attempt.trace.waits if wait.rule is None]
+    pauses = tuple(dict.fromkeys((*schedule.pauses, *scattered)))[:_MOST_WAITS]
+    if not pauses and not schedule.conditions:
+        return None
+    for records in dict.fromkeys(("all", schedule.records)):
+        spelled = replace(schedule, pauses=pauses, scatter=None, records=records)
+        if again := lab.reproduce(spelled, needs_all=False):
+            return trimmed(again)
+    return None
+
+
+def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    """Make every conflict come out as it did in this trace, for a failure that needed luck."""
+    trace = attempt.trace
+    worth = {one: promise(one, trace) for one in find_conflicts(trace) if not one.is_synchronised}
+    least = _LEAST_WORTH * max(worth.values(), default=0.0)
+    conflicts = [one for one in worth if worth[one] >= least]
+    conflicts = sorted(conflicts, key=lambda one: -worth[one])[:_MOST_WAITS]
+    conflicts.sort(key=lambda one: (one.second.event.time, -one.first.event.time))
+    enforced: dict[tuple[int, int], float] = {}
+    pauses: dict[Pause, float] = {}
+    for conflict in conflicts:
+        first, second = conflict.first.event, conflict.second.event
+        # An order between two strands also holds for all that they did before and after.
+        if first.time > enforced.get((first.strand, second.strand), 0.0):
+            enforced[first.strand, second.strand] = first.time
+            needed = {lock for lock, _ in first.locks}
+            outside = next((place for lock, place in second.locks if lock in needed), None)
+            hold = orders.giving_way(second.actor, outside or orders.place_before(second, trace))
+            pauses[orders.waiting_for(hold, second, first, trace)] = worth[conflict]
+    if not pauses:
+        return None
+    patience = max(attempt.schedule.patience or 0.0, _LEAST_PATIENCE)
+    schedule = replace(attempt.schedule, scatter=None, records="all", patience=patience, cold=False)
+    # The likeliest come last, where `fewest` keeps them longest.
+    ranked = tuple(sorted(pauses, key=pauses.__getitem__))
+    schedule = replace(schedule, pauses=ranked[-MOST_PAUSES:], provoked=True, budget=None)
+    again = lab.reproduce(schedule, needs_all=False)
+    return again and trimmed(again)
+
+
+def fewest_conditions(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    """Change one thing at a time: first leave out all pauses, then each condition and setting."""
+    best, schedule = None, attempt.schedule
+    if schedule.conditions and schedule.pauses:
+        best = lab.reproduce(replace(schedule, pauses=()))
+    for kind in schedule.conditions:
+        schedule = (best or attempt).schedule
+        rest = {name: value for name, value in schedule.conditions.items() if name != kind}
+        best = lab.reproduce(replace(schedule, conditions=rest)) or best
+    return best
+
+
+def fewest(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    """Leave out as many pauses as possible, in ever smaller groups."""
+    best, pauses = None, attempt.schedule.pauses
+    size = len(pauses) // 2
+    while size and len(pauses) > 1:
+        start = 0
+        while start < len(pauses) > size:
+            rest = pauses[:start] + pauses[start + size :]
+            if again := lab.reproduce(replace(attempt.schedule, pauses=rest), needs_all=False):
+                best = trimmed(again)
+                pauses = best.schedule.pauses
+            else:
+                start += size
+        size = min(size, len(pauses)) // 2
+    return best
+
+
+def _first_that_fails(
+    lab: Experiments, schedules: Sequence[Schedule], guess: int | None
+) -> Attempt | None:
+    """Supposing that all those after it fail too. If the guess is right, two runs show it."""
+    best, low, high = None, 0, len(schedules)
+    while low < high:
+        middle = (low + high) // 2 if guess is None else guess
+        if (attempt := lab.reproduce(schedules[middle])) is not None:
+            guess = middle - 1 if best is None and guess else None
+            best, high = attempt, middle
+        else:
+            low, guess = middle + 1, None
+    return best
+
+
+def _each_pause(
+    improve: Callable[[Experiments, Attempt, int, Window], Attempt | None],
+) -> Callable[[Experiments, Attempt], Attempt | None]:
+    def for_each(lab: Experiments, attempt: Attempt) -> Attempt | None:
+        best = None
+        for rule, pause in enumerate(attempt.schedule.pauses[:_MOST_NARROWED]):
+            window = Window.of(best or attempt, rule)
+            if window is not None and pause.on == "host":
+                best = improve(lab, best or attempt, rule, window) or best
+        return best
+
+    return for_each
+
+
+@_each_pause
+def to_orders(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+    """Wait only for the earliest of the others' statements that is enough."""
+    pause, trace = attempt.schedule.pauses[rule], attempt.trace
+    events = window.awaited()
+    if pause.is_order:
+        return None
+    # The trace is of a run in which the strand was held already, so the visits stand as they are.
+    held = window.held._replace(time=float("inf"))
+    patience = max(attempt.schedule.patience or 0.0, round(1.2 * window.wait.seconds, 3))
+    schedules = [
+        replace(
+            _with(attempt, rule, orders.waiting_for(pause, held, event, trace)), patience=patience
+        )
+        for event in events
+    ]
+    likeliest = max(window.overtaking, key=window.promise, default=None)
+    places = [(event.strand, event.place) for event in events]
+    place = likeliest and (likeliest.first.event.strand, likeliest.first.event.place)
+    return _first_that_fails(lab, schedules, places.index(place) if place in places else None)
+
+
+def _moved(pause: Pause, place: Place) -> Pause:
+    return replace(pause, at=place.site, visit=pause.visit and place.visit)
+
+
+@_each_pause
+def narrow(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+    """Hold the actor at the last of its statements at which that still works."""
+    pause, best = attempt.schedule.pauses[rule], None
+    places = [event.place for event in window.later_holds()]
+    low, high, step = 0, len(places), 1
+    while low < high:
+        # Most holds are in the right place already, so look near at first.
+        middle = min(low + step - 1, (low + high) // 2)
+        again = lab.reproduce(_with(attempt, rule, _moved(pause, places[middle])))
+        if again is not None and _has_waited(again, rule):
+            best, low, step = again, middle + 1, 2 * step
+        else:
+            high = middle
+    return best
+
+
+def _has_waited(attempt: Attempt, rule: int) -> bool:
+    """If not, it failed because the passer gave way, and the hold has no part in it."""
+    window = Window.of(attempt, rule)
+    return window is not None and bool(window.during)
+
+
+@_each_pause
+def lift(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+    """Name the user's own lines in place of a library's, where the race isn't over its memory."""
+    pause, best = attempt.schedule.pauses[rule], None
+    if any(not conflict.first.access.is_external for conflict in window.overtaking):
+        return None
+    awaited = next((event for event in reversed(window.during) if event.site == pause.until), None)
+    if awaited is not None and awaited.via is not None:
+        lifted = replace(pause, until=awaited.via.site, until_visit=awaited.via.visit)
+        if best := lab.reproduce(_with(attempt, rule, lifted)):
+            pause = lifted
+    if window.held.via is not None:
+        return lab.reproduce(_with(attempt, rule, _moved(pause, window.held.via))) or best
+    return best
+
+
+def anchored(attempt: Attempt) -> Schedule | None:
+    """With the order that came about by itself made certain too: the check before the change."""
+    pauses = attempt.schedule.pauses
+    for rule in range(min(len(pauses), _MOST_NARROWED)):
+        window = Window.of(attempt, rule)
+        if window is None or not window.during:
+            continue
+        before: list[Event] = [
+            event
+            for event in attempt.trace.events
+            if event.strand == window.wait.strand and event.site and event.time < window.wait.began
+        ]
+        if window.overtaken:
+            nearest = max(window.overtaken, key=lambda conflict: conflict.first.event.time)
+            check, change = nearest.first.event, nearest.second.event
+        elif before:
+            check, change = before[-1], window.during[0]
+        else:
+            continue
+        place = change.locks[0][1] if change.locks else change.place
+        hold = orders.giving_way(change.actor, place)
+        pauses += (orders.waiting_for(hold, change, check, attempt.trace),)
+    return replace(attempt.schedule, pauses=pauses) if pauses != attempt.schedule.pauses else None
+
+
+PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
+    "fewest_conditions": fewest_conditions,
+    "fewest": fewest,
+    "to_orders": to_orders,
+    "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work
+    "narrow": narrow,
+    "lift": lift,
+}

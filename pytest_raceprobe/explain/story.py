@@ -1,0 +1,129 @@
+"""Tells what a simplified failing trace shows: which lines came in which order, over what."""
+
+from dataclasses import dataclass, replace
+
+from pytest_raceprobe.explain.windows import Window
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.trace import Access, Event
+from pytest_raceprobe.search.conflicts import Conflict
+
+_MOST_STEPS = 6
+_VERBS = {"read": "reads", "write": "writes", "lock": "takes"}
+_NOUNS = {"read": "read", "write": "store"}
+
+
+@dataclass(frozen=True)
+class Story:
+    """The steps that make a test fail, first to last."""
+
+    steps: tuple[Event, ...] = ()
+    resource: str | None = None
+    sentence: str = ""
+
+
+def tell(attempt: Attempt) -> Story:
+    attempt = _with_threads_apart(attempt)
+    needed: list[Event] = []
+    context: list[Event] = []
+    told: list[tuple[bool, str | None, str]] = []
+    for rule, pause in enumerate(attempt.schedule.pauses):
+        if (window := Window.of(attempt, rule)) is None:
+            continue
+        held = window.held._replace(time=window.wait.began + window.wait.seconds)
+        awaited = _awaited(window, pause)
+        if awaited is None and told and pause.on == "host":
+            continue
+        needed += [held] if awaited is None else [awaited, held]
+        conflict = _deciding(window, window.overtaking, awaited)
+        if conflict is not None:
+            needed += [conflict.first.event, conflict.second.event]
+            told.append((True, conflict.first.access.label, _sentence(conflict)))
+        else:
+            told.append((False, None, _plain_sentence(window, pause, awaited)))
+        undone = _deciding(window, window.overtaken, awaited)
+        if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
+            context += [undone.first.event, undone.second.event]
+    steps: dict[object, Event] = {}
+    for event in (*needed, *context):
+        steps.setdefault((event.strand, attempt.trace.point(event.site)[:3]), event)
+    ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda event: event.time)
+    resource = next((label for _, label, _ in reversed(told) if label), None)
+    sentences = dict.fromkeys(sentence for _, _, sentence in told[:3])
+    return Story(tuple(ordered), resource, ", and ".join(sentences))
+
+
+def _with_threads_apart(attempt: Attempt) -> Attempt:
+    """A pool's threads share one name, which won't do for the two sides of a race."""
+    trace = attempt.trace
+    strands: dict[str, list[int]] = {}
+
+    def name(actor: str, strand: int) -> str:
+        number = strands[actor].index(strand) + 1 if strand in strands.get(actor, ()) else 1
+        return actor if number == 1 else f"{actor} (thread {number})"
+
+    held = {wait.strand for wait in trace.waits}
+    actors = {wait.actor for wait in trace.waits}
+    for event in sorted(trace.events, key=lambda event: event.strand not in held):
+        is_part = event.actor in actors and event.site and event.frame
+        if is_part and event.strand not in strands.setdefault(event.actor, []):
+            strands[event.actor].append(event.strand)
+    events = [event._replace(actor=name(event.actor, event.strand)) for event in trace.events]
+    waits = [wait._replace(actor=name(wait.actor, wait.strand)) for wait in trace.waits]
+    return replace(attempt, trace=replace(trace, events=events, waits=waits))
+
+
+def _awaited(window: Window, pause: Pause) -> Event | None:
+    if pause.on != "host":
+        return None
+    named = [event for event in window.during if event.site == pause.until]
+    return next(iter(named), None) or next(reversed(window.awaited()), None)
+
+
+def _is_part_of(event: Event, statement: Event | None) -> bool:
+    is_same_strand = statement is not None and event.strand == statement.strand
+    return is_same_strand and statement is not None and statement.place in (event.place, event.via)
+
+
+def _deciding(window: Window, conflicts: list[Conflict], awaited: Event | None) -> Conflict | None:
+    """The conflict that lies nearest to the two statements whose swap decides the outcome."""
+
+    def nearness(conflict: Conflict) -> tuple[int, float]:
+        events = (conflict.first.event, conflict.second.event)
+        sides = sum(
+            any(_is_part_of(event, statement) for event in events)
+            for statement in (awaited, window.held)
+        )
+        sides -= conflict.first.access.is_weak or conflict.second.access.is_weak
+        return sides, window.promise(conflict)
+
+    best = max(conflicts, key=nearness, default=None)
+    return best if best is not None and nearness(best)[0] > 0 else None
+
+
+def _verb(access: Access) -> str:
+    return _VERBS["lock"] if access.mode == "lock" else access.verb or _VERBS[access.mode]
+
+
+def _sentence(conflict: Conflict) -> str:
+    (first, earlier), (second, later) = conflict.first, conflict.second
+    sentence = (
+        f"{first.actor} {_verb(earlier)} {earlier.label} before {second.actor} {_verb(later)} it"
+    )
+    is_plain = not (earlier.verb or later.verb or earlier.is_external)
+    if is_plain and {earlier.mode, later.mode} == set(_NOUNS):
+        return f"the {_NOUNS[earlier.mode]} comes before the {_NOUNS[later.mode]}: {sentence}"
+    return sentence
+
+
+def _plain_sentence(window: Window, pause: Pause, awaited: Event | None) -> str:
+    def line(event: Event) -> str:
+        point = window.trace.point(event.site)
+        return f"{point.file.rpartition('/')[2]}:{point.line}" if point.file else repr(event.site)
+
+    held = window.held
+    if pause.on == "cuda":
+        return f"the stream of {held.actor} is late at {line(held)}"
+    if awaited is None:
+        return f"{held.actor} is late to reach {line(held)}"
+    return f"{awaited.actor} reaches {line(awaited)} before {held.actor} reaches {line(held)}"

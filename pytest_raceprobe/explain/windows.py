@@ -1,0 +1,113 @@
+"""Reads, from a failing trace, what happened while one actor was held and what it did next."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.trace import Event, Place, Trace, Wait
+from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
+from pytest_raceprobe.search.flips import promise
+
+_STEADY_VISITS = 10
+
+
+@dataclass(frozen=True)
+class Window:
+    """One wait, and the statements around it."""
+
+    trace: Trace
+    wait: Wait
+    held: Event  # the statement that it held back, or was in the middle of
+    during: list[Event]  # the others' statements
+    after: list[Event]  # the held strand's, from `held` on
+    overtaking: list[Conflict]  # an access during the wait, and a later one of the held strand
+    overtaken: list[Conflict]  # an earlier one of the held strand, and an access during the wait
+
+    @classmethod
+    def of(cls, attempt: Attempt, rule: int) -> "Window | None":
+        trace, pause = attempt.trace, attempt.schedule.pauses[rule]
+        waits = [one for one in trace.waits if one.rule == rule and one.kind != "hand over"]
+        if not waits:
+            return None
+        wait = max(waits[:8], key=lambda one: one.seconds)
+        ended = wait.began + wait.seconds
+        own = [event for event in trace.events if event.strand == wait.strand and event.site]
+        line = Place(sites.without_call(wait.site)[0], wait.visit)
+        # The process may have died before the statement could run.
+        absent = Event(ended, wait.actor, wait.strand, 0, *line)
+        held = next((event for event in own if event.place == line), absent)
+        others = [event for event in trace.events if event.strand != wait.strand and event.site]
+        # An order may be met before its actor arrives, and the passer has then waited instead.
+        awaited = [one.time for one in others if one.site == pause.until and one.time <= ended]
+        began = min([wait.began, *awaited[-1:]])
+        during = [event for event in others if began <= event.time <= ended]
+        overtaking, overtaken = [], []
+        for conflict in find_conflicts(trace):
+            first, second = conflict.first.event, conflict.second.event
+            if second.strand == wait.strand and first.time <= ended <= second.time:
+                overtaking += [conflict] if first.time >= began else []
+            elif first.strand == wait.strand and first.time <= began <= second.time <= ended:
+                overtaken.append(conflict)
+                overtaking += [_swapped(conflict)] if first.place == line else []
+        if not during and pause.on == "host":
+            # The others were blocked all along: where they stood is what came first.
+            during = list({one.strand: one for one in others if one.time < began}.values())
+            during = (
+                sorted(during, key=lambda event: event.time)[-1:] if wait.seconds > 0.02 else []
+            )
+        after = [event for event in own if event.time >= ended]
+        return cls(trace, wait, held, during, after, overtaking, overtaken)
+
+    def promise(self, conflict: Conflict) -> float:
+        if conflict.first.event.time > conflict.second.event.time:
+            conflict = _swapped(conflict)
+        return promise(conflict._replace(is_synchronised=False), self.trace)
+
+    def awaited(self) -> list[Event]:
+        """What the wait may be needed for, in the order in which it was passed."""
+        telling = [conflict.first.event for conflict in self.overtaking]
+        telling += [conflict.second.event for conflict in self.overtaken]
+        telling += {event.strand: event for event in self.during}.values()
+        statements = self._telling(self.during, telling)
+        # How often an actor goes round while it polls differs from run to run.
+        statements = [one for one in statements if one.visit <= _STEADY_VISITS] or statements
+        ends = _ends(self.trace, statements)
+        return sorted(statements, key=lambda event: (ends[event.strand, event.place], event.time))
+
+    def later_holds(self) -> list[Event]:
+        """Where the held strand could wait instead, nearest first."""
+        telling = [conflict.second.event for conflict in self.overtaking]
+        statements = self._telling(self.after, telling)
+        return [event for event in statements if event.place != self.held.place]
+
+    def _telling(self, events: list[Event], chosen: Iterable[Event]) -> list[Event]:
+        """One event for each statement that is the user's own, or has one of `chosen`."""
+        keys = {(event.strand, event.place) for event in chosen}
+        found: dict[tuple[int, Place], Event] = {}
+        for event in events:
+            key = (event.strand, event.place)
+            is_own = self.trace.point(event.site).is_own
+            if key in keys or (is_own and not event.site.endswith(sites.RETURN_TEXT)):
+                found.setdefault(key, event)
+        return list(found.values())
+
+
+def _swapped(conflict: Conflict) -> Conflict:
+    """For a wait in the middle of a statement, whose accesses are all recorded at its start."""
+    return conflict._replace(first=conflict.second, second=conflict.first)
+
+
+def _ends(trace: Trace, statements: list[Event]) -> dict[tuple[int, Place], float]:
+    """When each was passed: when its frame went on to another, or else never."""
+    ends = {(event.strand, event.place): float("inf") for event in statements}
+    current: dict[tuple[int, int], Event] = {}
+    for event in trace.events:
+        if event.phase == "start":
+            before = current.get((event.strand, event.frame))
+            if before is not None and (before.strand, before.place) in ends:
+                ends[before.strand, before.place] = event.time
+            current[event.strand, event.frame] = event
+            if event.site.endswith(sites.RETURN_TEXT) or not trace.point(event.site).file:
+                ends[event.strand, event.place] = event.time
+    return ends

@@ -1,0 +1,70 @@
+"""What one trial is made to do: its pauses, what it records, and its conditions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+from pytest_raceprobe.model.pause import Pause
+
+Recording = Literal["nothing", "own", "all"]  # "own" is the test's own code, without libraries
+ConditionValue = int | str | dict[str, int]
+
+
+class Scatter(NamedTuple):
+    """Pauses all over the test's own code, drawn from the seed: sleeps, or if 0 ms, giving way."""
+
+    chance: float
+    shortest_ms: float = 0.0
+    longest_ms: float = 0.0
+    actor: str = "*"
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rules of one trial, and its conditions."""
+
+    pauses: tuple[Pause, ...] = ()
+    scatter: Scatter | None = None
+    records: Recording = "own"
+    switch_interval: float | None = None
+    one_cpu: bool = False
+    # An actor in a timed wait can still go on if it wakes within this many seconds of a pause's
+    # start. None suits a pinned pause, which knows nothing of the test.
+    patience: float | None = None
+    conditions: Mapping[str, ConditionValue] = field(default_factory=dict)  # by kind, as reported
+    budget: float | None = None  # seconds for all its pauses; None for as much as is allowed
+    provoked: bool = True
+    cold: bool = False  # its children start as they would without us
+    hurried: bool = False  # a timed wait of the test's expires as soon as nothing else can end it
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether each process runs one thread at a time. Sleeps leave the others as they are."""
+        if self.scatter is not None:
+            return not self.scatter.shortest_ms
+        if self.pauses:
+            return any(pause.ms is None for pause in self.pauses)
+        return self.records == "all"
+
+    def plain(self) -> dict[str, Any]:
+        """In builtin types, to cross into another process or a token. Defaults are left out."""
+        default = Schedule()
+        data = {
+            one.name: value
+            for one in fields(self)
+            if (value := getattr(self, one.name)) != getattr(default, one.name)
+        }
+        data["pauses"] = [pause.given() for pause in self.pauses]
+        if self.scatter:
+            data["scatter"] = list(self.scatter)
+        return data
+
+    @classmethod
+    def from_plain(cls, data: Mapping[str, Any]) -> "Schedule":
+        pauses = tuple(Pause(**one) for one in data["pauses"])
+        scatter = Scatter(*data["scatter"]) if "scatter" in data else None
+        return cls(**{**data, "pauses": pauses, "scatter": scatter})
+
+
+NATURAL = Schedule(records="nothing", provoked=False, cold=True)

@@ -1,0 +1,29 @@
+"""How a site is spelled: `module::function::text`, or a `jitter` label by itself."""
+
+RETURN_TEXT = "<return>"
+# As a pause's `until`: the moment when no other actor can go on.
+IDLE = "<idle>"
+
+_SEPARATOR = "::"
+_AFTER_CALL = " <after call "
+
+
+def join(module: str, function: str, text: str) -> str:
+    return _SEPARATOR.join((module, function, text))
+
+
+def split(site: str) -> tuple[str, str, str]:
+    """A label has no module and no text, and stands in the function's place."""
+    parts = site.split(_SEPARATOR, 2)
+    return (parts[0], parts[1], parts[2].strip()) if len(parts) == 3 else ("", site, "")
+
+
+def after_call(site: str, number: int) -> str:
+    """The moment inside a line when its `number`-th call has just returned."""
+    return f"{site}{_AFTER_CALL}{number}>"
+
+
+def without_call(site: str) -> tuple[str, int]:
+    """The inverse of after_call, with 0 for a site that is no moment inside a line."""
+    line, found, number = site.removesuffix(">").rpartition(_AFTER_CALL)
+    return (line, int(number)) if found and number.isdecimal() else (site, 0)

@@ -1,0 +1,115 @@
+"""What happened in one trial: who was where, what they touched, and why each wait ended."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pytest_raceprobe.model import sites
+
+Mode = Literal[
+    "read",
+    "write",
+    "lock",
+    "send",  # what follows a "receive" on the same resource comes after this, in this trial
+    "receive",
+    "follow",  # comes after all that the strand in `resource` has done, in every trial
+    "clock",  # looks at the time
+    "timer",  # a timed wait ended in time; `resource` is when it began, and its timeout
+    "expire",  # a timed wait gave up; `resource` is when it began
+]
+Ending = Literal[
+    "passed",  # another actor passed the site in `until`
+    "idle",  # nobody else could go on
+    "time",  # its `ms` were up
+    "budget",  # the trial had used its time for pauses
+    "over",  # the trial, or the process, ended first
+]
+
+
+class Point(NamedTuple):
+    """Where a site is in the source."""
+
+    file: str
+    line: int
+    function: str
+    text: str
+    is_own: bool
+    inside: tuple[str, ...] = ()  # the sites within its statement: one after each call
+
+
+class Access(NamedTuple):
+    """One use of a resource."""
+
+    resource: Hashable
+    mode: Mode
+    label: str = ""  # the resource, as this line names it
+    verb: str = ""  # where "reads" or "writes" would mislead
+    is_weak: bool = False  # it seldom races, or the resource may be mistaken for another
+    is_external: bool = False  # the resource is outside any one process, as a path is
+
+
+class Place(NamedTuple):
+    """One actor's nth arrival at a site."""
+
+    site: str
+    visit: int
+
+
+class Event(NamedTuple):
+    """An actor at a site, with what it touches there."""
+
+    time: float
+    actor: str
+    strand: int  # a thread, or one job of a pool's thread: what runs in sequence
+    frame: int  # one call of a function, within its strand
+    site: str  # empty where no traced code led to it
+    visit: int
+    accesses: tuple[Access, ...] = ()
+    locks: tuple[tuple[Hashable, Place], ...] = ()  # each with where it was taken, outermost first
+    via: Place | None = None  # for a line of a library, the user's own that led there
+    # "start" of the statement, "within" one of its calls, or its "end", where it stores a result.
+    phase: Literal["start", "within", "end"] = "start"
+
+    @property
+    def place(self) -> Place:
+        return Place(self.site, self.visit)
+
+
+class Wait(NamedTuple):
+    """One pause, as it turned out."""
+
+    began: float
+    actor: str
+    strand: int
+    site: str
+    visit: int
+    rule: int | None  # its place among the schedule's pauses; None if scattered
+    kind: Literal["sleep", "order", "give way", "hand over", "cuda"]
+    seconds: float
+    ending: Ending
+
+
+@dataclass
+class Trace:
+    """The events and waits of all of a trial's processes, in order of time."""
+
+    events: list[Event] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    points: dict[str, Point] = field(default_factory=dict)
+    on_cuda: set[str] = field(default_factory=set)  # processes
+
+    def point(self, site: str) -> Point:
+        return self.points.get(sites.without_call(site)[0]) or Point("", 0, site, "", True)
+
+    def reached(self) -> set[int]:
+        """The rules whose actors came to their sites."""
+        return {one.rule for one in self.waits if one.rule is not None and one.kind != "hand over"}
+
+    def paused_seconds(self, since: float = 0.0, until: float = float("inf")) -> float:
+        """For how long, within these times, at least one actor was held."""
+        total = 0.0
+        for wait in self.waits:
+            end = min(until, wait.began + wait.seconds)
+            total += max(0.0, end - max(since, wait.began))
+            since = max(since, end)
+        return total

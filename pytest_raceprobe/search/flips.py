@@ -1,0 +1,100 @@
+"""The ways to turn each conflict round, and how promising each is."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.trace import Event, Place, Trace
+from pytest_raceprobe.search import orders
+from pytest_raceprobe.search.conflicts import Conflict
+
+_MOST_CONFLICTS = 150  # the likeliest of one trace
+# Accesses that came close together are the likelier to swap by themselves (TSVD, SOSP 2019).
+_NEAR_SECONDS = 0.1
+
+
+class Flip(NamedTuple):
+    """One pause that should make the second access of a conflict come first."""
+
+    pause: Pause
+    promise: float
+    gap: float  # seconds by which the second access came later
+    lines: frozenset[str]
+
+
+def promise(conflict: Conflict, trace: Trace) -> float:
+    """Most races are a read on the wrong side of a write, in the user's code, early in its loop."""
+    (first, earlier), (second, later) = conflict.first, conflict.second
+    value = 1.0
+    for event, access in (conflict.first, conflict.second):
+        is_near_user = trace.point(event.site).is_own or access.is_external
+        value *= (1.0 if is_near_user else 0.6) * (0.25 if access.is_weak else 1.0)
+        value /= math.sqrt(event.visit) if event.visit > 2 else 1.0
+    if earlier.mode == "lock":
+        value *= 8.0 if earlier.verb != "release" and _is_inversion(conflict, trace) else 0.03
+    elif earlier.mode == later.mode and earlier.verb == later.verb:
+        value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
+    if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
+        value *= 0.4
+    value *= 2.0 if conflict.follows_own_use else 1.0
+    value *= 0.05 if conflict.is_synchronised else 1.0
+    return value / (1 + math.log1p((second.time - first.time) / _NEAR_SECONDS))
+
+
+def _is_inversion(conflict: Conflict, trace: Trace) -> bool:
+    """Whether the two strands take two locks in opposite orders."""
+    (first, taken), (second, _) = conflict.first, conflict.second
+    held = {lock for lock, _ in first.locks} - {taken.resource}
+    return bool(held) and any(
+        access.mode == "lock" and access.resource in held
+        for event in trace.events
+        if event.strand == second.strand and any(lock == taken.resource for lock, _ in event.locks)
+        for access in event.accesses
+    )
+
+
+def _outside_locks(conflict: Conflict, trace: Trace) -> Place | None:
+    """Where the first strand took a lock that the second needs. Held later, it would block it."""
+    first, second = conflict.first.event, conflict.second.event
+    if not first.locks or conflict.first.access.mode == "lock":
+        return None
+    needed = {
+        lock
+        for event in trace.events
+        if event.strand == second.strand and first.time <= event.time <= second.time
+        for lock, _ in event.locks
+    }
+    return next((place for lock, place in first.locks if lock in needed), None)
+
+
+def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
+    ranked = sorted(((promise(one, trace), one) for one in conflicts), key=lambda pair: -pair[0])
+    crowds = orders.crowds(trace)
+    for value, conflict in ranked[:_MOST_CONFLICTS]:
+        first, second = conflict.first.event, conflict.second.event
+        for pause, share in _pauses(conflict, first, second, trace):
+            flip = Flip(pause, value * share, second.time - first.time, conflict.lines)
+            name = orders.family(first.actor)
+            if name in crowds and name != orders.family(second.actor):
+                # Any one of them could stand in for the held one.
+                yield flip._replace(pause=orders.for_family(pause, first.actor, trace))
+                flip = flip._replace(promise=flip.promise / 4)
+            yield flip
+
+
+def _pauses(
+    conflict: Conflict, first: Event, second: Event, trace: Trace
+) -> Iterator[tuple[Pause, float]]:
+    outside = _outside_locks(conflict, trace)
+    loose = orders.giving_way(first.actor, outside or orders.place_before(first, trace))
+    # The other strand runs on for as long as it can, or stops right after its access.
+    yield loose, 1.0
+    yield orders.waiting_for(loose, first, second, trace), 0.9
+    if outside is None and first.phase == "start":
+        # A line that reads a resource and then changes it has a window of its own.
+        resource = conflict.first.access.resource
+        modes = {access.mode for access in first.accesses if access.resource == resource}
+        for site in reversed(trace.point(first.site).inside[:-1][-3:]):
+            yield replace(loose, at=site), 0.95 if len(modes) > 1 else 0.1

@@ -1,0 +1,124 @@
+"""What the trials of one test have shown so far: its sites, its conflicts and its pace."""
+
+import statistics
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Recording, Scatter, Schedule
+from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
+from pytest_raceprobe.search.orders import family
+
+_MOST_REMEMBERED = 40_000
+# Long enough for an actor that polls to come round again.
+_LEAST_PATIENCE = 0.025
+# Libraries are recorded in every directed trial if that costs no more than this.
+_CHEAP_EVENTS = 2_500
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One attempt, with what was new in it."""
+
+    attempt: Attempt
+    conflicts: list[Conflict]
+    new_conflicts: list[Conflict]  # these two lines had never come in this order
+    new_sites: set[str]
+
+
+class Knowledge:
+    """Shared by all the strategies of one search."""
+
+    def __init__(self, max_pause: float) -> None:
+        self.max_pause = max_pause
+        self.surveys: deque[Trace] = deque(maxlen=3)
+        self.on_cuda: set[str] = set()
+        self.held: Counter[tuple[str, str, int]] = Counter()  # by family, site and visit
+        self.sites: set[str] = set()
+        self.pairs: set[frozenset[str]] = set()
+        self.both_ways: set[frozenset[str]] = set()
+        self._only_one_way: set[frozenset[str]] = set()
+        self._orders: set[tuple[str, str, str, str]] = set()
+        self._survey_seconds = 0.0
+        self._runtimes: deque[float] = deque(maxlen=15)
+
+    @property
+    def runtime(self) -> float:
+        """Of a trial that passes with no pause."""
+        return statistics.median_low(self._runtimes or [0.0])
+
+    @property
+    def ordered(self) -> set[frozenset[str]]:
+        return self._only_one_way - self.both_ways
+
+    @property
+    def recording(self) -> Recording:
+        is_cheap = bool(self.surveys) and len(self.surveys[0].events) <= _CHEAP_EVENTS
+        return "all" if is_cheap else "own"
+
+    def schedule(
+        self,
+        *pauses: Pause,
+        gap: float = 0.0,
+        scatter: Scatter | None = None,
+        records: Recording = "own",
+    ) -> Schedule:
+        """With time for the others to get as far as they did `gap` seconds later."""
+        patience = round(min(self.max_pause, 1.5 * gap) + _LEAST_PATIENCE, 3)
+        sleeps = sum(pause.ms or 0 for pause in pauses) / 1000
+        # An actor that spins never lets the others look idle, so there has to be an end.
+        budget = round(
+            min(
+                self.max_pause,
+                0.25 + 3 * max(self.runtime, self._survey_seconds) + 2 * patience + sleeps,
+            ),
+            3,
+        )
+        return Schedule(pauses, scatter, records, patience=patience, budget=budget)
+
+    def learn(self, attempt: Attempt) -> Lesson:
+        schedule, trace = attempt.schedule, attempt.trace
+        if not schedule.provoked and attempt.failure is None:
+            self._runtimes.append(attempt.seconds)
+        if schedule.records == "all" and not schedule.pauses and trace.events:
+            self.surveys.appendleft(trace)
+            self._survey_seconds = attempt.seconds - trace.paused_seconds()
+        self.on_cuda |= trace.on_cuda
+        new_sites = trace.points.keys() - self.sites
+        conflicts = find_conflicts(trace)
+        new_conflicts = [one for one in conflicts if _direction(one) not in self._orders]
+        if len(self.sites) + len(self.held) + len(self._orders) < _MOST_REMEMBERED:
+            self.sites |= new_sites
+            self.held.update((family(wait.actor), wait.site, wait.visit) for wait in trace.waits)
+            self._orders.update(map(_direction, new_conflicts))
+            self._count_pairs(new_conflicts)
+        return Lesson(attempt, conflicts, new_conflicts, new_sites)
+
+    def _count_pairs(self, conflicts: list[Conflict]) -> None:
+        for conflict in conflicts:
+            direction = _direction(conflict)
+            if not conflict.is_synchronised:
+                self.pairs.add(conflict.lines)
+            if direction[2:] + direction[:2] in self._orders and conflict.lines in self.pairs:
+                self.both_ways.add(conflict.lines)
+
+    def note_flip(self, lines: frozenset[str], has_turned: bool) -> None:
+        """Whether the other actor could come first while this one was held."""
+        if lines in self.pairs:
+            (self.both_ways if has_turned else self._only_one_way).add(lines)
+
+
+def _direction(conflict: Conflict) -> tuple[str, str, str, str]:
+    first, second = conflict.first.event, conflict.second.event
+    return first.actor, first.site, second.actor, second.site
+
+
+def in_company(trace: Trace) -> list[Event]:
+    """The statements that ran once a second strand existed, or all if none was seen."""
+    events = [event for event in trace.events if event.site and event.phase == "start"]
+    if not events:
+        return []
+    others = [event.time for event in trace.events if event.strand != events[0].strand]
+    return [event for event in events if event.time >= min(others, default=0.0)] or events

@@ -1,0 +1,71 @@
+"""Chooses a strategy for each trial, by what each has paid for its time so far."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from random import Random
+
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.strategies import STRATEGIES
+from pytest_raceprobe.search.strategies.survey import Survey
+from pytest_raceprobe.search.strategy import Strategy
+
+# The weight of the latest trial in a strategy's record.
+_RECENCY = 0.25
+# One that has stopped paying keeps this much of its share, since the blind ones pay seldom.
+_LEAST_WORTH = 0.35
+_USUAL_PAUSE_SECONDS = 0.05
+
+
+@dataclass
+class _Account:
+    """One strategy's record."""
+
+    strategy: Strategy
+    due: float  # when its next turn comes, as in stride scheduling
+    paid: float = 1.0  # how often its recent trials showed something new
+
+    @property
+    def stride(self) -> float:
+        return 1 / (self.strategy.share * max(_LEAST_WORTH, self.paid))
+
+
+class Portfolio:
+    """The search for one test."""
+
+    def __init__(self, knowledge: Knowledge, names: Collection[str] = ()) -> None:
+        self._knowledge = knowledge
+        self._survey = Survey(knowledge)
+        chosen = [kind(knowledge) for kind in STRATEGIES if not names or kind.name in names]
+        self._accounts = [_Account(strategy, 0.5 / strategy.share) for strategy in chosen]
+        self._proposer: _Account | None = None
+        self._clock = 0.0
+        self._surveys = 0
+        self._failures: set[str | None] = {None}
+
+    def propose(self, rng: Random) -> tuple[Schedule, str]:
+        """A schedule, and the name of the strategy that it came from."""
+        self._proposer = None
+        # A test whose code can't be traced gives no survey, however often one is tried.
+        if self._knowledge.surveys or self._surveys >= 2:
+            for account in sorted(self._accounts, key=lambda account: account.due):
+                if (schedule := account.strategy.propose(rng)) is not None:
+                    self._proposer = account
+                    self._clock = account.due = max(account.due, self._clock)
+                    return schedule, account.strategy.name
+        self._surveys += 1
+        return self._survey.propose(rng), Survey.name
+
+    def observe(self, attempt: Attempt) -> None:
+        lesson = self._knowledge.learn(attempt)
+        for account in self._accounts:
+            account.strategy.observe(lesson)
+        proposer, self._proposer = self._proposer, None
+        if proposer is not None:
+            has_paid = bool(lesson.new_conflicts) or attempt.failure not in self._failures
+            proposer.paid += _RECENCY * (has_paid - proposer.paid)
+            usual = 2 * self._knowledge.runtime + _USUAL_PAUSE_SECONDS
+            proposer.due += proposer.stride * math.sqrt(max(1.0, attempt.seconds / usual))
+        self._failures.add(attempt.failure)

@@ -1,0 +1,26 @@
+"""The strategies of the search. No one of them finds most races."""
+
+from pytest_raceprobe.search.strategies.build_on import BuildOn
+from pytest_raceprobe.search.strategies.give_way import GiveWay
+from pytest_raceprobe.search.strategies.lockstep import Lockstep
+from pytest_raceprobe.search.strategies.native import Native
+from pytest_raceprobe.search.strategies.outlast import Outlast
+from pytest_raceprobe.search.strategies.reverse import Reverse
+from pytest_raceprobe.search.strategies.sleeps import Sleeps
+from pytest_raceprobe.search.strategies.starve import Starve
+from pytest_raceprobe.search.strategies.streams import Streams
+from pytest_raceprobe.search.strategies.survey import Survey
+from pytest_raceprobe.search.strategy import Strategy
+
+STRATEGIES: tuple[type[Strategy], ...] = (
+    Reverse,
+    BuildOn,
+    GiveWay,
+    Starve,
+    Lockstep,
+    Outlast,
+    Sleeps,
+    Survey,
+    Native,
+    Streams,
+)

@@ -1,0 +1,88 @@
+"""Forces each conflict of a survey the other way, as RaceFuzzer does (Sen, PLDI 2008)."""
+
+from collections import Counter
+from dataclasses import dataclass
+from random import Random
+
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.search.flips import Flip, flips
+from pytest_raceprobe.search.knowledge import Knowledge, Lesson
+from pytest_raceprobe.search.orders import family
+from pytest_raceprobe.search.strategy import Strategy
+
+_MOST_CANDIDATES = 3_000
+# What is left of a flip's promise after each trial of its site, and of its two lines.
+_SITE_TRIED, _LINES_TRIED = 0.6, 0.7
+_ORDERED = 0.05
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A flip, and the pauses that led to the trace in which it was seen."""
+
+    flip: Flip
+    base: tuple[Pause, ...] = ()
+
+
+class Reverse(Strategy):
+    """Tries each flip once, the most promising first."""
+
+    name, share = "reverse", 6.0
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        super().__init__(knowledge)
+        self._candidates: dict[tuple[Pause, ...], Candidate] = {}
+        self._tried: set[tuple[Pause, ...]] = set()
+        self._tries: Counter[object] = Counter()
+        self._running: Candidate | None = None
+
+    def add(self, candidate: Candidate) -> None:
+        pauses = (*candidate.base, candidate.flip.pause)
+        known = self._candidates.get(pauses)
+        has_room = len(self._candidates) < _MOST_CANDIDATES and pauses not in self._tried
+        if has_room and (known is None or known.flip.promise < candidate.flip.promise):
+            self._candidates[pauses] = candidate
+
+    def propose(self, rng: Random) -> Schedule | None:
+        if not self._candidates:
+            return None
+        ordered = self.knowledge.ordered
+
+        def worth(pauses: tuple[Pause, ...]) -> float:
+            flip = self._candidates[pauses].flip
+            value = flip.promise * (_ORDERED if flip.lines in ordered else 1.0)
+            value *= (
+                _SITE_TRIED ** self._tries[_site(flip)] * _LINES_TRIED ** self._tries[flip.lines]
+            )
+            return float(value * rng.uniform(0.95, 1.0))
+
+        pauses = max(self._candidates, key=worth)
+        self._running = self._candidates.pop(pauses)
+        flip = self._running.flip
+        self._tried.add(pauses)
+        self._tries.update((_site(flip), flip.lines))
+        return self.knowledge.schedule(*pauses, gap=flip.gap, records=self.knowledge.recording)
+
+    def observe(self, lesson: Lesson) -> None:
+        running, self._running = self._running, None
+        trace = lesson.attempt.trace
+        if running is not None and running.flip.pause.is_order:
+            endings = {
+                wait.ending
+                for wait in trace.waits
+                if wait.rule == len(running.base) and wait.kind == "order"
+            }
+            if endings & {"passed", "idle"}:
+                self.knowledge.note_flip(running.flip.lines, "passed" in endings)
+        self.gather(lesson)
+
+    def gather(self, lesson: Lesson) -> None:
+        schedule = lesson.attempt.schedule
+        if schedule.records == "all" and not schedule.pauses:
+            for flip in flips(lesson.conflicts, lesson.attempt.trace):
+                self.add(Candidate(flip))
+
+
+def _site(flip: Flip) -> tuple[str, str]:
+    return family(flip.pause.actor), flip.pause.at

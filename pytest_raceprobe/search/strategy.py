@@ -1,0 +1,24 @@
+"""What a strategy is."""
+
+from random import Random
+from typing import ClassVar
+
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.search.knowledge import Knowledge, Lesson
+
+
+class Strategy:
+    """One way to choose schedules."""
+
+    name: ClassVar[str]  # for --race-strategy
+    share: ClassVar[float]  # of the trials, beside the others', until results say otherwise
+
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.knowledge = knowledge
+
+    def propose(self, rng: Random) -> Schedule | None:
+        """None while it has nothing to try."""
+        raise NotImplementedError
+
+    def observe(self, lesson: Lesson) -> None:
+        """Called after each trial, whoever proposed it."""

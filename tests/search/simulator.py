@@ -1,0 +1,226 @@
+"""A second executor: small modelled programs, really interleaved, in simulated time.
+
+An actor is a generator that yields steps such as `read("x")`, and gets their results. A step is its
+own site. A failed `assert` fails the run, and so does a deadlock.
+"""
+
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from pytest_raceprobe.explain.experiments import Experiments
+from pytest_raceprobe.explain.explainer import explain
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import NATURAL
+from pytest_raceprobe.model.sites import IDLE
+from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Wait
+from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.portfolio import Portfolio
+
+STEP_SECONDS = 1e-5
+NEVER = float("inf")
+
+
+def _step(kind):
+    return lambda subject, value=None: (kind, subject, value)
+
+
+read, write, take, release = map(_step, ("read", "write", "take", "release"))
+start, join, sleep = map(_step, ("start", "join", "sleep"))
+
+
+@dataclass
+class Thread:
+    name: str
+    number: int
+    is_blocked: object = bool
+    wakes_at: float = NEVER
+    turn: tuple = ()  # its place in the queue, while a pause holds it
+    is_released: bool = False
+    is_done: bool = False
+    locks: list = field(default_factory=list)
+    visits: Counter = field(default_factory=Counter)
+
+
+class Run:
+    """One trial. A thread runs until it blocks, or by chance until it's preempted."""
+
+    def __init__(self, schedule, rng, preemption):
+        self.schedule, self.rng, self.preemption = schedule, rng, preemption
+        self.time, self.trace = 1.0, Trace()
+        self.memory, self.owners, self.gates = {}, {}, {}
+        self.threads, self.bodies, self.names = [], {}, Counter()
+
+    def start(self, function, parent=None):
+        self.names[function.__name__] += 1
+        count = self.names[function.__name__]
+        name = f"main/{function.__name__}" + f"#{count}" * (count > 1) if parent else "main"
+        thread = Thread(name, len(self.threads))
+        self.threads.append(thread)
+        self.bodies[thread.number] = self.body(thread, function)
+        if parent:
+            self.record(thread, "", 0, Access(parent.number, "follow"))
+        return thread
+
+    def record(self, thread, site, visit, *accesses, phase="start"):
+        self.time += STEP_SECONDS
+        if self.schedule.records != "nothing":
+            where = (self.time, thread.name, thread.number, 1, site, visit)
+            self.trace.events.append(Event(*where, accesses, tuple(thread.locks), None, phase))
+
+    def body(self, thread, function):
+        program, result = function(), None
+        while True:
+            try:
+                kind, subject, value = program.send(result)
+            except StopIteration:
+                thread.is_done = True
+                return
+            label = getattr(subject, "__name__", "thread" if kind == "join" else subject)
+            text = f"{kind} {label}"
+            site = f"sim::{function.__name__}::{text}"
+            line = len(self.trace.points) + 1
+            self.trace.points.setdefault(site, Point("sim.py", line, function.__name__, text, True))
+            thread.visits[site] += 1
+            place = Place(site, thread.visits[site])
+            yield from self.arrive(thread, place)
+            result = yield from self.perform(thread, place, kind, subject, value)
+            yield from self.pass_gates(thread, place)
+            yield
+
+    def perform(self, thread, place, kind, subject, value):
+        if kind in ("read", "write"):
+            is_file = subject.startswith("/")
+            self.record(thread, *place, Access(subject, kind, subject, is_external=is_file))
+            if kind == "write":
+                self.memory[subject] = value
+            return self.memory.get(subject)
+        self.record(thread, *place, *[Access(subject, "lock", subject, "enter")] * (kind == "take"))
+        if kind == "take":
+            yield from self.block(thread, lambda: subject in self.owners)
+            self.owners[subject] = thread
+            thread.locks.append((subject, place))
+        elif kind == "release":
+            del self.owners[subject]
+            thread.locks = [lock for lock in thread.locks if lock[0] != subject]
+        elif kind == "start":
+            child = self.start(subject, thread)
+            yield "let it run"  # as Thread.start does
+            return child
+        elif kind == "join":
+            yield from self.block(thread, lambda: not subject.is_done)
+            self.record(thread, *place, Access(subject.number, "follow"), phase="within")
+        else:
+            yield from self.block(thread, lambda: True, self.time + subject)
+        return None
+
+    def block(self, thread, is_blocked, wakes_at=NEVER):
+        thread.is_blocked, thread.wakes_at = is_blocked, wakes_at
+        while is_blocked() and self.time < wakes_at:
+            yield
+        thread.is_blocked, thread.wakes_at = bool, NEVER
+
+    def arrive(self, thread, place):
+        for rule, pause in enumerate(self.schedule.pauses):
+            is_here = pause.at == place.site and pause.visit in (None, place.visit)
+            if is_here and fnmatchcase(thread.name, pause.actor):
+                yield from self.hold(thread, place, pause, rule)
+        scatter = self.schedule.scatter
+        if scatter and fnmatchcase(thread.name, scatter.actor):
+            draw = random.Random(f"{scatter.seed} {thread.name} {place}")
+            if draw.random() < scatter.chance:
+                ms = draw.uniform(scatter.shortest_ms, scatter.longest_ms) or None
+                pause = Pause(actor="*", at="anywhere", ms=ms, until=None if ms else IDLE)
+                yield from self.hold(thread, place, pause, None)
+
+    def pass_gates(self, thread, place):
+        for rule, pause in enumerate(self.schedule.pauses):
+            is_here = pause.until == place.site and pause.until_visit in (None, place.visit)
+            if is_here and fnmatchcase(thread.name, pause.by or "*"):
+                is_first = rule not in self.gates
+                self.gates.setdefault(rule, set()).add(thread.number)
+                is_awaited = any(other.turn[2:] == (rule,) for other in self.threads)
+                if pause.ms is None and (is_first or is_awaited):
+                    yield from self.hold(thread, place, None, rule)
+
+    def hold(self, thread, place, pause, rule):
+        began, is_order = self.time, pause is not None and pause.is_order
+
+        def has_passed():
+            return is_order and bool(self.gates.get(rule, set()) - {thread.number})
+
+        deadline = NEVER if pause is None or pause.ms is None else began + pause.ms / 1000
+        thread.is_released = False
+        if deadline == NEVER:
+            thread.turn = (is_order, began, rule) if is_order else (False, began)
+        kind = "hand over" if pause is None else "give way" if pause.until else "sleep"
+        where = (began, thread.name, thread.number, *place, rule)
+        wait, index = Wait(*where, "order" if is_order else kind, 1, "over"), len(self.trace.waits)
+        self.trace.waits.append(wait)
+        yield from self.block(thread, lambda: not (has_passed() or thread.is_released), deadline)
+        thread.turn = ()
+        ending = "passed" if has_passed() else "idle" if thread.is_released else "time"
+        self.trace.waits[index] = wait._replace(seconds=self.time - began, ending=ending)
+
+    def finish(self, main):
+        """The kind of failure, or None."""
+        current = self.start(main)
+        while live := [thread for thread in self.threads if not thread.is_done]:
+            ready = [one for one in live if not one.is_blocked() or self.time >= one.wakes_at]
+            if not ready:
+                if not self.stall(live):
+                    return "deadlock"
+                continue
+            if current not in ready or self.rng.random() < self.preemption:
+                current = self.rng.choice(ready) if self.preemption else ready[-1]
+            try:
+                if next(self.bodies[current.number], None):
+                    current = self.threads[-1]
+            except AssertionError:
+                return "assertion"
+        return None
+
+    def stall(self, live):
+        """Nobody can run: let time pass, or let the first held thread go."""
+        wakes_at = min(thread.wakes_at for thread in live)
+        first = min((one for one in live if one.turn), key=lambda one: one.turn, default=None)
+        patience = self.schedule.patience or 0.25
+        if first is not None and wakes_at > first.turn[1] + patience:
+            first.is_released = True
+        elif wakes_at < NEVER:
+            self.time = wakes_at
+        return first is not None or wakes_at < NEVER
+
+
+class Simulator:
+    def __init__(self, main, seed=0, preemption=0.0):
+        self.main, self.rng, self.preemption = main, random.Random(seed), preemption
+        self.origins = []
+
+    def __call__(self, schedule, origin="test"):
+        self.origins.append(origin)
+        run = Run(schedule, self.rng, self.preemption)
+        failure = run.finish(self.main)
+        return Attempt(schedule, run.trace, run.time - 1.0, failure)
+
+    def search(self, trials, strategies=()):
+        """The first failing attempt, if any."""
+        self.knowledge = Knowledge(max_pause=1.0)
+        portfolio = Portfolio(self.knowledge, strategies)
+        proposals = (portfolio.propose(self.rng) for _ in itertools.count())
+        for proposal in itertools.islice(
+            itertools.chain([(NATURAL, "natural")], proposals), trials
+        ):
+            attempt = self(*proposal)
+            portfolio.observe(attempt)
+            if attempt.failure:
+                return attempt
+        return None
+
+    def explain(self, attempt, runs=2000):
+        last = len(self.origins) + runs
+        lab = Experiments(self, attempt.failure, lambda: NEVER if len(self.origins) < last else 0)
+        return explain(lab, [attempt])
