@@ -8,7 +8,7 @@ import sys
 from _thread import get_ident, start_new_thread
 from time import sleep
 
-from pytest_raceprobe.agent import state, torch_hooks
+from pytest_raceprobe.agent import naming, state, torch_hooks
 from pytest_raceprobe.agent.shared_state import DUMP_REQUESTS
 
 TYPE_CHECKING = False
@@ -124,7 +124,10 @@ def watch_groups(patches: Patches) -> None:
 
 
 def answer_for(probe: Participant) -> None:
-    global _newest_probe
+    global _newest_probe, _group_rank
     _newest_probe = probe
+    if _listener_pid != probe.pid and (rank := naming.rank_in_group()) is not None:
+        _group_rank = rank  # its group is older than its first trial
+        _listen()
     if _listener_pid == probe.pid:
         probe.log.write(("group", 0))
