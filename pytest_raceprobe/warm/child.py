@@ -17,6 +17,8 @@ from pytest_raceprobe.agent.unpatched import os as real_os
 from pytest_raceprobe.warm import forking
 from pytest_raceprobe.warm.link import Fork
 
+# Those of a group that nobody destroyed. Most tests leave one, and a real exit costs them fourfold.
+_IDLE_THREADS = (b"gloo_", b"pt_gloo_", b"pt_tcpstore")
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -33,7 +35,6 @@ def run(request: Fork, descriptors: list[int]) -> None:
     except SystemExit as stop:
         if type(stop.code) is int and real_os.getpid() == pid and not _has_company():
             _exit_quickly(stop.code, inherited)
-        gc.unfreeze()  # so that it's torn down as a whole
         raise
 
 
@@ -61,15 +62,14 @@ def _take_on(request: Fork) -> None:
 
 
 def _has_company() -> bool:
-    """Whether a thread could race with the interpreter's exit, which must then be the real one.
-
-    torch names the threads of its groups, stores and autograd. OpenMP's idle ones have no name.
-    """
+    """Whether a thread could race with the interpreter's exit, which must then be the real one."""
     names = set()
     for task in real_os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), FileIO(f"/proc/self/task/{task}/comm") as file:
             names.add(file.read())
-    return len(names) > 1 or threading.active_count() > 1
+    # Threads with no name of their own, such as OpenMP's, have the main thread's.
+    others = [name for name in names if not name.startswith(_IDLE_THREADS)]
+    return len(others) > 1 or threading.active_count() > 1
 
 
 def _exit_quickly(status: int, inherited: set[str]) -> NoReturn:

@@ -39,12 +39,17 @@ TARGETS = """
             ],
         })
 
+    class Finalized:
+        def __del__(self, write=os.write, is_finalizing=sys.is_finalizing):
+            write(1, b"real exit: %r" % is_finalizing())
+
     def leave(path, how):
         print("said", how)
         KEPT.append(open(path, "w"))
-        atexit.register(KEPT[0].write, "unflushed")
         if how == "thread":
             threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+            KEPT[:] = [Finalized(), sys.stdout]
+        atexit.register(KEPT[-1].write, "unflushed")
         os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else sys.exit(3)
 """
 SPAWN = multiprocessing.get_context("spawn")
