@@ -20,8 +20,9 @@ class Patches:
         self._waiting: dict[str, list[Callable[[Any], None]]] = {}
 
     def set(self, owner: object, name: str, value: object) -> None:
-        self._made.append((owner, name, getattr(owner, name), value))
+        original = getattr(owner, name)
         setattr(owner, name, value)
+        self._made.append((owner, name, original, value))
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Have `around(original, *args, **kwargs)` called in place of a function or method."""
@@ -40,7 +41,10 @@ class Patches:
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}" if is_class else name
         wrapper.__name__ = name
         wrapper.__dict__.update(__wrapped__=original, _raceprobe_around=around)
-        self.set(owner, name, wrapper)
+        try:
+            self.set(owner, name, wrapper)
+        except TypeError:
+            return  # a class written in C stands in for the usual one, as under gevent
 
     def when_imported(self, name: str, patch: Callable[[Any], None]) -> None:
         module = sys.modules.get(name)
