@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from pytest_raceprobe.cli import reports, run
+from pytest_raceprobe.cli import explain, reports, run
 from pytest_raceprobe.errors import UsageError
 
 
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     run.add_command(commands)
+    explain.add_command(commands)
     reports.add_commands(commands)
     args = parser.parse_args(argv)
     try:

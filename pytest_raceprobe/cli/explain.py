@@ -1,0 +1,158 @@
+"""`raceprobe explain`: finishes the explanations of a report, from the schedules that it kept."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_raceprobe import values
+from pytest_raceprobe.cli.reports import show
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.history import find_again
+from pytest_raceprobe.report import files, terminal, words
+from pytest_raceprobe.report.model import Entry, Finding, Report
+from pytest_raceprobe.settings import Settings
+
+_INTERRUPTED = 130
+# A schedule that failed once may seldom fail again, and a few failures are enough to start from.
+_MOST_TRIALS, _ENOUGH_FAILURES = 100, 3
+_OUTPUT_LINES = 15
+# All that explaining learns. The counts, the kind and the evidence stay as they were.
+_EXPLANATION = (
+    *("cause", "order", "resource", "conditions", "pauses"),
+    *("shortest_ms", "explanation", "replay", "timeline"),
+)
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "explain",
+        help="search for the causes that a report lacks",
+        description="Take up the findings that have no confirmed replay, from their kept "
+        "schedules, and write the report again. Run it in the folder in which the tests ran. "
+        "Give pytest any options that they need in PYTEST_ADDOPTS.",
+    )
+    parser.add_argument("report", metavar="REPORT", help="a JSON report")
+    parser.add_argument(
+        "-k", default="", metavar="TEXT", help="only findings with TEXT in their test or summary"
+    )
+    parser.add_argument(
+        "--race-explain",
+        default=Settings().explain,
+        metavar="TIME",
+        help="time for each finding (default %(default)gs)",
+    )
+    parser.add_argument("-o", "--output", metavar="OUT.json", help="default: REPORT itself")
+    parser.set_defaults(handler=_handle)
+
+
+def _handle(args: argparse.Namespace) -> int:
+    seconds = values.read("--race-explain", args.race_explain, values.duration)
+    report = files.read_report(args.report)
+    output = args.report if args.output is None else args.output
+    files.check_writable(output, "--output")
+    stream = sys.stderr if files.standard_stream(Path(output)) == 1 else sys.stdout
+    places = [
+        (test, number)
+        for test, entry in enumerate(report.tests)
+        for number, finding in enumerate(entry.findings)
+        if finding.kind != "timing"
+        and not finding.confirmed
+        and args.k.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
+    ]
+    explained, failures, status = 0, [], 0
+    try:
+        for test, number in places:
+            entry = report.tests[test]
+            show([words.one_line(entry.nodeid)], stream)
+            stream.flush()
+            try:
+                finding = _explain(entry, entry.findings[number], seconds)
+            except UsageError as error:
+                failures.append(error)
+                show([f"  {line}" for line in words.printable(str(error)).split("\n")], stream)
+            else:
+                report = _with(report, test, number, finding)
+                explained += finding.confirmed is not None
+                lines = terminal.finding_lines(entry, finding, output)
+                show([f"  {line}" for line in lines], stream)
+            show([""], stream)
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    if places and len(failures) == len(places):
+        raise UsageError(f"none of the tests could be run from {Path.cwd()}")
+    if places or args.output is not None:
+        files.write_json(report, output)
+    if places:
+        show([f"Explained {explained} of {words.count(len(places), 'finding')}: {output}"], stream)
+    else:
+        which = f"that matches {args.k!r} " if args.k else ""
+        show([f"No finding {which}lacks a confirmed replay."], stream)
+    return status
+
+
+def _with(report: Report, test: int, number: int, finding: Finding) -> Report:
+    tests, findings = list(report.tests), list(report.tests[test].findings)
+    findings[number] = finding
+    tests[test] = replace(tests[test], findings=tuple(findings))
+    return replace(report, tests=tuple(tests))
+
+
+def _explain(entry: Entry, finding: Finding, seconds: float) -> Finding:
+    # The first release kept an unconfirmed schedule as a replay.
+    token = finding.schedule or (finding.replay.token if finding.replay else None)
+    if token is None:
+        return finding
+    options = [f"--race-replay={token}", f"--race-explain={seconds:g}"]
+    rerun = _run_pytest(_target(entry, finding, options), options, seconds)
+    found = find_again(finding, rerun)
+    if found is None:
+        others = "".join(f"; it had {one.summary}" for one in rerun.findings[:1])
+        trials = words.count(rerun.trials, "trial")
+        return replace(
+            finding, explanation=f"its schedule didn't bring it back in {trials}{others}"
+        )
+    if not found.confirmed:
+        return replace(finding, explanation=found.explanation)
+    return replace(finding, **{name: getattr(found, name) for name in _EXPLANATION})
+
+
+def _target(entry: Entry, finding: Finding, options: list[str]) -> str:
+    """The test, as pytest is to be given it. A node id starts from the rootdir, not from here."""
+    try:
+        command = shlex.split(finding.schedule_command)
+    except ValueError:
+        command = []
+    if command[:2] == ["raceprobe", "run"]:
+        # A report may have come from anywhere, so the user should see its command first.
+        again = shlex.join([*command[:2], *options, *command[3:]])
+        raise UsageError(f"this is a command, which a report may not start. Run:\n{again}")
+    for target in (*command[1:2], entry.nodeid):
+        path, separator, name = target.partition("::")
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if (folder / path).is_file():
+                return f"{folder / path}{separator}{name}"
+    raise UsageError("its file isn't here: run this in the folder in which the tests ran")
+
+
+def _run_pytest(target: str, options: list[str], seconds: float) -> Entry:
+    with tempfile.TemporaryDirectory(prefix="raceprobe-explain-") as folder:
+        command = [sys.executable, "-m", "pytest", target, *options, "--race-no-spread"]
+        command += [f"--race-trials={_MOST_TRIALS}", f"--race-stop-after={_ENOUGH_FAILURES}"]
+        command += [f"--race-duration={2 * seconds:g}"]
+        # All three, or the project's own settings would have this run replace its reports.
+        command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "html", "markdown")]
+        # A file, since a child that the test leaves behind would hold a pipe open.
+        with open(f"{folder}/log", "w+", errors="replace") as log:
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            log.seek(0)
+            said = "\n".join(log.read().strip().splitlines()[-_OUTPUT_LINES:])
+        path = Path(folder, "out.json")
+        tests = files.read_report(path).tests if path.exists() else ()
+    if not tests or not tests[0].trials:
+        raise UsageError(f"pytest ran no trial of it:\n{said}")
+    return tests[0]
