@@ -1,13 +1,15 @@
 """Records a rank's exception where a pool or one of torch's test classes catches it.
 
 They raise it again in the parent, once all ranks are back. If the others wait for this one, never.
+Also gives a process the name of its rank, where only its process group tells that.
 """
 
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
 
-from pytest_raceprobe.agent import naming, postmortem, state
+from pytest_raceprobe.agent import naming, postmortem, state, torch_hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,9 +30,29 @@ _SENDERS = (
 def watch(probe: Participant) -> None:
     if (threaded := sys.modules.get(_THREADED_GROUP)) is not None:
         probe.patches.wrap(threaded.ProcessLocalGroup, "exception_handle", _around_thread_failure)
-    for module, owner, method in () if probe.supervises else _SENDERS:
+    if probe.supervises:
+        return
+    if not naming.is_rank(probe.process):
+        probe.patches.when_imported(
+            torch_hooks.C10D,
+            lambda c10d: probe.patches.wrap(c10d, "_update_default_pg", _around_default_group),
+        )
+    for module, owner, method in _SENDERS:
         if (found := getattr(sys.modules.get(module), owner, None)) is not None:
             probe.patches.wrap(found, method, _around_sending)
+
+
+def _around_default_group(update: Callable[[Any], None], group: Any) -> None:
+    __tracebackhide__ = True
+    update(group)
+    probe, rank = state.probe, naming.rank_name(naming.rank_in_group())
+    if probe is None or rank is None or probe.process == "main" or not probe.is_current():
+        return
+    # To join again under another name would lose its other threads and its children.
+    if list(probe.actors) == [get_ident()] and not probe.handles:
+        actor = probe.actors[get_ident()]
+        if actor.name == probe.process and probe.as_rank(actor, rank) is not actor:
+            probe.rejoin(rank)
 
 
 def _around_thread_failure(handle: Callable[[BaseException], None], error: BaseException) -> None:

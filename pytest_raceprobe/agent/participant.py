@@ -74,6 +74,10 @@ class Participant:
         """The names and globs of the actors that this trial's rules are for."""
         raise NotImplementedError
 
+    def rejoin(self, name: str) -> None:
+        """Leave the trial, and go on in it as a new participant with this name."""
+        raise NotImplementedError
+
     def ticket(self, address: str) -> object:
         """An object that joins the trial when a child unpickles it."""
         raise NotImplementedError

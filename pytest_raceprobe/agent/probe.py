@@ -78,7 +78,7 @@ class Probe(Participant):
         try:
             return call_as_test(function, args, kwargs)
         finally:
-            self.at_work = False
+            (state.probe or self).at_work = False  # it may have rejoined meanwhile
 
     def enter_thread(self) -> None:
         if self.provoker is not None:
@@ -90,6 +90,11 @@ class Probe(Participant):
 
     def paused_actors(self) -> list[str]:
         return [pause.actor for pause in self.provoker.schedule.pauses] if self.provoker else []
+
+    def rejoin(self, name: str) -> None:
+        _wake(self.address(name, "hidden" if self.hidden else "child"))
+        if state.probe is not None:
+            state.probe.at_work = self.at_work
 
     def ticket(self, address: str) -> object:
         return follow.Ticket(join, address)
@@ -190,6 +195,7 @@ def _after_fork_in_child() -> None:
     probe.mark_environment()
     if not child[1]:
         resident.listen(probe.shared.root, _wake)
+    harnesses.watch(probe)
     postmortem.watch_child(probe, probe.patches)
     if probe.provoker is not None:
         probe.provoker.after_fork()

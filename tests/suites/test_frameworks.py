@@ -70,7 +70,7 @@ def test_torchs_test_classes_go_on_after_a_failure_and_name_the_rank(project, mo
     pytest.importorskip("expecttest")
     probed = project.run(
         """
-        import itertools
+        import itertools, multiprocessing
         import torch.distributed as dist
         from torch.testing._internal import common_distributed as common
 
@@ -95,11 +95,23 @@ def test_torchs_test_classes_go_on_after_a_failure_and_name_the_rank(project, mo
             def test_threads(self):
                 assert self.rank == 0 or next(calls) != 2
                 dist.barrier()
+
+        def work(index, store):
+            dist.init_process_group("gloo", store.as_uri(), rank=index, world_size=2)
+            dist.barrier()
+            assert not (index and store.name == "2")
+
+        def test_pool(tmp_path):
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                store = tmp_path / str(next(stores))
+                pool.starmap(work, [(0, store), (1, store)])
+
+        stores = itertools.count(1)
         """,
         "--race-trials=4",
         "--race-jitter=off",
     )
-    for name, line in (("test_kept", 14), ("test_threads", 24)):
+    for name, line in (("test_kept", 14), ("test_threads", 24), ("test_pool", 30)):
         assert probed[name]["strip"] == ".F.."
         [finding] = probed[name]["findings"]
         assert finding["summary"] == f"AssertionError in rank1 at test_it.py:{line}"
