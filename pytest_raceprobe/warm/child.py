@@ -35,6 +35,7 @@ def run(request: Fork, descriptors: list[int]) -> None:
     except SystemExit as stop:
         if type(stop.code) is int and real_os.getpid() == pid and not _has_company():
             _exit_quickly(stop.code, inherited)
+        gc.unfreeze()  # or what the template's modules refer to would never be finalized
         raise
 
 
