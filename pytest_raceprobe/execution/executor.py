@@ -187,10 +187,7 @@ class Executor:
         names |= {pid: process.name for pid, process in evidence.processes.items()}
         for pids, remark in (
             (ended, "processes left running by a trial, and ended after it"),
-            (
-                spared,
-                "processes left running by a trial but still in use, so out of later trials' reach",
-            ),
+            (spared, "processes left running by a trial but still in use, so kept"),
         ):
             if pids:
                 self._remark(remark, [names.get(pid, "a grandchild") for pid in pids])
