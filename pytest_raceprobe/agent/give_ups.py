@@ -69,9 +69,8 @@ def _around_join(join: Callable[..., None], worker: Any, *args: Any, **kwargs: A
     __tracebackhide__ = True
     if not _is_patient(args, kwargs):
         return join(worker, *args, **kwargs)
-    began = time.monotonic()
     join(worker, *args, **kwargs)
-    if time.monotonic() - began >= _LEAST_SECONDS and _is_at_work(worker):
+    if _is_at_work(worker):
         _workers.append(ref(worker))
     return None
 

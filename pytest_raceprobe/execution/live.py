@@ -22,7 +22,7 @@ from pytest_raceprobe.diagnose.symptom import Hang
 from pytest_raceprobe.execution import processes
 from pytest_raceprobe.execution.alarm import trial_clock
 from pytest_raceprobe.execution.own_psutil import psutil
-from pytest_raceprobe.execution.tasks import task_stacks
+from pytest_raceprobe.execution.tasks import greenlet_frames, task_stacks
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 
@@ -198,7 +198,7 @@ class Trial:
             return []
         older = {thread.ident: thread.name for thread in older_threads(self.probe)}
         stacks = []
-        for ident, frame in sys._current_frames().items():
+        for ident, frame in (sys._current_frames() | greenlet_frames()).items():
             actor = self.probe.actors.get(ident)
             if actor or ident in older:
                 name = actor.name if actor else f"{older[ident]} (older than the trial)"

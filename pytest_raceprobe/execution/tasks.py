@@ -1,7 +1,9 @@
-"""Where asyncio's tasks wait. Their thread's own stack shows only the event loop."""
+"""asyncio's tasks and gevent's greenlets, whose thread's own stack shows only the event loop."""
 
+import gc
 import sys
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from pytest_raceprobe.agent.source import real_file
@@ -28,3 +30,22 @@ def _awaits(coroutine: Any) -> Iterator[tuple[str, int, str]]:
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield real_file(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_code.co_name
         coroutine = coroutine.cr_await
+
+
+def greenlet_frames() -> dict[int, FrameType]:
+    """Of those that are waiting, by the idents that gevent gives them."""
+    module = sys.modules.get("greenlet")
+    if module is None or "gevent.monkey" not in sys.modules:
+        return {}
+    greenlets = [one for one in gc.get_objects() if issubclass(type(one), module.greenlet)]
+    return {id(one): one.gr_frame for one in greenlets if one.gr_frame is not None}
+
+
+def raise_in_test(error: BaseException) -> None:
+    """From a signal handler. gevent's event loop would only print it, and carry on."""
+    __tracebackhide__ = True
+    gevent = sys.modules.get("gevent")
+    if gevent is not None and isinstance(hub := gevent.getcurrent(), gevent.hub.Hub):
+        hub.loop.run_callback_threadsafe(hub.parent.throw, error)
+        return
+    raise error

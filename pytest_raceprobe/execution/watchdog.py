@@ -23,6 +23,7 @@ from pytest_raceprobe.execution.limit import FIRST_LIMIT, Life, TimeLimit, signs
 from pytest_raceprobe.execution.live import Trial, is_stopped, older_threads
 from pytest_raceprobe.execution.native import add_native_frames
 from pytest_raceprobe.execution.own_psutil import psutil
+from pytest_raceprobe.execution.tasks import raise_in_test
 
 _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.002
@@ -230,7 +231,7 @@ class Watchdog:
         elif trial.interruptible and not (was_known and trial.phase_began > self._last_interrupt):
             if self._interrupts >= _INTERRUPTS_BEFORE_FORCE:
                 self._raise_again_where_caught(trial, frame)
-            raise self._interrupt("the trial ran out of time")
+            raise_in_test(self._interrupt("the trial ran out of time"))
 
     def _lend_the_gil(self, trial: Trial) -> None:
         """For the thread's next step, or for good once it has begun to end the run."""

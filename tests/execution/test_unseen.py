@@ -151,3 +151,33 @@ def test_hangs(fs_module):
     run = project.run(source)
     run.result.assert_outcomes(passed=2, failed=1)
     assert run["test_hangs"]["findings"][0]["summary"].startswith("hang in main at test_it.py:16")
+
+
+def test_gevent(project):
+    pytest.importorskip("gevent")
+    project.write(f"from gevent import monkey\nmonkey.patch_all()\n{NO_PY_SPY}", "conftest.py")
+    run = project.run("""
+        import subprocess, threading, time
+        import pytest
+
+        @pytest.mark.raceprobe(6)
+        def test_greenlets_take_turns():
+            counts = [0]
+
+            def count():
+                before = counts[0]
+                counts[0] = before + 1
+
+            threads = [threading.Thread(target=count) for _ in range(3)]
+            [thread.start() for thread in threads]
+            [thread.join() for thread in threads]
+            assert subprocess.check_output(["echo", str(counts[0])]) == b"3\\n"
+
+        @pytest.mark.raceprobe(2, jitter="off", timeout=0.3)
+        def test_hangs():
+            time.sleep(600)
+    """)
+    run.result.assert_outcomes(passed=1, failed=1)
+    [hang] = run["test_hangs"]["findings"]
+    assert hang["summary"] == "hang in main at test_it.py:19 on `time.sleep(600)`"
+    assert "Traceback" not in hang["output"]
