@@ -1,5 +1,6 @@
 """The pytest plugin through which outside.py chooses tests and follows a run, plain or probed."""
 
+import gc
 import ipaddress
 import json
 import os
@@ -55,6 +56,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
     """Further rounds are in the same process, with items collected anew."""
+    # CPython's tests collect garbage often, and would walk all the collected items each time.
+    gc.freeze()
     result = yield
     for _ in range(ORDERS.get("rounds", 1) - 1):
         items = list(session.perform_collect())
