@@ -12,6 +12,7 @@ from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.execution import processes
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.own_psutil import psutil
+from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plugin import internals, rebuilding, residents
 from pytest_raceprobe.plugin.echoes import Echoes
 from pytest_raceprobe.plugin.residents import STARTUP, Resident
@@ -32,6 +33,7 @@ class OlderProcesses:
         self._fixtures = internals.wide_fixtures(item)
         self._owners = {"", STARTUP, *self._fixtures}
         self._trial: Trial | None = None
+        self._workspace: Workspace | None = None
         self._called: dict[int, Resident] = {}
         self._suspects: list[Resident] = []  # those that took part in the last failure
         self._gone: list[Resident] = []  # the suspects before the last rebuild
@@ -50,7 +52,7 @@ class OlderProcesses:
     def __call__(self, trial: Trial) -> Result:
         if self._stopped is not None:
             return Result(skipped=self._stopped)
-        self._trial, self._called = trial, {}
+        self._trial, self._workspace, self._called = trial, trial.workspace, {}
         self._call()
         try:
             return self._body(trial)
@@ -217,11 +219,15 @@ class OlderProcesses:
             if cpu > self._cpu_before.get(pid, cpu) and pid not in self._reached:
                 with contextlib.suppress(psutil.Error):
                     process = psutil.Process(pid)
-                    if pid not in dormant and not processes.is_helper(process):
+                    if pid not in dormant and not self._is_a_helper(process):
                         names.append(f"process {process.name()}")
                     elif pid in dormant and cpu - self._cpu_before[pid] > _IDLE_SHARE * seconds:
                         names.append(dormant[pid].name)
         return names
+
+    def _is_a_helper(self, process: psutil.Process) -> bool:
+        is_ours = self._workspace is not None and self._workspace.is_ours(process.pid)
+        return is_ours or processes.is_helper(process)
 
     def close(self) -> None:
         if self._residents is None:
