@@ -5,7 +5,7 @@ Only for the runs that explain a failure which is known to end in such a timeout
 
 from __future__ import annotations
 
-from _thread import get_ident
+from _thread import get_ident, get_native_id
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +58,7 @@ def _hurried(
         began, calm = now(), 0
         watch = Watch(probe, began, _PATIENCE)
         while True:
+            probe.shared.set_actor(get_native_id(), False)  # our slices aren't the test's polling
             is_last = calm >= _CALM_SLICES or now() > began + timeout  # type: ignore[operator]
             try:
                 result = wait(*args, **kwargs)
@@ -66,6 +67,8 @@ def _hurried(
             except Exception as error:
                 if is_last or type(error).__name__ not in _GAVE_UP:
                     raise
+            finally:
+                probe.shared.set_actor(get_native_id())
             with probe.unobserved():
                 calm = 0 if probe.shared.waiters() or watch.others_can_go_on() else calm + 1
 

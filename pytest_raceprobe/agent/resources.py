@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable
+from sys import getrefcount
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -56,6 +57,16 @@ _KINDS = {
     "SimpleQueue": "queue",
     "Store": "store",
 }
+
+
+def _count_references() -> int:
+    """Of an object that one frame holds, and that we have peeked at."""
+    holder = [object()]
+    value = holder[0]
+    return getrefcount(value)
+
+
+_SOLE_OWNER = _count_references()
 
 
 def path_accesses(given: Any, mode: Mode, verb: str = "") -> list[Access]:
@@ -129,6 +140,9 @@ class Resources:
         path, how = touch.path, touch.how
         last = len(path) - 1
         value = self._add_variable(found, frame, function, path, how == "store" and not last)
+        is_local = not function.variables.get(str(path[0]), (0, True))[1]
+        if is_local and getrefcount(value) <= _SOLE_OWNER and self.kind(value) == "container":
+            self.note_birth(value)  # nothing else holds it, so it's nothing that others have used
         method = ""
         for index in range(1, last + 1):
             link = path[index]

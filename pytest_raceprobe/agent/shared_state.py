@@ -18,13 +18,15 @@ EPOCH, SPAWNED, DUMP_REQUESTS, ORDERS_SIZE, _SUPERVISOR = range(5)
 # Indexes into SharedState.times.
 CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL = range(4)
 
-# Tables of processes and threads are indexed by id, modulo this. Ids come in sequence, so they
+# Tables of processes and threads are indexed by id, modulo their size. Ids come in sequence, so they
 # seldom collide, and no lock is needed: its holder might be killed.
-_SLOTS = 127
+_SLOTS, _ACTOR_SLOTS = 127, 2039
 _TABLE = 8 * _SLOTS
 _TIMES_AT = 64
 _TABLES_AT = 128
-_ORDERS_AT = _TABLES_AT + 6 * _TABLE
+_ACTORS_AT = _TABLES_AT + 6 * _TABLE
+_ORDERS_AT = _ACTORS_AT + 8 * _ACTOR_SLOTS
+_RUNTIME_BYTES = 1 << 17
 _SIZE = 1 << 20
 _BLANK = bytes(_ORDERS_AT - _TABLES_AT)
 
@@ -56,9 +58,10 @@ class SharedState:
         view = memoryview(self._memory)
         self.counters = view[:_TIMES_AT].cast("q")
         self.times = view[_TIMES_AT:_TABLES_AT].cast("d")
-        tables = [view[at : at + _TABLE] for at in range(_TABLES_AT, _ORDERS_AT, _TABLE)]
+        tables = [view[at : at + _TABLE] for at in range(_TABLES_AT, _ACTORS_AT, _TABLE)]
+        self._actors = view[_ACTORS_AT:_ORDERS_AT].cast("q")
         self._turns = tables.pop().cast("d")
-        self.gates, self._pids, self._actors, self._waiters, self._awaited = (
+        self.gates, self._pids, self._runtimes, self._waiters, self._awaited = (
             table.cast("q") for table in tables
         )
 
@@ -92,19 +95,34 @@ class SharedState:
         return self.counters[_SUPERVISOR]
 
     def set_actor(self, tid: int, is_actor: bool = True) -> None:
-        self._actors[tid % _SLOTS] = tid if is_actor else 0
+        self._actors[tid % _ACTOR_SLOTS] = tid if is_actor else 0
 
     def is_actor(self, tid: int) -> bool:
-        return self._actors[tid % _SLOTS] == tid
+        return self._actors[tid % _ACTOR_SLOTS] == tid
 
-    def queue_up(self, tid: int, turn: float, gate: int | None) -> None:
-        slot = tid % _SLOTS
+    def set_runtime(self, pid: int, address: int) -> None:
+        self._runtimes[pid % _SLOTS] = address
+
+    def is_gil(self, pid: int, futex: int) -> bool:
+        """The GIL lies within the interpreter's own state, and no lock of the test's does."""
+        runtime = self._runtimes[pid % _SLOTS]
+        return bool(runtime) and 0 <= futex - runtime < _RUNTIME_BYTES
+
+    def queue_up(self, tid: int, turn: float, gate: int | None) -> int:
+        """Returns its slot. If all are taken, it pushes another waiter out of sight."""
+        slots = ((tid + step) % _SLOTS for step in range(_SLOTS))
+        slot = next((slot for slot in slots if not self._turns[slot]), tid % _SLOTS)
         self._waiters[slot], self._awaited[slot] = tid, -1 if gate is None else gate
         self._turns[slot] = turn
+        return slot
 
-    def leave_queue(self, tid: int) -> None:
-        if self._waiters[tid % _SLOTS] == tid:
-            self._turns[tid % _SLOTS] = 0.0
+    def is_queued(self, slot: int, turn: float) -> bool:
+        return self._turns[slot] == turn
+
+    def leave_queue(self, turn: float) -> None:
+        for slot, other in enumerate(self._turns):
+            if other == turn:
+                self._turns[slot] = 0.0
 
     def first_turn(self) -> float:
         return min(filter(None, self._turns), default=0.0)

@@ -6,17 +6,12 @@ decide the order of a trial, so a short schedule fails every time or never.
 
 from __future__ import annotations
 
-import ctypes
-
 from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.waiting import Waiting
 
 # A thread that spins never blocks. After it has kept another waiting twice, turns are given up.
 _LONGEST_SECONDS, _MOST_OVERRUNS = 0.5, 2
 _CALM_LOOKS = 2
-# The GIL lies within the interpreter's own state, and no lock of the test's does.
-_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
-_GIL = range(_RUNTIME, _RUNTIME + (1 << 17))
 
 
 class Turns:
@@ -33,8 +28,8 @@ class Turns:
         self.holder, self._calm = tid, 0
 
     def _is_free(self) -> bool:
-        state = kernel.thread(self.holder, self.holder) if self.holder else None
-        if state is None:
+        is_ready = self._waiting.is_ready(self.holder) if self.holder else None
+        if is_ready is None:
             return True
-        self._calm = 0 if state.is_running or state.futex in _GIL else self._calm + 1
+        self._calm = 0 if is_ready else self._calm + 1
         return self._calm >= _CALM_LOOKS

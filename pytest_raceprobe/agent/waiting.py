@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 
 from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.agent.unpatched import thread, time
+from pytest_raceprobe.agent.unpatched import os, thread, time
 from pytest_raceprobe.model.trace import Ending
 
 _POLL_SECONDS = 0.0002
@@ -22,6 +23,7 @@ _PINNED_PATIENCE, _LONG_SLEEP, _LONGEST_SLEEP = 0.25, 0.1, 2.0
 # In the queue, those that only await their turn go first, and then those that give way. Orders lose
 # their point by ending early.
 _AWAITS_TURN, GIVES_WAY, AWAITS_ORDER, AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
+_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
 SEVERAL = 1  # in a gate: more than one thread has passed it
 
 
@@ -31,6 +33,7 @@ class Waiting:
     def __init__(self, probe: Participant, budget: float, patience: float | None) -> None:
         self._probe, self._shared = probe, probe.shared
         self._budget, self._patience = budget, patience
+        self._shared.set_runtime(os.getpid(), _RUNTIME)
         self._bells: dict[float, Callable[[], None]] = {}
 
     def seconds_left(self) -> float:
@@ -41,6 +44,13 @@ class Waiting:
         self._shared.spend(began, began + allowed)
         time.sleep(allowed)
         return "time" if allowed == seconds else "budget"
+
+    def is_ready(self, tid: int) -> bool | None:
+        """Whether a thread of this process is running or wants the GIL. None if it has ended."""
+        state = kernel.thread(tid, tid)
+        if state is None:
+            return None
+        return state.is_running or self._shared.is_gil(self._probe.pid, state.futex)
 
     def is_open(self, gate: int, key: int) -> bool:
         return self._shared.gates[gate] not in (0, key)
@@ -105,9 +115,11 @@ class Waiting:
         turn = rank + began
         bell.acquire()
         self._bells[turn] = bell.release
-        self._shared.queue_up(tid, turn, gate)
+        slot = self._shared.queue_up(tid, turn, gate)
         try:
             while self._probe.is_current():
+                if not self._shared.is_queued(slot, turn):  # two took one slot at once
+                    slot = self._shared.queue_up(tid, turn, gate)
                 ahead = sum(other < turn for other in list(self._bells))
                 if (ending := look(not ahead, turn)) is not None:
                     return ending
@@ -115,7 +127,7 @@ class Waiting:
                 bell.acquire(True, min(poll, _LONGEST_POLL))
             return "over"
         finally:
-            self._shared.leave_queue(tid)
+            self._shared.leave_queue(turn)
             self._bells.pop(turn, None)
             self._ring(sorted(self._bells)[:1])
 
@@ -123,7 +135,7 @@ class Waiting:
         """A process that is killed while it's held would keep its place for good."""
         for turn, tid, _ in self._shared.waiters() if kernel.IS_AVAILABLE else ():
             if turn not in self._bells and not kernel.thread(tid, tid, timed=False):
-                self._shared.leave_queue(tid)
+                self._shared.leave_queue(turn)
 
 
 class Watch:
@@ -162,4 +174,5 @@ class Watch:
             return False
         if state.is_sleep and now() + _LONG_SLEEP < state.wakes_at < self._longest_sleep:
             self._horizon = max(self._horizon, state.wakes_at)
-        return state.is_running or state.wakes_at <= self._horizon + _POLL_SECONDS
+        is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
+        return is_ready or state.wakes_at <= self._horizon + _POLL_SECONDS

@@ -16,7 +16,7 @@ from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
 from pytest_raceprobe.explain.explainer import Confirmation, explain
 from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt
-from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.sites import IDLE
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay, Span
@@ -142,6 +142,11 @@ class Explaining:
         needed = 0 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS
         if not all(lab.shows(lab.run(NATURAL)) for _ in range(needed)):
             return None
+        if is_unbroken and group.first > 1 and self.runner.is_concurrent:
+            # A race that a busy machine brings on in every run is gone once threads take turns.
+            serial = (Schedule(records="all"), Schedule(scatter=Scatter(1.0), patience=0.004))
+            if not all(lab.shows(lab.run(schedule)) for schedule in serial):
+                return None
         if group.first == 1 or not is_unbroken or self.settings.isolate:
             return "it fails as often without pauses: run it again to see it"
         group.finding = replace(

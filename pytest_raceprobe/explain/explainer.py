@@ -64,7 +64,9 @@ def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[
     for sample in samples:
         tried.append(trimmed(sample))
         lab.latest_failure = None
-        for start in (repeat, enforce):
+        # Sleeps leave the order to luck, so their trace says more than they do.
+        scatter = sample.schedule.scatter
+        for start in (enforce, repeat) if scatter and scatter.shortest_ms else (repeat, enforce):
             origin = sample if start is repeat else lab.latest_failure or sample
             stages = _simplify(lab, start, origin)
             for attempt in stages[:1]:

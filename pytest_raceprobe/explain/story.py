@@ -77,7 +77,11 @@ def _awaited(window: Window, pause: Pause) -> Event | None:
     if pause.on != "host":
         return None
     named = [event for event in window.during if event.site == pause.until]
-    return next(iter(named), None) or next(reversed(window.awaited()), None)
+    others = window.awaited()
+    if not named and window.overtaking:
+        strand = max(window.overtaking, key=window.promise).first.event.strand
+        others = [event for event in others if event.strand == strand]
+    return next(iter(named), None) or next(reversed(others), None)
 
 
 def _is_part_of(event: Event, statement: Event | None) -> bool:

@@ -10,6 +10,7 @@ from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.flips import promise
 
 _STEADY_VISITS = 10
+_MOST_STATEMENTS = 16  # past this, the runs are spent on those with a conflict
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,14 @@ class Window:
         telling += [conflict.second.event for conflict in self.overtaken]
         telling += {event.strand: event for event in self.during}.values()
         statements = self._telling(self.during, telling)
+        # Where one rule holds a crowd, it's the others that they wait for.
+        crowd = {
+            wait.actor
+            for wait in self.trace.waits
+            if wait.rule == self.wait.rule and wait.kind != "hand over"
+        }
+        if len(crowd) > 2:
+            statements = [one for one in statements if one.actor not in crowd] or statements
         # How often an actor goes round while it polls differs from run to run.
         statements = [one for one in statements if one.visit <= _STEADY_VISITS] or statements
         ends = _ends(self.trace, statements)
@@ -90,6 +99,8 @@ class Window:
             is_own = self.trace.point(event.site).is_own
             if key in keys or (is_own and not event.site.endswith(sites.RETURN_TEXT)):
                 found.setdefault(key, event)
+        if len(found) > _MOST_STATEMENTS:
+            found = {key: event for key, event in found.items() if key in keys} or found
         return list(found.values())
 
 

@@ -66,7 +66,7 @@ def _uses(trace: Trace) -> dict[Hashable, list[_Stamped]]:
         for access in event.accesses:
             resource, mode = access[:2]
             known = likely.get(strand, nothing)
-            if mode in ("read", "write", "lock") and event.site:
+            if mode in ("read", "write", "lock") and event.site and access.verb != "release":
                 stamped = _Stamped(Use(event, access), certain.get(strand, nothing), known)
                 uses.setdefault(resource, []).append(stamped)
             elif mode == "send":

@@ -33,11 +33,12 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value *= (1.0 if is_near_user else 0.6) * (0.25 if access.is_weak else 1.0)
         value /= math.sqrt(event.visit) if event.visit > 2 else 1.0
     if earlier.mode == "lock":
-        value *= 8.0 if earlier.verb != "release" and _is_inversion(conflict, trace) else 0.03
+        value *= 8.0 if _is_inversion(conflict, trace) else 0.03
     elif earlier.mode == later.mode and earlier.verb == later.verb:
         value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= 0.4
+    value *= 1.0 if first.visit == 1 else 0.85
     value *= 2.0 if conflict.follows_own_use else 1.0
     value *= 0.05 if conflict.is_synchronised else 1.0
     return value / (1 + math.log1p((second.time - first.time) / _NEAR_SECONDS))
@@ -70,7 +71,21 @@ def _outside_locks(conflict: Conflict, trace: Trace) -> Place | None:
 
 
 def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
-    ranked = sorted(((promise(one, trace), one) for one in conflicts), key=lambda pair: -pair[0])
+    conflicts = list(conflicts)
+    # Holding a strand at its first conflict with another only swaps the two whole.
+    starts: dict[tuple[int, int], float] = {}
+    for one in sorted(conflicts, key=lambda one: -one.first.event.time):
+        if one.first.access.mode != "lock" and not one.first.access.is_weak:
+            starts[one.first.event.strand, one.second.event.strand] = one.first.event.time
+
+    def worth(conflict: Conflict) -> float:
+        first, second = conflict.first.event, conflict.second.event
+        if first.time > starts.get((first.strand, second.strand), first.time):
+            return promise(conflict, trace) * (1.0 if conflict.follows_own_use else 1.5)
+        are_alike = orders.family(first.actor) == orders.family(second.actor)
+        return promise(conflict, trace) * (0.6 if are_alike else 1.0)
+
+    ranked = sorted(((worth(one), one) for one in conflicts), key=lambda pair: -pair[0])
     crowds = orders.crowds(trace)
     for value, conflict in ranked[:_MOST_CONFLICTS]:
         first, second = conflict.first.event, conflict.second.event
@@ -97,4 +112,4 @@ def _pauses(
         resource = conflict.first.access.resource
         modes = {access.mode for access in first.accesses if access.resource == resource}
         for site in reversed(trace.point(first.site).inside[:-1][-3:]):
-            yield replace(loose, at=site), 0.95 if len(modes) > 1 else 0.1
+            yield replace(loose, at=site), 1.6 if len(modes) > 1 else 0.1

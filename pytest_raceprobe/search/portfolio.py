@@ -39,7 +39,8 @@ class Portfolio:
         self._knowledge = knowledge
         self._survey = Survey(knowledge)
         chosen = [kind(knowledge) for kind in STRATEGIES if not names or kind.name in names]
-        self._accounts = [_Account(strategy, 0.5 / strategy.share) for strategy in chosen]
+        # The larger a strategy's share, the more of a head start it has.
+        self._accounts = [_Account(strategy, 1.5 / strategy.share) for strategy in chosen]
         self._proposer: _Account | None = None
         self._clock = 0.0
         self._surveys = 0

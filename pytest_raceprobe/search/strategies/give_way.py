@@ -29,9 +29,10 @@ class GiveWay(Strategy):
         events = in_company(trace)
         own = [event for event in events if trace.point(event.site).is_own]
         has_new = any(not self._tries(event) for event in own)
-        if own and rng.random() < (0.85 if has_new else 1 - _OWN_SHARE):
+        if own and rng.random() < (_OWN_SHARE if has_new else _OWN_SHARE / 2):
             events = own
         elif events:
+            events = [event for event in events if not trace.point(event.site).is_own] or events
             # Each actor alike, or a thread that runs little would never have its turn.
             actor = rng.choice(sorted({event.actor for event in events}))
             events = [event for event in events if event.actor == actor]
@@ -51,4 +52,5 @@ class GiveWay(Strategy):
         """A return is where a reply is sent or a result handed on, and main mostly just waits."""
         is_telling = bool(event.accesses) or event.site.endswith(sites.RETURN_TEXT)
         value = (1.0 if is_telling else 0.5) * (0.5 if event.actor == "main" else 1.0)
+        value *= 2.0 if any(access.mode == "write" for access in event.accesses) else 1.0
         return value / math.sqrt(event.visit) / (1 + self._tries(event)) ** 2

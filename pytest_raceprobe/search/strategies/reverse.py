@@ -1,7 +1,8 @@
 """Forces each conflict of a survey the other way, as RaceFuzzer does (Sen, PLDI 2008)."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from pytest_raceprobe.model.pause import Pause
@@ -75,13 +76,21 @@ class Reverse(Strategy):
             }
             if endings & {"passed", "idle"}:
                 self.knowledge.note_flip(running.flip.lines, "passed" in endings)
+        if running is not None and len(running.base) not in trace.reached():
+            # Caches make a later trial differ from its survey, and then the visits do too.
+            pause = replace(running.flip.pause, visit=1)
+            self.add(replace(running, flip=running.flip._replace(pause=pause)))
         self.gather(lesson)
 
     def gather(self, lesson: Lesson) -> None:
-        schedule = lesson.attempt.schedule
-        if schedule.records == "all" and not schedule.pauses:
-            for flip in flips(lesson.conflicts, lesson.attempt.trace):
-                self.add(Candidate(flip))
+        """Up to its first pause any trial ran as a survey would, and may show what that didn't."""
+        trace = lesson.attempt.trace
+        began = trace.waits[0].began if trace.waits else math.inf
+        is_survey = self.knowledge.surveys and trace is self.knowledge.surveys[0]
+        conflicts = lesson.conflicts if is_survey else lesson.new_conflicts
+        early = [one for one in conflicts if is_survey or one.first.event.time < began]
+        for flip in flips(early, trace):
+            self.add(Candidate(flip))
 
 
 def _site(flip: Flip) -> tuple[str, str]:
