@@ -295,7 +295,9 @@ class Scheduler:
                 return
             strand = self.recorder.strand(actor)
             if call.on_return is not None:
-                call.on_return(value)
+                # It refers to the call and its frame, whose locals would live until a collection.
+                on_return, call.on_return = call.on_return, None
+                on_return(value)
             if returns and watched.is_wanted and (watched.is_named or not watched.primitive):
                 self.arrive(actor, watched, call, RETURN, frame)
                 self.recorder.returned(strand, call, frame, value)

@@ -35,6 +35,7 @@ class Outcome:
     timer: str | None = None  # of the test's own, if it failed only since our pauses used that up
     in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
     suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
+    warm: int = 0  # how many of its children were started from a template
 
     @property
     def ran(self) -> bool:

@@ -29,6 +29,7 @@ def append(path: Path, test: str, trial: int | None, origin: str, outcome: Outco
             }
             for wait in trace.waits
         ],
+        "warm": outcome.warm,
         "events": len(trace.events),
         "seconds": round(outcome.seconds, 4),
         "outcome": verdict if outcome.ran else "not run",

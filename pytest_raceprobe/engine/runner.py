@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine import debug_log
+from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.execution import shutdown
 from pytest_raceprobe.execution.executor import Executor
 from pytest_raceprobe.model.schedule import Schedule
@@ -24,12 +26,13 @@ class Runner:
         self,
         test: str,
         executor: Executor,
+        warming: Warming,
         settings: Settings,
         knowledge: Knowledge,
         debug: Path | None,
         after_each: Callable[[Outcome], None],
     ) -> None:
-        self.executor = executor
+        self.executor, self.warming = executor, warming
         self._test, self._settings, self._knowledge = test, settings, knowledge
         self._debug, self._after_each = debug, after_each
         self.is_concurrent = False
@@ -37,7 +40,8 @@ class Runner:
     def run(self, schedule: Schedule, origin: str, trial: int | None = None) -> Outcome:
         shutdown.check()
         limited = replace(schedule, budget=self._budget(schedule, origin))
-        outcome = self.executor.run(limited, is_counted=trial is not None)
+        execute = partial(self.executor.run, limited, is_counted=trial is not None)
+        outcome = self.warming.run(execute, schedule, origin, is_counted=trial is not None)
         outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)

@@ -89,6 +89,11 @@ class Tally:
             if not self.groups[identity].natural:
                 del self.groups[identity]
 
+    def void(self, identity: str) -> None:
+        """Forget the provoked trials that failed in this way, since that was our doing."""
+        self.provoked -= self.groups.pop(identity).count
+        self._strip = [trial for trial in self._strip if trial[1] != identity]
+
     def _add_failure(self, outcome: Outcome, finding: Finding) -> None:
         group = self.groups.setdefault(finding.id, Group(finding, first=self.trials))
         if len(finding.collectives) > 0 and finding.kind == "hang" != group.finding.kind:

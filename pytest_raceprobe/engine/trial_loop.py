@@ -1,5 +1,7 @@
 """All the trials of one test, or of one worker's share of them."""
 
+import contextlib
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -12,6 +14,7 @@ from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Tally
+from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.executor import Executor, Subject
 from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
@@ -63,11 +66,19 @@ class TrialLoop:
         self._executor = Executor(workspace, subject, settings.timeout, self._wedged)
         self._knowledge = Knowledge(settings.max_pause)
         self._portfolio = Portfolio(self._knowledge, settings.strategy)
+        self._warming = Warming(workspace, subject.own_files, settings)
         self._runner = Runner(
-            subject.name, self._executor, settings, self._knowledge, settings.debug, self._after_run
+            subject.name,
+            self._executor,
+            self._warming,
+            settings,
+            self._knowledge,
+            settings.debug,
+            self._after_run,
         )
         self._tally = Tally(timing_fails=settings.timing == "fail")
-        self._indexes = iter(brief.part.indexes(settings.trials))
+        # The rest are for trials that take the place of void ones.
+        self._indexes = itertools.chain(*map(brief.part.indexes, (settings.trials, None)))
         self._entry = Entry(
             subject.name,
             settings=settings.for_report(),
@@ -95,7 +106,7 @@ class TrialLoop:
     def run(self) -> Entry:
         """After a Ctrl-C too, which is then left in `interrupt`."""
         try:
-            with self._executor:
+            with self._executor, contextlib.closing(self._warming):
                 self._recheck()
                 self._run_and_explain()
         except _Stop:
@@ -121,6 +132,8 @@ class TrialLoop:
                 self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
                 seconds -= now() - began
                 self._spent_seconds += now() - began
+            if self._warming.confirm(self._tally, self._runner.run):
+                continue
             # The failure that stopped the trials may have turned out to be none.
             if stopped_by != "failures" or self._has_failed_enough():
                 return
@@ -151,6 +164,8 @@ class TrialLoop:
             outcome = self._run_trial(next(self._indexes))
             self._count(outcome)
             self._check_habits(outcome)
+            if outcome.warm and outcome.finding is not None:
+                self._warming.confirm(tally, self._runner.run, only_unbroken=True)
             self._spent_seconds += now() - began - outcome.suspended
             self._brief.on_progress(self._progress)
         return "trials"
@@ -163,7 +178,7 @@ class TrialLoop:
         if settings.jitter == "pinned":
             replay = settings.replay
             return replay.schedule if replay else Schedule(settings.pauses), "pinned"
-        if settings.jitter == "off" or is_natural(seed, name, index):
+        if settings.jitter == "off" or self._warming.is_natural(is_natural(seed, name, index)):
             return NATURAL, "natural"
         rng = random.Random(seed_for(seed, name, index))
         if settings.jitter == "random":
@@ -306,7 +321,7 @@ class TrialLoop:
         entry = tally.fill(self._entry)
         if self.interrupt is not None and (self._is_counting or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
-        notes = [*entry.notes, *self._executor.notes()]
+        notes = [*entry.notes, *self._executor.notes(), *self._warming.notes(tally)]
         if settings.jitter == "off":
             notes = [note for note in notes if not note.startswith("not reached")]
         # A test that always fails may not have come as far as its threads or processes.
