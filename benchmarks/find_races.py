@@ -25,7 +25,16 @@ from pathlib import Path
 from statistics import median
 
 from case_files import Case, read_case
-from harness import BENCHMARKS, Unfinished, print_header, print_row, probe, run_pytest, verdict
+from harness import (
+    BENCHMARKS,
+    TORCHRUN,
+    Unfinished,
+    print_header,
+    print_row,
+    probe,
+    run_pytest,
+    verdict,
+)
 
 REPLAY_TRIALS = 20
 REPLAY_FAILURES_TARGET = 16
@@ -73,6 +82,7 @@ def run_options(case, test, label, options):
         "import_path": case.import_path(test),
         "keep": options.keep and options.keep / f"{case.name}-{label}",
         "limit": options.limit,
+        "launcher": TORCHRUN if case.labels("Launch") == ["torchrun"] else (),
     }
 
 
@@ -245,8 +255,8 @@ def find_cases(parser, paths, words):
     for case in cases:
         if not case.tests:
             parser.error(f"{case.path} has neither a test_racy nor a test_fixed")
-        if case.labels("Launch") not in ([], ["pytest"]):
-            parser.error(f"{case.path} needs a launcher, and this script only runs pytest")
+        if case.labels("Launch") not in ([], ["pytest"], ["torchrun"]):
+            parser.error(f"{case.path} needs a launcher other than torchrun")
     return cases or parser.error("there is no test_*.py in " + ", ".join(map(str, paths)))
 
 

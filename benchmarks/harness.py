@@ -19,6 +19,11 @@ import psutil
 BENCHMARKS = Path(__file__).resolve().parent
 ROOT = BENCHMARKS.parent
 WORKLOADS = BENCHMARKS / "workloads"
+# A launcher for run_pytest: two copies of pytest, as ranks that meet on loopback.
+TORCHRUN = (
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+)
 
 
 class Unfinished(SystemExit):

@@ -9,6 +9,7 @@ import resource
 import time
 
 _collected = time.perf_counter()  # xdist's controller collects nothing
+_is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 _laps = 0
 _second_lap = _last_lap = 0.0
 
@@ -29,7 +30,7 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish(session):
-    if hasattr(session.config, "workerinput"):
+    if hasattr(session.config, "workerinput") or not _is_first_rank:
         return
     outcomes = session.config.pluginmanager.get_plugin("terminalreporter").stats
     readings = {
