@@ -15,30 +15,18 @@ from pytest_raceprobe.agent.statements import Path, Touch, Variable
 from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.model.trace import Access, Mode
 
+_REMOVERS = frozenset(("delete", "clear", "discard", "pop", "popitem", "popleft", "remove"))
 _MUTATORS = frozenset(
-    [
-        "add",
-        "append",
-        "appendleft",
-        "clear",
-        "difference_update",
-        "discard",
-        "extend",
-        "extendleft",
-        "insert",
-        "move_to_end",
-        "intersection_update",
-        "pop",
-        "popitem",
-        "popleft",
-        "remove",
-        "reverse",
-        "rotate",
-        "setdefault",
-        "sort",
-        "update",
-    ]
-)
+    ("mutate", "add", "append", "appendleft", "extend", "extendleft", "insert", "move_to_end")
+) | {
+    "difference_update",
+    "intersection_update",
+    "reverse",
+    "rotate",
+    "setdefault",
+    "sort",
+    "update",
+}
 _STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
 _CLOCKS = frozenset(
     id(getattr(time, name + unit))
@@ -220,11 +208,12 @@ class Resources:
         kind = self.kind(thing)
         if kind in ("container", "tensor"):
             in_place = kind == "tensor" and use.endswith("_") and not use.endswith("__")
-            mode: Mode = "write" if use == "mutate" or use in _MUTATORS or in_place else "read"
+            mode: Mode = "write" if use in _MUTATORS or use in _REMOVERS or in_place else "read"
             # A library's own temporary lists come and go at the same addresses.
             is_local = len(path) == 1 and not function.variables.get(str(path[0]), (0, True))[1]
             is_weak = is_local and not function.is_own
-            found.append(Access(self.identity(thing), mode, _label(path), "", is_weak))
+            verb = "takes from" if use in _REMOVERS else ""
+            found.append(Access(self.identity(thing), mode, _label(path), verb, is_weak))
             if id(thing) in self._lent:
                 found.append(self._lent[id(thing)]._replace(mode=mode, label=_label(path), verb=""))
         elif kind == "lock" and use in ("enter", "acquire", "release"):

@@ -358,7 +358,7 @@ class Scheduler:
         elif kind == "order":
             ending = waiting.wait(AWAITS_ORDER if seconds is None else AWAITS_TIME, rule, seconds)
         else:
-            ending = waiting.wait(GIVES_WAY, None, seconds)
+            ending = waiting.wait(GIVES_WAY, None, seconds, is_brief=pause is None)
         if self._turns is not None and ending != "passed":
             self._take_turn(strand)
         elif self._turns is not None:

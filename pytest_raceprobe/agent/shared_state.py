@@ -18,7 +18,7 @@ EPOCH, SPAWNED, DUMP_REQUESTS, ORDERS_SIZE, _SUPERVISOR = range(5)
 # Indexes into SharedState.times.
 CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL = range(4)
 
-# Tables of processes and threads are indexed by id, modulo their size. Ids come in sequence, so they
+# Tables of processes and threads are indexed by id, modulo their size. Ids are sequential, so they
 # seldom collide, and no lock is needed: its holder might be killed.
 _SLOTS, _ACTOR_SLOTS = 127, 2039
 _TABLE = 8 * _SLOTS

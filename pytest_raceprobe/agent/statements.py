@@ -9,7 +9,7 @@ from pytest_raceprobe.agent import source
 
 # A variable, then attributes. A subscript is a 1-tuple of its constant, or a Variable.
 Path = tuple[object, ...]
-How = Literal["load", "store", "mutate", "call", "enter"]
+How = Literal["load", "store", "mutate", "delete", "call", "enter"]
 
 _ANONYMOUS = {
     "<lambda>": ast.Lambda,
@@ -143,13 +143,19 @@ def _add_touches(node: ast.AST, statement: Statement, how: How | None = None) ->
     is_target = how is None and isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
     if isinstance(node, ast.Lambda):
         return
+    if isinstance(node, ast.comprehension):
+        for part in (node.iter, *node.ifs):  # its target is a variable of its own
+            _add_touches(part, statement)
+        return
     if isinstance(node, ast.Await | ast.Call):
         statement.has_calls = True
     if isinstance(node, ast.Call) and (path := _path(node.func)):
         statement.touches.append(Touch(path, "call", _key(node.args[0]) if node.args else None))
         children: list[ast.AST] = [*node.args, *node.keywords]
     elif is_target and isinstance(node, ast.Subscript) and (path := _path(node.value)):
-        statement.stores.append(Touch(path, "mutate"))
+        statement.stores.append(
+            Touch(path, "delete" if isinstance(node.ctx, ast.Del) else "mutate")
+        )
         children = [node.slice]
     elif path := _path(node):
         touches = statement.stores if is_target else statement.touches

@@ -20,6 +20,7 @@ _CALM_SECONDS_WITHOUT_PROC = 0.02
 _STALE_SECONDS = 0.02
 # A pinned pause waits this long for timeouts and for actors that poll, and for a longer sleep too.
 _PINNED_PATIENCE, _LONG_SLEEP, _LONGEST_SLEEP = 0.25, 0.1, 2.0
+_BRIEF = 0.025  # the patience of one who only hands over to a held actor
 # In the queue, those that only await their turn go first, and then those that give way. Orders lose
 # their point by ending early.
 _AWAITS_TURN, GIVES_WAY, AWAITS_ORDER, AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
@@ -81,10 +82,18 @@ class Waiting:
 
         return self._queue(_AWAITS_TURN, None, look) != "time"
 
-    def wait(self, rank: float, gate: int | None = None, seconds: float | None = None) -> Ending:
+    def wait(
+        self,
+        rank: float,
+        gate: int | None = None,
+        seconds: float | None = None,
+        *,
+        is_brief: bool = False,
+    ) -> Ending:
         shared, tid = self._shared, thread.get_native_id()
         began = last = checked = now()
-        watch, calm = Watch(self._probe, began, self._patience), 0
+        patience = min(self._patience or _BRIEF, _BRIEF) if is_brief else self._patience
+        watch, calm = Watch(self._probe, began, patience), 0
 
         def look(is_first: bool, turn: float) -> Ending | None:
             nonlocal last, checked, calm

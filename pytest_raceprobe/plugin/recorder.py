@@ -102,7 +102,8 @@ class Recorder:
         if not self._is_in_phase:
             self.last_report = report
         if not report.passed:
-            self._record(item, error, report, when)
+            # A hook may have put another exception in its place, as ours does for a UsageError.
+            self._record(item, call.excinfo and call.excinfo.value, report, when)
         if stuck and self._failure is not None:
             self._failure = replace(self._failure, stuck=stuck)
         return report

@@ -13,6 +13,8 @@ from pytest_raceprobe.search.conflicts import Conflict
 _MOST_CONFLICTS = 150  # the likeliest of one trace
 # Accesses that came close together are the likelier to swap by themselves (TSVD, SOSP 2019).
 _NEAR_SECONDS = 0.1
+# What another actor relies on is gone after these.
+_DESTRUCTIVE = ("takes from", "removes", "renames")
 
 
 class Flip(NamedTuple):
@@ -38,6 +40,7 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= 0.4
+    value *= 1.4 if later.verb in _DESTRUCTIVE else 1.0
     value *= 1.0 if first.visit == 1 else 0.85
     value *= 2.0 if conflict.follows_own_use else 1.0
     value *= 0.05 if conflict.is_synchronised else 1.0
@@ -47,12 +50,17 @@ def promise(conflict: Conflict, trace: Trace) -> float:
 def _is_inversion(conflict: Conflict, trace: Trace) -> bool:
     """Whether the two strands take two locks in opposite orders."""
     (first, taken), (second, _) = conflict.first, conflict.second
-    held = {lock for lock, _ in first.locks} - {taken.resource}
-    return bool(held) and any(
-        access.mode == "lock" and access.resource in held
-        for event in trace.events
-        if event.strand == second.strand and any(lock == taken.resource for lock, _ in event.locks)
-        for access in event.accesses
+    held = {lock for lock, _ in first.locks}
+    return (
+        bool(held)
+        and taken.resource not in held
+        and any(
+            access.mode == "lock" and access.resource in held
+            for event in trace.events
+            if event.strand == second.strand
+            and any(lock == taken.resource for lock, _ in event.locks)
+            for access in event.accesses
+        )
     )
 
 

@@ -15,7 +15,7 @@ from pytest_raceprobe.search.strategy import Strategy
 # The weight of the latest trial in a strategy's record.
 _RECENCY = 0.25
 # One that has stopped paying keeps this much of its share, since the blind ones pay seldom.
-_LEAST_WORTH = 0.35
+_LEAST_WORTH = 0.5
 _USUAL_PAUSE_SECONDS = 0.05
 
 

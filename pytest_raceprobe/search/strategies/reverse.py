@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from random import Random
+from typing import NamedTuple
 
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.trace import Trace
 from pytest_raceprobe.search.flips import Flip, flips
 from pytest_raceprobe.search.knowledge import Knowledge, Lesson
 from pytest_raceprobe.search.orders import family
@@ -18,8 +20,7 @@ _SITE_TRIED, _LINES_TRIED = 0.6, 0.7
 _ORDERED = 0.05
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A flip, and the pauses that led to the trace in which it was seen."""
 
     flip: Flip
@@ -76,11 +77,27 @@ class Reverse(Strategy):
             }
             if endings & {"passed", "idle"}:
                 self.knowledge.note_flip(running.flip.lines, "passed" in endings)
+        elif running is not None:
+            self._weigh_orders(running, trace)
         if running is not None and len(running.base) not in trace.reached():
             # Caches make a later trial differ from its survey, and then the visits do too.
             pause = replace(running.flip.pause, visit=1)
-            self.add(replace(running, flip=running.flip._replace(pause=pause)))
+            self.add(running._replace(flip=running.flip._replace(pause=pause)))
         self.gather(lesson)
+
+    def _weigh_orders(self, loose: Candidate, trace: Trace) -> None:
+        """Giving way has shown how far the others can get while an actor is held there."""
+        wait = next((one for one in trace.waits if one.rule == len(loose.base)), None)
+        if wait is None or wait.ending != "idle":
+            return
+        ended = wait.began + wait.seconds
+        reached = {event.site for event in trace.events if wait.began <= event.time <= ended}
+        for pauses, (flip, base) in list(self._candidates.items()):
+            if base == loose.base and flip.pause.is_order and _site(flip) == _site(loose.flip):
+                factor = 1 / _SITE_TRIED if flip.pause.until in reached else _ORDERED
+                self._candidates[pauses] = Candidate(
+                    flip._replace(promise=flip.promise * factor), base
+                )
 
     def gather(self, lesson: Lesson) -> None:
         """Up to its first pause any trial ran as a survey would, and may show what that didn't."""
