@@ -18,7 +18,7 @@ from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.plugin.echoes import Echoes
 from pytest_raceprobe.plugin.lockstep import lines
 from pytest_raceprobe.plugin.lockstep.copies import START, STOP, Copies
-from pytest_raceprobe.plugin.lockstep.stand_in import SET_UP, TEAR_DOWN, StandIn
+from pytest_raceprobe.plugin.lockstep.stand_in import SET_UP, TEAR_DOWN, StandIn, facts_of
 from pytest_raceprobe.plugin.trials import ItemTrials, Traces
 from pytest_raceprobe.ranks.ports import reserved_port
 
@@ -43,8 +43,10 @@ class Leader:
         self._port = contextlib.ExitStack()
         self._is_sound = False  # every stand-in is set up, and waits for a request
         self._echoes = Echoes()
+        self._facts: dict[str, object] = {}
 
     def __call__(self, trial: Trial) -> Result:
+        self._facts = facts_of(trial)
         if not self._is_sound:
             with trial.suspended(at_most=FIRST_LIMIT):
                 if (trouble := self._start(trial)) is not None:
@@ -97,7 +99,7 @@ class Leader:
         self._is_sound = False
         for rank, request in requests.items():
             with contextlib.suppress(OSError):
-                self._lines[rank].send(request)
+                self._lines[rank].send((request, self._facts))
         answers: _Answers = {}
         deadline = now() + seconds
         while (waiting := self._lines.keys() - answers.keys()) and now() < deadline:

@@ -19,6 +19,7 @@ import pytest
 from pytest_raceprobe.agent import environ, probe, state
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.stacks import ThreadStack
+from pytest_raceprobe.errors import describe
 from pytest_raceprobe.execution import live, processes
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.lockstep import lines
@@ -95,8 +96,8 @@ class StandIn:
 class _LeadersTrial(live.Trial):
     """A trial as a stand-in sees it. The leader keeps the clock."""
 
-    def __init__(self) -> None:
-        self.hang, self.allowed = None, math.inf
+    def __init__(self, facts: dict[str, object]) -> None:
+        vars(self).update(facts, hang=None)
         self.probe = cast(Any, state.probe)
         # The workspace is the leader's. Whatever is written under this root is dropped.
         self.workspace = cast(Any, SimpleNamespace(root=os.devnull))
@@ -115,14 +116,22 @@ class _LeadersTrial(live.Trial):
         yield
 
 
+def facts_of(trial: live.Trial) -> dict[str, object]:
+    """Its flags and numbers, for a stand-in's own Trial."""
+    return {name: value for name, value in vars(trial).items() if isinstance(value, int | float)}
+
+
 def serve(place: Place, item: pytest.Item, trials: ItemTrials) -> NoReturn:
     status = 1
     live.current = None
     try:
         line = lines.connect(place, (place.rank, os.getpid()))
         while line is not None:
-            request = line.recv()
-            result = _answer(request, item, trials)
+            request, facts = line.recv()
+            try:
+                result = _answer(request, facts, item, trials)
+            except Exception as error:
+                result = Result(error=describe(error))
             properties = [(name, str(value)) for name, value in trials.traces.properties]
             traces = replace(trials.traces, warned=[], properties=properties, folder=None)
             line.send_bytes(cloudpickle.dumps((result, traces)))
@@ -134,9 +143,11 @@ def serve(place: Place, item: pytest.Item, trials: ItemTrials) -> NoReturn:
         os._exit(status)
 
 
-def _answer(request: str, item: pytest.Item, trials: ItemTrials) -> Result:
+def _answer(
+    request: str, facts: dict[str, object], item: pytest.Item, trials: ItemTrials
+) -> Result:
     if request == SET_UP:
-        return trials._run(_LeadersTrial(), wide_fixtures_only=True)
+        return trials._run(_LeadersTrial(facts), wide_fixtures_only=True)
     if request == TEAR_DOWN:
         trials.close()
         error = internals.tear_down_to(item, None)
@@ -147,7 +158,7 @@ def _answer(request: str, item: pytest.Item, trials: ItemTrials) -> Result:
     try:
         if state.probe is not None:
             state.probe.at_work = True
-        result = trials(_LeadersTrial())
+        result = trials(_LeadersTrial(facts))
     finally:
         if os.getpid() != pid:
             os._exit(0)  # a child that the test forked has come back here
