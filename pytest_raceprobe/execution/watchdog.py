@@ -197,7 +197,8 @@ class Watchdog:
         # The wait for ranks ends as they do, and an exception could cut its clean-up short.
         gets_out = self._interrupts == 1 and trial.waits_for_ranks
         with contextlib.suppress(OSError):
-            processes.kill(trial.workspace.running(trial.epoch))
+            running = trial.workspace.running(trial.epoch)
+            processes.kill([one for one in running if one.pid not in trial.workspace.irreplaceable])
         if gets_out:
             return
         # Late on, in case the test has taken the signal over.

@@ -35,6 +35,8 @@ class Workspace:
         self._epoch = 0
         self._kept: set[psutil.Process] = set()
         self._kept_ranks: set[int] = set()
+        # Older than the trial, and nothing could start them again, so a hang doesn't end them.
+        self.irreplaceable: set[int] = set()
         self._seen_pids = set(psutil.pids())
         self._grace = 0.1
         self.on_alarm: Callable[[FrameType | None], None] | None = None

@@ -85,6 +85,11 @@ class OlderProcesses:
                     self._called[one.process.pid] = one
                     trial.shared.enrol(one.process.pid)  # so that it counts as able to go on
                     self._residents.call(one, trial.epoch)
+            trial.workspace.irreplaceable = {
+                pid
+                for pid, one in self._called.items()
+                if one.owner == STARTUP or (one.owner and not self._may_rebuild)
+            }
 
     def is_void(self, outcome: Outcome) -> bool:
         if self._residents is None or self._stopped is not None or outcome.result.interrupt:
@@ -173,17 +178,17 @@ class OlderProcesses:
         self._awaits_new = len(doomed) < len(self._suspects)
         self._gone, self._suspects = self._suspects, []
 
-    def _end_pools(self, owners: set[str]) -> None:
+    def _end_pools(self, owners: set[str], *, only_busy: bool = False) -> None:
+        """A pool that waits for a task that will never end would keep the run from exiting."""
         assert self._residents is not None
         for pool, owner in self._residents.pools():
-            if owner in owners:
+            if owner in owners and (pool._cache or not only_busy):
                 rebuilding.end_pool(pool)
 
     def _stop(self) -> bool:
         assert self._residents is not None
         suspects = self._suspects or self._gone
-        if not all(processes.is_running(one.process) for one in suspects):
-            self._end_pools({one.owner for one in suspects} - {""})  # or the run would never exit
+        self._end_pools({one.owner for one in suspects} - {""}, only_busy=True)
         names = ", ".join(sorted({one.name for one in suspects}))
         self._residents.broken.append(f"{self._item.name} left {names} broken")
         why = "isolate can't" if not self._may_rebuild else "no fixture owns them, so nothing can"
@@ -235,6 +240,8 @@ class OlderProcesses:
         self._residents.after_fixture = self._residents.after_start = None
         if self._suspects and self._may_replace():
             self._rebuild()  # the next test mustn't inherit them
+        elif self._suspects:
+            self._end_pools({one.owner for one in self._suspects} - {""}, only_busy=True)
         for one in self._residents.refresh():
             self._residents.call(one, 0)
 

@@ -177,6 +177,7 @@ def test_harmless(pool): assert pool.apply(abs, [next(calls["harmless"])]) != 2
 def test_what_no_fixture_owns_is_reached_but_stops_the_test_once_broken(project):
     project.write(
         "import multiprocessing, pytest\n"
+        "def pytest_sessionfinish(): pytest.pool.close(); pytest.pool.join()\n"
         "def pytest_sessionstart(): pytest.pool = multiprocessing.get_context('fork').Pool(1)",
         "conftest.py",
     )
@@ -186,13 +187,20 @@ def test_what_no_fixture_owns_is_reached_but_stops_the_test_once_broken(project)
 @reach("pytest/pool")
 def test_reached(): assert pytest.pool.apply(work) >= 0.04
 
-calls = itertools.count(1)
+calls, others = itertools.count(1), itertools.count(1)
+
+@pytest.mark.raceprobe(3, jitter="off", timeout=1)
+def test_hangs_elsewhere():
+    worker = pytest.pool.apply(os.getpid)
+    note(worker)
+    time.sleep(600 * (next(others) == 2))
 
 @pytest.mark.raceprobe(9, jitter="off", timeout=1)
 def test_broken(): pytest.pool.apply(time.sleep, [600 * (next(calls) == 2)])
 """
     )
     assert probed["test_reached"]["outcome"] == "passed"
+    assert (probed["test_hangs_elsewhere"]["strip"], len(set(notes(project)))) == (".F.", 1)
     assert (probed["test_broken"]["strip"], probed["test_broken"]["outcome"]) == (".F", "failed")
     assert "a failure left pytest/pool broken, and no fixture owns" in probed.out
 
