@@ -209,7 +209,7 @@ def run_suite(name, options):
     if (root := fetch(SUITES[name], folder)) is None:
         return None, []
     runner = Runner(SUITES[name], folder, root)
-    tests = [test for test in runner.collect() if options.k in test]
+    tests = [test for test in runner.collect() if any(text in test for text in options.k)]
     if not tests:
         sys.exit(f"{name}: no test was collected. See {folder / 'output.txt'}")
     if options.most and len(tests) > options.most:
@@ -238,7 +238,7 @@ def main():
     add("--seed", type=int, default=1)
     add("--seconds", type=float, default=120, help="for a suite's plain run, and its probed one")
     add("--most", type=int, help="of each suite's tests, evenly spaced; default: all")
-    add("-k", default="", metavar="TEXT", help="only the tests whose ids hold this")
+    add("-k", nargs="+", default=[""], metavar="TEXT", help="only tests whose ids hold any")
     add("--work", type=Path, help="keeps releases, plain results and failures.txt")
     parser.epilog = f"suites: {', '.join(SUITES)}"
     options = parser.parse_args()
