@@ -15,6 +15,7 @@ from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.primitives import Primitive
 from pytest_raceprobe.agent.resources import Resources, path_accesses
 from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.statements import Statement, Touch
 from pytest_raceprobe.agent.unpatched import thread
 from pytest_raceprobe.model.trace import Access, Mode
@@ -23,6 +24,7 @@ from pytest_raceprobe.model.trace import Access, Mode
 _VISITS = frozenset((*range(1, 11), 16, 32, 63))
 _MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
 _STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
+_NOT_THE_TESTS = ("<frozen importlib", PACKAGE_DIR)
 _OBSERVED: tuple[Mode, ...] = ("clock", "expire")
 
 _on_audit: Callable[[str, tuple[Any, ...]], None] | None = None
@@ -236,7 +238,7 @@ class Recorder:
     def _audit(self, event: str, args: tuple[Any, ...], /) -> None:
         actor = self._probe.actors.get(get_ident())
         frame = sys._getframe(2)
-        if actor is None or frame.f_code.co_filename.startswith("<frozen importlib"):
+        if actor is None or frame.f_code.co_filename.startswith(_NOT_THE_TESTS):
             return
         strand = self.strand(actor)
         if not strand.is_ours and (call := self._find(frame)) and self._events < _MOST_EVENTS:

@@ -16,17 +16,9 @@ from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.model.trace import Access, Mode
 
 _REMOVERS = frozenset(("delete", "clear", "discard", "pop", "popitem", "popleft", "remove"))
-_MUTATORS = frozenset(
-    ("mutate", "add", "append", "appendleft", "extend", "extendleft", "insert", "move_to_end")
-) | {
-    "difference_update",
-    "intersection_update",
-    "reverse",
-    "rotate",
-    "setdefault",
-    "sort",
-    "update",
-}
+_ADDERS = frozenset(("add", "append", "appendleft", "extend", "extendleft"))
+_REORDERERS = frozenset(("insert", "move_to_end", "reverse", "rotate", "sort"))
+_MUTATORS = _REMOVERS | _ADDERS | _REORDERERS | {"mutate", "setdefault", "update"}
 _STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
 _CLOCKS = frozenset(
     id(getattr(time, name + unit))
@@ -208,11 +200,11 @@ class Resources:
         kind = self.kind(thing)
         if kind in ("container", "tensor"):
             in_place = kind == "tensor" and use.endswith("_") and not use.endswith("__")
-            mode: Mode = "write" if use in _MUTATORS or use in _REMOVERS or in_place else "read"
+            mode: Mode = "write" if use in _MUTATORS or in_place else "read"
             # A library's own temporary lists come and go at the same addresses.
             is_local = len(path) == 1 and not function.variables.get(str(path[0]), (0, True))[1]
             is_weak = is_local and not function.is_own
-            verb = "takes from" if use in _REMOVERS else ""
+            verb = "takes from" if use in _REMOVERS else "adds to" if use in _ADDERS else ""
             found.append(Access(self.identity(thing), mode, _label(path), verb, is_weak))
             if id(thing) in self._lent:
                 found.append(self._lent[id(thing)]._replace(mode=mode, label=_label(path), verb=""))

@@ -37,6 +37,7 @@ def promise(conflict: Conflict, trace: Trace) -> float:
     if earlier.mode == "lock":
         value *= 8.0 if _is_inversion(conflict, trace) else 0.03
     elif earlier.mode == later.mode and earlier.verb == later.verb:
+        value *= 0.3 if earlier.verb == "adds to" else 1.0  # both get in, whichever is first
         value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= 0.4

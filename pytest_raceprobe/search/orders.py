@@ -37,7 +37,7 @@ def waiting_for(pause: Pause, held: Event, awaited: Event, trace: Trace) -> Paus
         visit -= sum(
             event.strand == held.strand and event.site == awaited.site and event.phase == "start"
             for event in trace.events
-            if held.time < event.time < awaited.time
+            if held.time <= event.time and event.visit < awaited.visit
         )
     by = literal(awaited.actor)
     return replace(pause, until=awaited.site, by=by, until_visit=max(1, visit), ms=None)

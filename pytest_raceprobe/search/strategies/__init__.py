@@ -6,15 +6,19 @@ from pytest_raceprobe.search.strategies.lockstep import Lockstep
 from pytest_raceprobe.search.strategies.native import Native
 from pytest_raceprobe.search.strategies.outlast import Outlast
 from pytest_raceprobe.search.strategies.reverse import Reverse
+from pytest_raceprobe.search.strategies.shuffle import Shuffle
 from pytest_raceprobe.search.strategies.sleeps import Sleeps
 from pytest_raceprobe.search.strategies.starve import Starve
 from pytest_raceprobe.search.strategies.streams import Streams
 from pytest_raceprobe.search.strategies.survey import Survey
+from pytest_raceprobe.search.strategies.timeouts import Timeouts
 from pytest_raceprobe.search.strategy import Strategy
 
 STRATEGIES: tuple[type[Strategy], ...] = (
     Reverse,
     BuildOn,
+    Shuffle,
+    Timeouts,
     GiveWay,
     Starve,
     Lockstep,
