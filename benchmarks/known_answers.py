@@ -83,7 +83,8 @@ def check(project):
     """The faults, the seconds that the run took, and its output."""
     expect = json.loads((project / "expect.json").read_text())
     with tempfile.TemporaryDirectory(prefix="raceprobe-known-") as name:
-        folder, packages = shutil.copytree(project, Path(name, "project")), Path(name, "packages")
+        folder = shutil.copytree(project, Path(name, "project"))
+        packages = Path(name, "site-packages")
         env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
         if missing := [one for one in expect.get("needs", ()) if not is_installed(one)]:
             pip = [sys.executable, "-m", "pip", "install", "-q", f"--target={packages}"]

@@ -32,6 +32,7 @@ from harness import BENCHMARKS, print_header, print_row
 
 RACE, ONCE, OURS, UNREAD = SORTS = ("real race", "can't be repeated", "our fault", "unread")
 ROUNDS = 12
+PLACES = ("release", "site-packages")
 # A run that has finished no test for this long is ended, and goes on with the next test.
 STALL_SECONDS = {"plain": 60, "probed": 240}
 
@@ -101,8 +102,12 @@ def fetch(suite, folder):
         pip, name = [sys.executable, "-m", "pip", "-q"], suite.release.partition("==")[0]
         download = ["download", "--no-deps", f"--no-binary={name}", f"--dest={folder}"]
         subprocess.run([*pip, *download, suite.release], check=True)
-        install = ["install", "--upgrade", f"--target={folder / 'packages'}"]
-        subprocess.run([*pip, *install, suite.release, *suite.needs.split()], check=True)
+        # The release counts as the user's own code, and what it needs as installed libraries.
+        own, installed = (f"--target={folder / place}" for place in PLACES)
+        subprocess.run([*pip, "install", "--no-deps", own, suite.release], check=True)
+        subprocess.run(
+            [*pip, "install", installed, suite.release, *suite.needs.split()], check=True
+        )
         with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
             archive.extractall(folder / "source", filter="data")
     return next((folder / "source").iterdir())
@@ -154,11 +159,12 @@ class Runner:
             tempfile.TemporaryDirectory(prefix="rp-", ignore_cleanup_errors=True) as scratch,
             open(self.folder / "output.txt", "w") as log,
         ):
+            import_path = [*(self.folder / place for place in PLACES), BENCHMARKS]
             env = {
                 **os.environ,
                 "OUTSIDE_ORDERS": json.dumps(orders),
                 "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-                "PYTHONPATH": os.pathsep.join([str(self.folder / "packages"), str(BENCHMARKS)]),
+                "PYTHONPATH": os.pathsep.join(map(str, import_path)),
                 "TMPDIR": scratch,
             }
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
