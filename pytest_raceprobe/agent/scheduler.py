@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_raceprobe.agent import source, torch_hooks
+from pytest_raceprobe.agent import late_collectives, source, torch_hooks
 from pytest_raceprobe.agent.actors import Actor, matches
 from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
 from pytest_raceprobe.agent.participant import Participant, call_as_test
@@ -353,6 +353,9 @@ class Scheduler:
         if kind == "cuda":
             torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
             ending = "time"
+        elif kind == "collective":
+            late_collectives.delay_next(self._probe, seconds or 0.0)
+            ending = "time"
         elif kind == "sleep":
             ending = waiting.sleep(seconds or 0.0)
         elif kind == "order":
@@ -371,6 +374,6 @@ _GIVE_WAY = Pause(actor="*", at="anywhere", until=sites.IDLE)
 
 
 def _kind(pause: Pause) -> str:
-    if pause.on == "cuda":
-        return "cuda"
+    if pause.on != "host":
+        return pause.on
     return "order" if pause.is_order else "give way" if pause.until else "sleep"

@@ -16,7 +16,11 @@ def with_cause(finding: Finding, result: Confirmation, locator: Locator) -> Find
     trace, schedule = result.attempt.trace, result.schedule
     story = tell(result.attempt)
     pauses = [_blame(pause, trace, locator) for pause in schedule.pauses]
-    sleeps = [pause.ms for pause in schedule.pauses if pause.ms and pause.until is None]
+    sleeps = [
+        pause.ms
+        for pause in schedule.pauses
+        if pause.ms and pause.until is None and pause.on != "collective"
+    ]
     conditions = schedule.conditions.items()
     return replace(
         finding,

@@ -31,6 +31,12 @@ def tell(attempt: Attempt) -> Story:
         if (window := Window.of(attempt, rule)) is None:
             continue
         held = window.held._replace(time=window.wait.began + window.wait.seconds)
+        if pause.on == "collective":
+            use, label = _early_use(window)
+            needed += [use, held._replace(time=float("inf"))] if use else [held]
+            what = f"uses {label}" if use else "goes on"
+            told.append((True, label, f"{held.actor} {what} before its collective has finished"))
+            continue
         awaited = _awaited(window, pause)
         if awaited is None and told and pause.on == "host":
             continue
@@ -82,6 +88,17 @@ def _awaited(window: Window, pause: Pause) -> Event | None:
         strand = max(window.overtaking, key=window.promise).first.event.strand
         others = [event for event in others if event.strand == strand]
     return next(iter(named), None) or next(reversed(others), None)
+
+
+def _early_use(window: Window) -> tuple[Event | None, str | None]:
+    """The first later line that touches a tensor which the held line lent to a collective."""
+    given = {access.resource for access in window.held.accesses if not access.is_external}
+    for event in window.after:
+        lent = {one.label for one in event.accesses if one.is_external and not one.verb}
+        for access in event.accesses if window.held.place not in (event.place, event.via) else ():
+            if access.resource in given and access.label in lent:
+                return event, access.label
+    return None, None
 
 
 def _is_part_of(event: Event, statement: Event | None) -> bool:

@@ -21,7 +21,8 @@ class Pause:
     `until` names a site in the same way; `by` and `until_visit` say who must pass it, and when.
     Without `ms`, the wait also ends once nobody else can go on, and whoever passes `until` then
     gives way. `until="<idle>"` only gives way. `on="cuda"` stalls the current stream for `ms` and
-    lets the thread go on.
+    lets the thread go on. `on="collective"` makes its next asynchronous gloo collective finish `ms`
+    late, unless that is waited for.
     """
 
     actor: str
@@ -44,7 +45,7 @@ class Pause:
             if (given := getattr(self, name)) is not None:
                 visit = values.read(f"Pause({name}=...)", given, values.whole_number(1))
                 object.__setattr__(self, name, visit)
-        on = values.read("Pause(on=...)", self.on, values.one_of("host", "cuda"))
+        on = values.read("Pause(on=...)", self.on, values.one_of("host", "cuda", "collective"))
         object.__setattr__(self, "on", on)
         if self.ms is None:
             if self.until is None or on != "host":

@@ -84,7 +84,7 @@ class Wait(NamedTuple):
     site: str
     visit: int
     rule: int | None  # its place among the schedule's pauses; None if scattered
-    kind: Literal["sleep", "order", "give way", "hand over", "cuda"]
+    kind: Literal["sleep", "order", "give way", "hand over", "cuda", "collective"]
     seconds: float
     ending: Ending
 

@@ -128,7 +128,8 @@ def outcomes(entries: Iterable[Entry]) -> str:
 
 def cause(pause: BlamedPause) -> str:
     """Such as `rank0 paused 40 ms before test_ckpt.py:5  torch.save(...)`."""
-    who = f"{pause.actor}'s CUDA stream stalled" if pause.on == "cuda" else f"{pause.actor} paused"
+    held = {"cuda": "'s CUDA stream stalled", "collective": "'s collective delayed"}
+    who = pause.actor + held.get(pause.on, " paused")
     length = ("up to " if pause.until else "") + milliseconds(pause.ms)
     parts = pause.at.split("::", 2)
     place = f"{pause.file}:{pause.line}" if pause.file and pause.line else pause.file

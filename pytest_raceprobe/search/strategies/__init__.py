@@ -5,6 +5,7 @@ from pytest_raceprobe.search.strategies.give_way import GiveWay
 from pytest_raceprobe.search.strategies.lockstep import Lockstep
 from pytest_raceprobe.search.strategies.native import Native
 from pytest_raceprobe.search.strategies.outlast import Outlast
+from pytest_raceprobe.search.strategies.overtake import Overtake
 from pytest_raceprobe.search.strategies.reverse import Reverse
 from pytest_raceprobe.search.strategies.shuffle import Shuffle
 from pytest_raceprobe.search.strategies.sleeps import Sleeps
@@ -27,4 +28,5 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Survey,
     Native,
     Streams,
+    Overtake,
 )
