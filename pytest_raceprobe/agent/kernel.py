@@ -88,6 +88,10 @@ def children(pid: int, tid: int) -> list[int]:
     return list(map(int, _read(f"/proc/{pid}/task/{tid}/children", 4096).split()))
 
 
+def cpu_seconds(pid: int, tid: int) -> float:
+    return int(_read(f"/proc/{pid}/task/{tid}/schedstat").partition(b" ")[0] or 0) / 1e9
+
+
 def threads(pid: int) -> list[ThreadState]:
     return [state for tid in thread_ids(pid) if (state := thread(pid, tid)) is not None]
 

@@ -7,6 +7,7 @@ from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
 
+from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.actors import target_name
 from pytest_raceprobe.agent.participant import Participant
 
@@ -20,10 +21,13 @@ _DOORS = (
 )
 # Each trial may leave one more behind, and those have no part in later trials.
 _MOST_THREADS = 32
+# One that uses this much of a CPU in a trial has done some of its work, unless it's one of these.
+_WORK_SECONDS = 0.005
+_PLUMBING = ("multiprocessing.", "concurrent.futures.process", "pytest_timeout", "execnet")
 
 
-def open_doors(probe: Participant, enter: Callable[[], None]) -> None:
-    """`enter` is called once in each thread that comes in."""
+def open_doors(probe: Participant, enter: Callable[[], None]) -> Callable[[], None]:
+    """`enter` is called once in each thread that comes in. What is returned ends the trial."""
     threading: Any = sys.modules.get("threading")
     threads = {
         ident: thread
@@ -43,3 +47,18 @@ def open_doors(probe: Participant, enter: Callable[[], None]) -> None:
     for module, cls, method in _DOORS if threads else ():
         if module in sys.modules:
             probe.patches.wrap(getattr(sys.modules[module], cls), method, around)
+    before = {ident: _cpu_seconds(probe, thread) for ident, thread in threads.items()}
+
+    def name_the_rest() -> None:
+        for ident, thread in list(threads.items()):
+            target = getattr(thread, "_target", None) or type(thread)
+            is_plumbing = str(getattr(target, "__module__", "")).startswith(_PLUMBING)
+            if not is_plumbing and _cpu_seconds(probe, thread) - before[ident] > _WORK_SECONDS:
+                probe.log.write(("unprobed", f"thread {thread.name}"))
+        threads.clear()
+
+    return name_the_rest
+
+
+def _cpu_seconds(probe: Participant, thread: Any) -> float:
+    return kernel.cpu_seconds(probe.pid, thread.native_id)

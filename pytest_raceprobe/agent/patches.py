@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 
+from pytest_raceprobe.agent.source import PACKAGE_DIR
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 
@@ -92,3 +94,12 @@ class _NotifyingLoader:
         self._loader.exec_module(module)
         for patch in self._waiting.pop(module.__spec__.name, ()):
             patch(module)
+
+
+def is_stand_in(frame: FrameType | None) -> bool:
+    """Whether a frame of this package runs because the test called something that we wrap."""
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_DIR):
+        if frame.f_code.co_filename == __file__ and frame.f_code.co_name == "wrapper":
+            return True
+        frame = frame.f_back
+    return False

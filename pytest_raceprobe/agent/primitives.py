@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from pytest_raceprobe.agent import peek
 from pytest_raceprobe.agent.resources import path_accesses
 from pytest_raceprobe.agent.torch_hooks import C10D
 from pytest_raceprobe.agent.unpatched import os
@@ -57,7 +58,7 @@ _CLASSES = {
     },
     "multiprocessing.queues": {"Queue": {name: f"{acts} far" for name, acts in _QUEUE.items()}},
     "multiprocessing.connection": {
-        "_ConnectionBase": {"send": "write weak send far", "recv": "write weak receive far"}
+        "_ConnectionBase": dict.fromkeys(("send", "recv"), "write weak far")
     },
 }
 _COLLECTIVES = (
@@ -122,10 +123,18 @@ PLUMBING = frozenset(
         "_collections_abc",
         "_weakrefset",
         "concurrent.futures.thread",
+        "torch.distributed.c10d_logger",
     ]
 )
 
 _WRITING = os.O_WRONLY | os.O_RDWR
+
+
+def across_processes(thing: Any) -> Hashable:
+    """What a multiprocessing queue or event is known by in every process. Pipes are all one."""
+    parts = peek.own_attributes(thing)
+    semaphore = peek.own_attributes(parts.get("_rlock") or parts.get("_flag")).get("_semlock")
+    return ("semaphore", semaphore.name or semaphore.handle) if semaphore else "pipe"
 
 
 def signals_of(pid: int, verb: str) -> list[Access]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from pytest_raceprobe.agent import hurry, older_threads, torch_hooks
@@ -26,6 +27,7 @@ class Provoker:
         self.scheduler = Scheduler(probe, self.schedule, orders["own"], orders["focus"])
         self.tracer = Tracer(probe, self.scheduler)
         self._knobs: Knobs | None = None
+        self._close_doors: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         schedule = self.schedule
@@ -34,12 +36,14 @@ class Provoker:
         if schedule.hurried:
             hurry.install(self._probe)
         if self.scheduler.traces:
-            older_threads.open_doors(self._probe, self.tracer.enter_running_thread)
+            enter = self.tracer.enter_running_thread
+            self._close_doors = older_threads.open_doors(self._probe, enter)
             self.scheduler.begin_recording()
             self.tracer.start()
 
     def stop(self) -> None:
         self.tracer.stop()
+        self._close_doors()
         self.scheduler.recorder.listen(False)
         if self._knobs is not None:
             self._knobs.restore()

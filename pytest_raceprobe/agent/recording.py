@@ -134,6 +134,10 @@ class Recorder:
             self._follow(strand.number, forker.number, forker.last_time + 1e-9)
         self._frame_numbers = parent._frame_numbers
 
+    def looks_into(self, call: Activation) -> bool:
+        """Where one thread is alone, a library's memory is shared with nobody."""
+        return call.records and (call.function.is_own or self.has_threads)
+
     def announce(self, function: Function, position: int) -> str:
         """The site, whose place in the source is then in the log."""
         site = function.site(position)
@@ -143,7 +147,9 @@ class Recorder:
             if position < LABEL:
                 self.announce(function, line)
             elif function.file:
-                inside = function.sites_inside(position)
+                inside = (
+                    function.sites_inside(position) if function.is_own or self.has_threads else ()
+                )
                 point = (function.file, line, function.name, function.is_own, inside)
                 self._probe.log.write(("point", site, *point))
         return site
@@ -156,8 +162,7 @@ class Recorder:
         if not is_sampled:
             return
         found: list[Access] = []
-        # Where one thread is alone, a library's memory is shared with nobody.
-        if statement is not None and frame is not None and (function.is_own or self.has_threads):
+        if statement is not None and frame is not None:
             if not call.frame_number and function.name.endswith("__init__"):
                 self._resources.note_birth(self._resources.variable(frame, function, "self"))
             self._resolve(found, frame, function, statement.touches)
@@ -173,7 +178,7 @@ class Recorder:
     def end_statement(self, strand: Strand, call: Activation, frame: FrameType) -> None:
         """A statement that makes calls stores its result only after them."""
         statement, function = call.statement, call.function
-        if statement and statement.has_calls and (function.is_own or self.has_threads):
+        if statement and statement.has_calls:
             found: list[Access] = []
             waits = [touch for touch in statement.touches if touch.path[-1] == "get"]
             self._resolve(found, frame, function, waits)
@@ -315,7 +320,9 @@ class Recorder:
             return self._communication(acts, subject, argument)
         is_far = "far" in acts
         label = f"the {type(subject).__name__}"
-        resource = label if is_far else self._resources.identity(subject)
+        resource = (
+            primitives.across_processes(subject) if is_far else self._resources.identity(subject)
+        )
         modes: tuple[Mode, ...] = ("read", "write", "send")
         verbs = {"read": "looks at", "write": f"calls {method}() on", "send": ""}
         before = [
@@ -346,7 +353,7 @@ class Recorder:
             before, after = [Access((label, count), "send")], [Access((label, count), "receive")]
         # Two threads of one rank must keep to one order too.
         return [
-            Access((self._probe.pid, label), "write", label, "uses", False, True),
+            Access((self._probe.pid, label), "write", label, "calls a collective on", False, True),
             *before,
         ], after
 

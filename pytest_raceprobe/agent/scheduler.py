@@ -11,6 +11,7 @@ from pytest_raceprobe.agent import late_collectives, source, torch_hooks
 from pytest_raceprobe.agent.actors import Actor, matches
 from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
 from pytest_raceprobe.agent.participant import Participant, call_as_test
+from pytest_raceprobe.agent.patches import is_stand_in
 from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
 from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
@@ -159,7 +160,7 @@ class Scheduler:
             )
             if (kind == OWN and is_running) or code is call_as_test.__code__:
                 return True
-            if kind == HARNESS:
+            if kind == HARNESS and not is_stand_in(frame):
                 return False
             frame = frame.f_back
             if self._calls.get(id(frame)) is not None:
@@ -233,7 +234,7 @@ class Scheduler:
         key = function.key + at
         visit = actor.visits[key] = actor.visits.get(key, 0) + 1
         statement, moves_on, leaves_block = None, at > INSIDE, False
-        if at > 0 and frame is not None and (call.records or watched.gates):
+        if at > 0 and frame is not None and (watched.gates or self.recorder.looks_into(call)):
             # Python reports each line of a long statement, and a `with` again on the way out.
             statement, offset = function.statements.get(at), frame.f_lasti
             moves_on = statement is None or statement is not call.statement or offset <= call.offset

@@ -20,6 +20,7 @@ _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.join(sys.prefix, "bin", "")
 _INSTALL_DIRS = ("/site-packages/", "/dist-packages/")
 _HARNESSES = ("_pytest/", "pytest", "pluggy/", "xdist/", "execnet/", "coverage/", "hypothesis/")
+_HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
 
 _MOST_FILES = 2000
 
@@ -57,6 +58,9 @@ def is_harness(file: str) -> bool:
     """Code that runs the test or imports modules. What it calls is no part of the test."""
     if file.startswith(PACKAGE_DIR) or "importlib/_bootstrap" in file:
         return True
+    homes = (getattr(sys.modules.get(name), "__path__", ()) for name in _HARNESS_PACKAGES)
+    if any(file.startswith(f"{folder}/") for home in homes for folder in home):
+        return True  # wherever it's installed
     return any(file.partition(folder)[2].startswith(_HARNESSES) for folder in _INSTALL_DIRS)
 
 

@@ -53,6 +53,7 @@ class Evidence:
     shapes: dict[int, list[tuple[int, str, str]]] = field(default_factory=dict)  # rank, op, tensor
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
+    unprobed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def add_log(self, records: Iterable[Sequence[Any]]) -> None:
@@ -123,6 +124,8 @@ class Evidence:
                 self.contexts.append((owner, method))
             case "cuda", [process]:
                 self.trace.on_cuda.add(process)
+            case "unprobed", [name]:
+                self.unprobed.append(name)
             case "note", [text]:
                 self.notes.append(text)
 

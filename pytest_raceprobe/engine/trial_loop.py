@@ -213,6 +213,9 @@ class TrialLoop:
     def _after_run(self, outcome: Outcome) -> None:
         """After any run of the test, counted or not."""
         result = outcome.result
+        if unprobed := outcome.evidence.unprobed:
+            names = dict.fromkeys([*self._entry.unprobed, *unprobed])
+            self._entry = replace(self._entry, unprobed=tuple(names))
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
         if not self._is_counting:

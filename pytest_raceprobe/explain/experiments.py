@@ -12,6 +12,7 @@ _LUCK = 0.02
 _MOST_REPEATS = 12
 # Runs this quick are repeated anyway, to turn away schedules that fail only now and then.
 _REPEAT_SECONDS = 0.15
+_LONGEST_SECONDS = 1.0  # slow runs are believed sooner: confirming will show if that was wrong
 
 
 class OutOfTime(Exception):
@@ -62,6 +63,7 @@ class Experiments:
             if needs_all and len(attempt.trace.reached()) < len(schedule.pauses):
                 break
             failures, spent = failures + 1, spent + attempt.seconds
-            if failures >= self.repeats and (failures >= 3 or spent > _REPEAT_SECONDS):
+            is_enough = failures >= self.repeats or (failures >= 2 and spent > _LONGEST_SECONDS)
+            if is_enough and (failures >= 3 or spent > _REPEAT_SECONDS):
                 return attempt
         return None

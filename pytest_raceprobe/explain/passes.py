@@ -11,12 +11,15 @@ from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import Recording, Schedule
 from pytest_raceprobe.model.trace import Event, Place, Wait
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.conflicts import find_conflicts
 from pytest_raceprobe.search.flips import promise
+from pytest_raceprobe.search.knowledge import CHEAP_EVENTS
 
+_SINGLES = 3
+_DEPTHS: tuple[Recording, ...] = ("all", "own")
 _LEAST_PATIENCE = 0.025
 _LEAST_WORTH = 0.02  # beside the most promising conflict
 _MOST_NARROWED = 4
@@ -38,7 +41,13 @@ def trimmed(attempt: Attempt) -> Attempt:
 
 def _with(attempt: Attempt, rule: int, *pauses: Pause) -> Schedule:
     before = attempt.schedule.pauses
-    return replace(attempt.schedule, pauses=(*before[:rule], *pauses, *before[rule + 1 :]))
+    return replace(_light(attempt), pauses=(*before[:rule], *pauses, *before[rule + 1 :]))
+
+
+def _light(attempt: Attempt) -> Schedule:
+    """Functions that a pause names are recorded anyway, so a costly library can be left out."""
+    is_costly = len(attempt.trace.events) > CHEAP_EVENTS
+    return replace(attempt.schedule, records="own") if is_costly else attempt.schedule
 
 
 def _spelled_out(wait: Wait) -> Pause:
@@ -57,7 +66,7 @@ def repeat(lab: Experiments, attempt: Attempt) -> Attempt | None:
     pauses = tuple(dict.fromkeys((*schedule.pauses, *scattered)))[:_MOST_WAITS]
     if not pauses and not schedule.conditions:
         return None
-    for records in dict.fromkeys(("all", schedule.records)):
+    for records in _DEPTHS:
         spelled = replace(schedule, pauses=pauses, scatter=None, records=records)
         if again := lab.reproduce(spelled, needs_all=False):
             return trimmed(again)
@@ -86,12 +95,16 @@ def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
     if not pauses:
         return None
     patience = max(attempt.schedule.patience or 0.0, _LEAST_PATIENCE)
-    schedule = replace(attempt.schedule, scatter=None, records="all", patience=patience, cold=False)
-    # The likeliest come last, where `fewest` keeps them longest.
+    schedule = replace(_light(attempt), scatter=None, patience=patience, budget=None)
+    schedule = replace(schedule, provoked=True, cold=False)
+    # The likeliest come last, where `fewest` keeps them longest. Often one is enough.
     ranked = tuple(sorted(pauses, key=pauses.__getitem__))
-    schedule = replace(schedule, pauses=ranked[-MOST_PAUSES:], provoked=True, budget=None)
-    again = lab.reproduce(schedule, needs_all=False)
-    return again and trimmed(again)
+    singles = [(pause,) for pause in reversed(ranked[-_SINGLES:])]
+    for chosen in dict.fromkeys((*singles, ranked[-MOST_PAUSES:])):
+        again = lab.reproduce(replace(schedule, pauses=chosen), needs_all=len(chosen) == 1)
+        if again is not None:
+            return trimmed(again)
+    return None
 
 
 def fewest_conditions(lab: Experiments, attempt: Attempt) -> Attempt | None:
@@ -114,7 +127,7 @@ def fewest(lab: Experiments, attempt: Attempt) -> Attempt | None:
         start = 0
         while start < len(pauses) > size:
             rest = pauses[:start] + pauses[start + size :]
-            if again := lab.reproduce(replace(attempt.schedule, pauses=rest), needs_all=False):
+            if again := lab.reproduce(replace(_light(attempt), pauses=rest), needs_all=False):
                 best = trimmed(again)
                 pauses = best.schedule.pauses
             else:

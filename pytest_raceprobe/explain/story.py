@@ -40,8 +40,11 @@ def tell(attempt: Attempt) -> Story:
         awaited = _awaited(window, pause)
         if awaited is None and told and pause.on == "host":
             continue
-        needed += [held] if awaited is None else [awaited, held]
         conflict = _deciding(window, window.overtaking, awaited)
+        if conflict is not None and awaited is not None:
+            # Only the two sides of the race are worth a step.
+            awaited = awaited if awaited.strand == conflict.first.event.strand else None
+        needed += [held] if awaited is None else [awaited, held]
         if conflict is not None:
             needed += [conflict.first.event, conflict.second.event]
             told.append((True, conflict.first.access.label, _sentence(conflict)))

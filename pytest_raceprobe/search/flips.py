@@ -13,8 +13,8 @@ from pytest_raceprobe.search.conflicts import Conflict
 _MOST_CONFLICTS = 150  # the likeliest of one trace
 # Accesses that came close together are the likelier to swap by themselves (TSVD, SOSP 2019).
 _NEAR_SECONDS = 0.1
-# What another actor relies on is gone after these.
-_DESTRUCTIVE = ("takes from", "removes", "renames")
+# After the first three, what another actor relies on is gone. Threads must never share a group.
+_TELLING = {"takes from": 1.4, "removes": 1.4, "renames": 1.4, "calls a collective on": 6.0}
 
 
 class Flip(NamedTuple):
@@ -41,7 +41,7 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= 0.4
-    value *= 1.4 if later.verb in _DESTRUCTIVE else 1.0
+    value *= _TELLING.get(later.verb, 1.0)
     value *= 1.0 if first.visit == 1 else 0.85
     value *= 2.0 if conflict.follows_own_use else 1.0
     value *= 0.05 if conflict.is_synchronised else 1.0

@@ -15,7 +15,7 @@ _MOST_REMEMBERED = 40_000
 # Long enough for an actor that polls to come round again.
 _LEAST_PATIENCE = 0.025
 # Libraries are recorded in every directed trial if that costs no more than this.
-_CHEAP_EVENTS = 2_500
+CHEAP_EVENTS = 2_500
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Knowledge:
 
     @property
     def recording(self) -> Recording:
-        is_cheap = bool(self.surveys) and len(self.surveys[0].events) <= _CHEAP_EVENTS
+        is_cheap = bool(self.surveys) and len(self.surveys[0].events) <= CHEAP_EVENTS
         return "all" if is_cheap else "own"
 
     def schedule(
@@ -116,9 +116,12 @@ def _direction(conflict: Conflict) -> tuple[str, str, str, str]:
 
 
 def in_company(trace: Trace) -> list[Event]:
-    """The statements that ran once a second strand existed, or all if none was seen."""
+    """The statements from when a second strand began until the last was joined, or else all."""
     events = [event for event in trace.events if event.site and event.phase == "start"]
     if not events:
         return []
     others = [event.time for event in trace.events if event.strand != events[0].strand]
-    return [event for event in events if event.time >= min(others, default=0.0)] or events
+    first, last = min(others, default=0.0), max(others, default=0.0)
+    joins = (one.time for one in trace.events if any(use.mode == "follow" for use in one.accesses))
+    alone = max((time for time in joins if time > last), default=float("inf"))
+    return [event for event in events if first <= event.time <= alone] or events

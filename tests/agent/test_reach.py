@@ -245,3 +245,25 @@ def test_it():
 def test_settrace_is_left_alone_where_there_is_monitoring(project):
     source = "import sys\ndef test_it():\n    assert sys.gettrace() is None"
     assert project.run(source, "--race-trials=10").entry["outcome"] == "passed"
+
+
+def test_an_older_thread_that_works_out_of_reach_is_named(project):
+    probed = project.run(
+        """
+        import hashlib, queue, threading
+
+        jobs, results = queue.SimpleQueue(), queue.SimpleQueue()
+
+        def serve():
+            while True:
+                results.put(hashlib.pbkdf2_hmac("sha256", jobs.get(), b"salt", 200_000))
+
+        threading.Thread(target=serve, name="server", daemon=True).start()
+
+        def test_it():
+            jobs.put(b"job")
+            assert results.get()
+        """,
+        "--race-trials=2",
+    )
+    assert probed.entry["unprobed"] == ["thread server"]

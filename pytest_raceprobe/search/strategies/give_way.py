@@ -8,7 +8,7 @@ from random import Random
 
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.schedule import Schedule
-from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.model.trace import Event
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import in_company
 from pytest_raceprobe.search.strategy import Strategy
@@ -37,7 +37,20 @@ class GiveWay(Strategy):
             actor = rng.choice(sorted({event.actor for event in events}))
             events = [event for event in events if event.actor == actor]
         sample = rng.sample(events, min(len(events), _SAMPLE))
-        event = max(sample, key=lambda one: self._worth(one, trace) * rng.random(), default=None)
+        # What reaches outside its process may race with what no trace shows, such as a handler.
+        outward = {
+            (event.actor, event.via or event.place)
+            for event in trace.events
+            if any(
+                use.is_external and use.mode == "write" and not use.is_weak
+                for use in event.accesses
+            )
+        }
+
+        def worth(event: Event) -> float:
+            return self._worth(event) * (6 if (event.actor, event.place) in outward else 1)
+
+        event = max(sample, key=lambda one: worth(one) * rng.uniform(0.3, 1), default=None)
         if event is None:
             return None
         pause = orders.giving_way(event.actor, event.place)
@@ -48,7 +61,7 @@ class GiveWay(Strategy):
     def _tries(self, event: Event) -> int:
         return self.knowledge.held[orders.family(event.actor), event.site, event.visit]
 
-    def _worth(self, event: Event, trace: Trace) -> float:
+    def _worth(self, event: Event) -> float:
         """A return is where a reply is sent or a result handed on, and main mostly just waits."""
         is_telling = bool(event.accesses) or event.site.endswith(sites.RETURN_TEXT)
         value = (1.0 if is_telling else 0.5) * (0.5 if event.actor == "main" else 1.0)
