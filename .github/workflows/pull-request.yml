@@ -60,7 +60,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", environments: "lint,py311-torch" }
+          - { python: "3.11", environments: "lint,page,py311-torch" }
           - { python: "3.14", environments: modern }
     steps:
       - uses: actions/checkout@v5
