@@ -7,7 +7,7 @@ NO_PY_SPY = "from pytest_raceprobe.execution import native\nnative._PROGRAM = 'n
 
 def test_threads_signals_mocks_and_warnings(project):
     source = """
-        import _thread, ctypes, itertools, os, signal, subprocess, sys, threading, warnings
+        import _thread, ctypes, itertools, os, signal, subprocess, sys, threading, warnings, weakref
         from unittest import mock
         import psutil, pytest
 
@@ -26,6 +26,15 @@ def test_threads_signals_mocks_and_warnings(project):
             blocked = signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
             assert signal.valid_signals() - blocked == {signal.SIGKILL, signal.SIGSTOP}
             assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == earlier == set()
+
+        def test_no_reference_is_kept():
+            event = threading.Event()
+            gone = weakref.ref(event)
+            thread = threading.Thread(target=event.set)
+            thread.start()
+            thread.join()
+            del event
+            assert gone() is None
 
         def test_a_chained_handler():
             got = []
@@ -52,8 +61,8 @@ def test_threads_signals_mocks_and_warnings(project):
                 subprocess.run(["true"], check=True)
                 assert not any(one.called for one in mocks)
     """
-    run = project.run(source, "--race-trials=3", "--race-jitter=off", "-Walways")
-    run.result.assert_outcomes(passed=5)
+    run = project.run(source, "--race-trials=3", "-Walways")
+    run.result.assert_outcomes(passed=6)
     assert "ResourceWarning: ('it holds a lock'" in run.out
 
 
