@@ -208,6 +208,14 @@ def label_of(name, test):
     return None
 
 
+def run_the_rest(runner, tests, arguments, kept, seconds):
+    """(outcome, text) for each of the tests that ran now, or has its result in the file `kept`."""
+    known = json.loads(kept.read_text()) if kept.exists() else {}
+    known |= runner.run([test for test in tests if test not in known], arguments, seconds=seconds)
+    kept.write_text(json.dumps(known))
+    return {test: known[test][0] for test in tests if test in known}
+
+
 def run_suite(name, options):
     """The counts for the suite's row, and its new failures as (test, sort, why)."""
     folder = options.work / name
@@ -220,15 +228,14 @@ def run_suite(name, options):
         sys.exit(f"{name}: no test was collected. See {folder / 'output.txt'}")
     if options.most and len(tests) > options.most:
         tests = [tests[index * len(tests) // options.most] for index in range(options.most)]
-    kept = folder / "plain.json"
-    known = json.loads(kept.read_text()) if kept.exists() else {}
-    known |= runner.run([test for test in tests if test not in known], seconds=options.seconds)
-    kept.write_text(json.dumps(known))
-    plain = {test: known[test][0][0] for test in tests if test in known}
-    passed = [test for test, outcome in plain.items() if outcome == "passed"]
+    plain = run_the_rest(runner, tests, (), folder / "plain.json", options.seconds)
+    passed = [test for test, (outcome, _) in plain.items() if outcome == "passed"]
     arguments = probing(f"--race-trials={options.trials}", f"--race-seed={options.seed}")
-    probed = runner.run(passed, arguments, seconds=options.seconds) if options.trials else {}
-    failed = {test: text for test, [(outcome, text), *_] in probed.items() if outcome == "failed"}
+    if not options.resume:
+        (folder / "probed.json").unlink(missing_ok=True)
+    seconds = options.seconds if options.trials else 0
+    probed = run_the_rest(runner, passed, arguments, folder / "probed.json", seconds)
+    failed = {test: text for test, (outcome, text) in probed.items() if outcome == "failed"}
     (folder / "failures.txt").write_text("".join(f"=== {t}\n{failed[t]}\n\n" for t in failed))
     new = [(test, *(label_of(name, test) or sort(runner, test))) for test in failed]
     return (len(plain), len(passed), len(probed)), new
@@ -246,6 +253,7 @@ def main():
     add("--most", type=int, help="of each suite's tests, evenly spaced; default: all")
     add("-k", nargs="+", default=[""], metavar="TEXT", help="only tests whose ids hold any")
     add("--work", type=Path, help="keeps releases, plain results and failures.txt")
+    add("--resume", action="store_true", help="go on from the probed results in --work")
     parser.epilog = f"suites: {', '.join(SUITES)}"
     options = parser.parse_args()
     options.work = (options.work or Path(tempfile.mkdtemp(prefix="raceprobe-outside-"))).resolve()
