@@ -36,6 +36,8 @@ PER_TEST = (
     Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
     Option("strategy", "NAMES", "search with these strategies alone, such as reverse,starve"),
     Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
+    Option("interpreters", "N", "share the trials among N new interpreters, for N hash seeds"),
+    Option("faults", "NAMES", "also provoke with these: ports (take a freed port), kill (a child)"),
     Option("gpus", "N", "lease N GPUs for each probed test"),
     Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
 )

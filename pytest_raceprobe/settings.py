@@ -41,6 +41,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "pauses": pause_list,
     "strategy": _strategy_names,
     "warm": values.boolean,
+    "interpreters": values.whole_number(1, _MOST_TRIALS),
+    "faults": values.some_of("ports", "kill"),
     "gpus": values.whole_number(0),
     "spread": values.boolean,
 }
@@ -77,6 +79,8 @@ class Settings:
     pauses: tuple[Pause, ...] = ()
     strategy: tuple[str, ...] = ()
     warm: bool = True
+    interpreters: int = 1
+    faults: tuple[str, ...] = ()
     gpus: int = 0
     spread: bool = True
     replay: Token | None = None
