@@ -10,6 +10,7 @@ from os import fsdecode
 
 from pytest_raceprobe.agent import environ, naming, postmortem, state
 from pytest_raceprobe.agent.actors import function_name, target_name
+from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.shared_state import SPAWNED
 
 TYPE_CHECKING = False
@@ -204,6 +205,8 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     probe.shared.counters[SPAWNED] = 1
     probe.forking[get_ident()] = (name, False)
     try:
+        if is_python:
+            env |= hash_seed.for_child(probe, words, env)
         execute(popen, command, *args[1:ENV_AT], env, *args[ENV_AT + 1 :])
     finally:
         probe.forking.pop(get_ident(), None)

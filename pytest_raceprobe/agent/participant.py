@@ -9,7 +9,7 @@ from _weakref import ref
 from os import close, getpid
 from os import open as open_fd
 
-from pytest_raceprobe.agent import environ, naming
+from pytest_raceprobe.agent import environ, naming, state
 from pytest_raceprobe.agent.actors import Actor, Namer, matches
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.patches import Patches
@@ -37,6 +37,7 @@ class Participant:
         self.supervises = log is not None
         self.log: MemoryLog | FileLog = log or MemoryLog()
         self.patches = Patches()
+        self.conditions: dict[str, Any] = {}  # of the schedule, by kind
         self.hidden = False  # this process was given an exact environment
 
     def become(self, process: str) -> None:
@@ -81,6 +82,11 @@ class Participant:
     def ticket(self, address: str) -> object:
         """An object that joins the trial when a child unpickles it."""
         raise NotImplementedError
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this trial started this process."""
+        return state.born_in == self.epoch and not self.supervises
 
     def is_current(self) -> bool:
         return self.shared.counters[EPOCH] == self.epoch

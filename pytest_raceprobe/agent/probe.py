@@ -10,6 +10,7 @@ from _thread import get_ident
 from time import process_time
 
 from pytest_raceprobe.agent import environ, follow, groups, harnesses, postmortem, resident, state
+from pytest_raceprobe.agent.conditions import Conditions
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.participant import Participant, call_as_test
 from pytest_raceprobe.agent.shared_state import EPOCH, SPAWNED, SharedState, now
@@ -30,15 +31,17 @@ class Probe(Participant):
 
     def __init__(self, shared: SharedState, orders: dict[str, Any], log: MemoryLog | None) -> None:
         super().__init__(shared, log)
-        self.orders = orders
+        self.orders, self.conditions = orders, orders["conditions"]
+        self._conditions = Conditions(self)
         self.provoker = _load_provoker()(self, orders) if orders["schedule"] else None
 
-    def begin(self, process: str, *, supervised: bool = False) -> None:
+    def begin(self, process: str, *, supervised: bool = False, is_fork: bool = False) -> None:
         """Become `process`: at first, and again in a forked child."""
         self.become(process)
         if not self.supervises:
             self._open_files()
         self.log.write(("begin", process, self.pid, get_ident(), now(), process_time(), supervised))
+        self._conditions.begin(is_fork=is_fork)
 
     def _open_files(self) -> None:
         # The time tells a process from what it becomes by exec.
@@ -54,6 +57,7 @@ class Probe(Participant):
         groups.watch_groups(self.patches)
         postmortem.watch_kills(self.patches)
         harnesses.watch(self)
+        self._conditions.attach()
         if not self.supervises:
             postmortem.watch_child(self, self.patches)
         if self.provoker is not None:
@@ -70,6 +74,7 @@ class Probe(Participant):
     def finish(self) -> None:
         if self.provoker is not None:
             self.provoker.finish()
+        self._conditions.finish()
         self.log.write(("end", self.process, now()))
 
     def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -97,7 +102,7 @@ class Probe(Participant):
             state.probe.at_work = self.at_work
 
     def ticket(self, address: str) -> object:
-        return follow.Ticket(join, address)
+        return follow.Ticket(join_as_new, address)
 
 
 def _load_provoker() -> type[Provoker]:
@@ -145,6 +150,11 @@ def join(address: str) -> None:
     probe.attach()
 
 
+def join_as_new(address: str) -> None:
+    state.born_in = int(address.partition("|")[0])
+    join(address)
+
+
 def _wake(address: str) -> None:
     """Join a trial from the middle of whatever this process is running."""
     if address.startswith(f"{resident.NO_TRIAL}|"):
@@ -187,8 +197,9 @@ def _after_fork_in_child() -> None:
     if child is None or not probe.is_current():
         probe.detach()
         return
+    state.born_in = probe.epoch
     try:
-        probe.begin(child[0], supervised=child[1])
+        probe.begin(child[0], supervised=child[1], is_fork=True)
     except OSError:
         probe.detach()
         return

@@ -55,6 +55,8 @@ class Evidence:
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
     unprobed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    hash_seeds: dict[str, int] = field(default_factory=dict)  # of new interpreters, by name
+    random_seed: int | None = None
 
     def add_log(self, records: Iterable[Sequence[Any]]) -> None:
         """One process's records, as the agent wrote them."""
@@ -126,6 +128,8 @@ class Evidence:
                 self.trace.on_cuda.add(process)
             case "unprobed", [name]:
                 self.unprobed.append(name)
+            case "hash seed", [process, seed]:
+                self.hash_seeds[process] = seed
             case "note", [text]:
                 self.notes.append(text)
 

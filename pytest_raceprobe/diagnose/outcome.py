@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.model.attempt import Attempt
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import ConditionValue, Schedule
 from pytest_raceprobe.report.model import Finding, Xfail
 
 
@@ -46,4 +46,10 @@ class Outcome:
 
     def attempt(self) -> Attempt:
         failure = self.finding.id if self.finding else None
-        return Attempt(self.schedule, self.evidence.trace, self.seconds, failure, bool(self.timer))
+        seeds: dict[str, ConditionValue] = {}
+        if self.evidence.hash_seeds:
+            seeds["hash_seed"] = dict(sorted(self.evidence.hash_seeds.items()))
+        if self.evidence.random_seed is not None:
+            seeds["random_seed"] = self.evidence.random_seed
+        trace = self.evidence.trace
+        return Attempt(self.schedule, trace, self.seconds, failure, bool(self.timer), seeds)

@@ -18,6 +18,7 @@ def append(path: Path, test: str, trial: int | None, origin: str, outcome: Outco
         "trial": trial,
         "by": origin,
         "schedule": outcome.schedule.plain(),
+        "seeds": outcome.attempt().seeds,
         "waits": [
             {
                 **{

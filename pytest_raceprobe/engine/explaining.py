@@ -9,11 +9,12 @@ from random import Random
 
 from pytest_raceprobe.agent import hurry
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.engine import wording
+from pytest_raceprobe.engine import causes, wording
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
+from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
-from pytest_raceprobe.explain.explainer import Confirmation, explain
+from pytest_raceprobe.explain.explainer import explain
 from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
@@ -27,6 +28,8 @@ from pytest_raceprobe.settings import Settings
 _ALWAYS = 0.8
 _PLAIN_RUNS = 6
 _SEARCH_RUNS = 40
+# For a failure that came only in the first trial, which has no seed to show.
+_DRAW_RUNS, _DRAW_SECONDS = 300, 5.0
 # While a known hang is explained, a trial that has stood still for this long is taken to have it.
 _LEAST_HANG_SECONDS, _TIMES_RUNTIME = 0.4, 4
 
@@ -63,7 +66,10 @@ class Explaining:
     def keep_schedule(self, group: Group) -> None:
         provoked = [sample for sample in group.samples if sample.schedule.provoked]
         if provoked and not any(one.kind == "earlier_trial" for one in group.finding.conditions):
-            token = self._token(group, trimmed(provoked[0]).schedule).encode()
+            sample, finding = trimmed(provoked[0]), group.finding
+            needs_no_seed = finding.confirmed and not finding.conditions
+            schedule = sample.schedule if needs_no_seed else sample.seeded_schedule
+            token = self._token(group, schedule).encode()
             command = shlex.join(self.command(token))
             group.finding = replace(group.finding, schedule=token, schedule_command=command)
 
@@ -115,7 +121,8 @@ class Explaining:
                 return verdict
         except OutOfTime:
             return "no time was left to search for its cause: raise `explain`"
-        result = explain(lab, itertools.chain(group.samples, self._provoke(lab)))
+        samples = (group.samples, self._provoke(lab), self._draw_again(group, lab))
+        result = explain(lab, itertools.chain(*samples))
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
@@ -127,7 +134,10 @@ class Explaining:
                 why = "it fails about as often without pauses"
             return f"no order was found that makes it fail reliably: {why}"
         self._conclude(group, result, timeline[0] if timeline else ())
-        remarks = [wording.describe_settings(result.schedule)]
+        remarks = [
+            wording.describe_settings(result.schedule),
+            *causes.cures(result.schedule.conditions),
+        ]
         if not result.is_reliable:
             remarks.append("no order was found that fails reliably; this one came nearest")
         return "; ".join(filter(None, remarks))
@@ -169,6 +179,18 @@ class Explaining:
             if lab.shows(attempt):
                 yield attempt
 
+    @staticmethod
+    def _draw_again(group: Group, lab: Experiments) -> Iterator[Attempt]:
+        has_seed = any("random_seed" in sample.seeds for sample in group.samples)
+        deadline = now() + _DRAW_SECONDS
+        for _ in range(0 if has_seed else _DRAW_RUNS):
+            lab.origin, lab.reserve = "draw_again", _PLAIN_RUNS
+            if now() + lab.run_seconds > deadline:
+                return
+            if lab.shows(attempt := lab.run(NATURAL)):
+                yield attempt
+                return
+
     def _token(self, group: Group, schedule: Schedule) -> Token:
         seconds = group.limit or self.runner.executor.limit.seconds
         timeout = float(f"{seconds:.2g}") if group.hung else None
@@ -177,7 +199,7 @@ class Explaining:
     def _conclude(self, group: Group, result: Confirmation, timeline: tuple[Span, ...]) -> None:
         token = self._token(group, result.schedule)
         text, pinned = token.encode(), ""
-        if token.pauses and result.schedule.scatter is None:
+        if token.pauses and result.schedule.scatter is None and not result.schedule.conditions:
             pinned = f"pauses={list(token.pauses)!r}"
             if token.timeout:
                 pinned += f", timeout={token.timeout:g}"

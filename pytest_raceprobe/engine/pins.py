@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.runner import Runner
-from pytest_raceprobe.explain.explainer import MOST_RUNS
+from pytest_raceprobe.explain.confirmation import MOST_RUNS
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.token import Token

@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine import debug_log
+from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.execution import shutdown
 from pytest_raceprobe.execution.executor import Executor
@@ -27,6 +28,7 @@ class Runner:
         test: str,
         executor: Executor,
         warming: Warming,
+        seeding: Seeding,
         settings: Settings,
         knowledge: Knowledge,
         debug: Path | None,
@@ -35,11 +37,12 @@ class Runner:
         self.executor, self.warming = executor, warming
         self._test, self._settings, self._knowledge = test, settings, knowledge
         self._debug, self._after_each = debug, after_each
+        self._seeding = seeding
         self.is_concurrent = False
 
     def run(self, schedule: Schedule, origin: str, trial: int | None = None) -> Outcome:
         shutdown.check()
-        limited = replace(schedule, budget=self._budget(schedule, origin))
+        limited = replace(self._seeding.seeded(schedule), budget=self._budget(schedule, origin))
         execute = partial(self.executor.run, limited, is_counted=trial is not None)
         outcome = self.warming.run(execute, schedule, origin, is_counted=trial is not None)
         outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))

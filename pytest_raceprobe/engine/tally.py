@@ -38,16 +38,17 @@ class Group:
     def add_sample(self, outcome: Outcome) -> None:
         self.timer = self.timer or outcome.timer
         self.is_real |= outcome.timer is None
-        if outcome.schedule.provoked or outcome.schedule.conditions:
-            samples = [*self.samples, outcome.attempt()]
+        if (attempt := outcome.attempt()).schedule.provoked or attempt.seeds:
+            samples = [*self.samples, attempt]
             samples = [one for one in samples if one.is_timing == self.is_timing]
             self.samples = sorted(samples, key=_complexity)[:_MOST_SAMPLES]
 
 
-def _complexity(attempt: Attempt) -> tuple[bool, bool, int]:
+def _complexity(attempt: Attempt) -> tuple[bool, bool, bool, int]:
     """One that failed with no pause may just have been unlucky."""
     waits = attempt.trace.waits
-    return not waits, attempt.schedule.scatter is not None, len(waits)
+    schedule = attempt.schedule
+    return not schedule.provoked, not waits, schedule.scatter is not None, len(waits)
 
 
 class Tally:

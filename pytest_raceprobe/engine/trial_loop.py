@@ -13,6 +13,7 @@ from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
+from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.errors import UsageError, describe
@@ -67,10 +68,12 @@ class TrialLoop:
         self._knowledge = Knowledge(settings.max_pause)
         self._portfolio = Portfolio(self._knowledge, settings.strategy)
         self._warming = Warming(workspace, subject.own_files, settings)
+        self._seeding = Seeding(seed_for(brief.seed, subject.name, "draws", brief.part.number))
         self._runner = Runner(
             subject.name,
             self._executor,
             self._warming,
+            self._seeding,
             settings,
             self._knowledge,
             settings.debug,
@@ -106,7 +109,11 @@ class TrialLoop:
     def run(self) -> Entry:
         """After a Ctrl-C too, which is then left in `interrupt`."""
         try:
-            with self._executor, contextlib.closing(self._warming):
+            with (
+                self._executor,
+                contextlib.closing(self._warming),
+                contextlib.closing(self._seeding),
+            ):
                 self._recheck()
                 self._run_and_explain()
         except _Stop:

@@ -42,11 +42,6 @@ class Warming:
             self._starts.close()
         self._starts, self._is_paying = None, False
 
-    @property
-    def hash_seeds(self) -> list[int]:
-        """Those that a child can be given and still start warm."""
-        return self._starts.hash_seeds if self._starts else []
-
     def is_natural(self, by_count: bool) -> bool:
         """Of the next trial. Beside warm ones, natural trials get their share of the time."""
         if not self._is_paying:
@@ -145,7 +140,7 @@ class Warming:
 
 
 def _best_chances(group: Group) -> Iterator[Schedule]:
-    schedules = [sample.schedule for sample in group.samples]
+    schedules = [sample.seeded_schedule for sample in group.samples]
     if (replay := group.finding.replay) is not None:
         schedules[:0] = [Token.decode(replay.token).schedule] * 2
     return itertools.cycle(schedules)

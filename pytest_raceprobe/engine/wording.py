@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import cast
 
 from pytest_raceprobe.diagnose.stacks import Locator
-from pytest_raceprobe.explain.explainer import Confirmation
+from pytest_raceprobe.engine import causes
+from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.story import tell
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
@@ -24,7 +25,7 @@ def with_cause(finding: Finding, result: Confirmation, locator: Locator) -> Find
     conditions = schedule.conditions.items()
     return replace(
         finding,
-        cause=story.sentence,
+        cause=", and ".join(filter(None, [story.sentence, *causes.sentences(schedule.conditions)])),
         order=tuple(_step(event, trace, locator) for event in story.steps),
         resource=story.resource,
         conditions=tuple(Condition(cast(ConditionKind, kind), value) for kind, value in conditions),

@@ -110,7 +110,7 @@ class Trial:
                     self.suspended_seconds += now() - began
 
     def evidence(self) -> Evidence:
-        evidence = Evidence()
+        evidence = Evidence(random_seed=self.probe.conditions.get("random_seed"))
         records = self._log.records[:]
         if not self.hosts_test:
             records = [record for record in records if record[0] == "child"]

@@ -3,8 +3,15 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from pytest_raceprobe.explain import seeds
+from pytest_raceprobe.explain.confirmation import (
+    CONFIRMING_SECONDS,
+    LEAST_RUNS,
+    MOST_RUNS,
+    Confirmation,
+)
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
 from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, repeat, trimmed
 from pytest_raceprobe.model.attempt import Attempt
@@ -12,34 +19,8 @@ from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.trace import Trace
 
-MOST_RUNS = 20
-_LEAST_RUNS = 5
-# Confirming stops after this long, if every run so far has failed.
-_CONFIRMING_SECONDS = 1.5
-_RELIABLE = 0.85
 _MOST_SHOWN = 6
 _LONG_WAIT = 0.2
-
-
-@dataclass
-class Confirmation:
-    """How often a schedule failed on fresh runs, and how often the test failed left alone."""
-
-    schedule: Schedule
-    attempt: Attempt  # one that failed, with as much recorded as could be
-    runs: int = 0
-    failures: int = 0
-    control_runs: int = 0
-    control_failures: int = 0
-
-    @property
-    def is_reliable(self) -> bool:
-        return self.failures >= max(2, _RELIABLE * self.runs)
-
-    @property
-    def makes_a_difference(self) -> bool:
-        control = self.control_failures / max(1, self.control_runs)
-        return self.failures >= 2 and self.failures / self.runs - control >= 0.2
 
 
 def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
@@ -47,7 +28,10 @@ def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None
     results: list[Confirmation] = []
     with contextlib.suppress(OutOfTime):
         for schedule, attempt in _candidates(lab, samples):
-            if all(schedule != result.schedule for result in results):
+            if seeds.has_seeds(schedule):
+                if seeds.follows_seeds(lab, result := Confirmation(schedule, attempt)):
+                    return result
+            elif all(schedule != result.schedule for result in results):
                 results.append(Confirmation(schedule, attempt))
                 _confirm(lab, results[-1])
                 if results[-1].is_reliable:
@@ -61,7 +45,13 @@ def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None
 def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[Schedule, Attempt]]:
     """Pinned as a user would paste them, so that what is confirmed is what they run."""
     repeats, tried = lab.repeats, []
-    for sample in samples:
+    seed_kinds: list[set[str]] = []
+    for sample in seeds.without_and_then_with(samples):
+        if set(sample.seeds) not in seed_kinds:  # if seeds decide it, any one sample shows that
+            seed_kinds.append(set(sample.seeds))
+            yield from seeds.seeds_alone(lab, sample)
+        if not sample.schedule.provoked:
+            continue
         tried.append(trimmed(sample))
         lab.latest_failure = None
         # Sleeps leave the order to luck, so their trace says more than they do.
@@ -85,7 +75,7 @@ def _simplify(
 ) -> list[Attempt]:
     """Each stage that failed, the simplest first."""
     stages: list[Attempt] = []
-    lab.origin, lab.reserve = start.__name__, _LEAST_RUNS
+    lab.origin, lab.reserve = start.__name__, LEAST_RUNS
     with contextlib.suppress(OutOfTime):
         if (again := start(lab, sample)) is not None:
             stages.append(again)
@@ -154,7 +144,7 @@ def _confirm(lab: Experiments, result: Confirmation) -> None:
         spent += attempt.seconds
         lab.reserve = result.runs / 2
         misses = result.runs - result.failures
-        is_decided = misses == 0 and result.runs >= _LEAST_RUNS and spent > _CONFIRMING_SECONDS
+        is_decided = misses == 0 and result.runs >= LEAST_RUNS and spent > CONFIRMING_SECONDS
         if is_decided or misses > 1 + result.runs // 8:
             return
 

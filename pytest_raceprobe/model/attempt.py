@@ -1,9 +1,10 @@
 """One run under one schedule, as the search and the explaining see it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import ConditionValue, Schedule
 from pytest_raceprobe.model.trace import Trace
 
 
@@ -16,6 +17,11 @@ class Attempt:
     seconds: float
     failure: str | None = None  # the id of its finding
     is_timing: bool = False  # it failed only because our pauses used up one of its timers
+    seeds: Mapping[str, ConditionValue] = field(default_factory=dict)  # that it had, by kind
+
+    @property
+    def seeded_schedule(self) -> Schedule:
+        return replace(self.schedule, conditions={**self.schedule.conditions, **self.seeds})
 
 
 class Executor(Protocol):

@@ -15,6 +15,7 @@ from pytest_raceprobe.model.schedule import Recording, Schedule
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
+_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int, "killed": dict}
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,19 @@ class Token:
             and (scatter is None or isinstance(scatter.actor, str))
             and schedule.records in get_args(Recording)
             and isinstance(schedule.conditions, dict)
+            and all(_is_condition(*pair) for pair in schedule.conditions.items())
             and isinstance(schedule.one_cpu, bool)
             and isinstance(self.isolate, bool)
             and schedule.provoked is True
         ):
             raise ValueError("a field of the wrong type")
+
+
+def _is_condition(kind: str, value: object) -> bool:
+    numbers = list(value.values()) if isinstance(value, dict) else [value]
+    return type(value) is _CONDITION_TYPES[kind] and all(
+        type(number) is int and 0 <= number < 2**32 for number in numbers
+    )
 
 
 def _is_amount(value: float) -> bool:

@@ -17,7 +17,7 @@ from pytest_raceprobe.agent.postmortem import clip, error_message
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.execution import long_output
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin import internals, randomly_support
 from pytest_raceprobe.plugin.isolation import run_in_fork
 from pytest_raceprobe.plugin.rank_support import RankResources, uses_ranks
 from pytest_raceprobe.plugin.recorder import Recorder
@@ -114,7 +114,11 @@ class ItemTrials:
             internals.hide_xfail_marks(twin)
         traces = self.traces = Traces()
         trial.interruptible = False
-        with warnings.catch_warnings(record=True) as traces.warned:
+        seed = trial.probe.conditions.get("random_seed") if trial.probe else None
+        with (
+            warnings.catch_warnings(record=True) as traces.warned,
+            randomly_support.seeding_with(self._item.config, seed),
+        ):
             try:
                 internals.run_phases(twin, self._item, call=not wide_fixtures_only)
             except (KeyboardInterrupt, pytest.exit.Exception) as interrupt:

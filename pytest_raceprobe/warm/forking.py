@@ -7,6 +7,7 @@ import os
 import sys
 
 from pytest_raceprobe.agent import state
+from pytest_raceprobe.agent.conditions import random_seed
 
 _MADV_COLLAPSE = 25  # Linux 6.1
 
@@ -29,6 +30,7 @@ def reseed() -> None:
         sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+    random_seed.seed_again()
 
 
 def is_built_for_cuda() -> bool:

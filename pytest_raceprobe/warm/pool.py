@@ -45,6 +45,9 @@ class Pool:
             self._drop(self.templates)
             raise
 
+    def make_room(self, keep: int) -> None:
+        self._drop(self.templates[keep:])
+
     def _drop(self, templates: Iterable[Template]) -> None:
         for template in list(templates):
             template.stop()

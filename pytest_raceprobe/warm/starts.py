@@ -12,12 +12,15 @@ The first trial that starts such children is always cold: it shows what they imp
 import contextlib
 import secrets
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import popen_spawn_posix, util
 from typing import Any
 
 from pytest_raceprobe.agent import follow, state
+from pytest_raceprobe.agent.conditions import hash_seed
+from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.patches import Patches
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.unpatched import os, thread
@@ -55,6 +58,7 @@ class WarmStarts:
         self._trouble: str | None = None
         self._seconds_to_growth = 0.0
         self._unused: list[Template] = []  # in this trial
+        self._missed: list[int] = []  # hash seeds that a schedule asked for, and no template had
         self._is_warm, self._seen = False, Starts()
         self._launching: set[int] = set()  # threads
         self._turn = thread.allocate_lock()
@@ -82,7 +86,13 @@ class WarmStarts:
         count = min(max(count, len(launches), _FEWEST_TEMPLATES), _MOST_TEMPLATES)
         if seeds and HASH_SEED in os.environ:  # the user's choice, for every child
             count = 1
-        if self._is_loaded and count <= len(self._pool.templates):
+        # Seeds that are asked for again are being confirmed, which takes many runs.
+        again = [seed for seed, misses in Counter(self._missed).items() if misses > 1]
+        if 0 < len(again) <= _MOST_TEMPLATES:
+            self._missed.clear()
+            self._pool.make_room(_MOST_TEMPLATES - len(again))
+            seeds, count = again, len(self._pool.templates) + len(again)
+        elif self._is_loaded and count <= len(self._pool.templates):
             return
         began = now()
         try:
@@ -130,32 +140,44 @@ class WarmStarts:
             return spawn(path, command, passed)
         with probe.unobserved(), self._turn:
             if self._imports is None:
-                command = self._observing(list(command), passed)
-            elif self._is_warm and (pid := self._start_warm(Launch.now(command, passed))):
+                command = self._observing(list(command), passed, probe)
+            elif self._is_warm and (pid := self._start_warm(command, passed, probe)):
                 self._seen.warm += 1
                 return pid
             self._seen.cold += 1
         return spawn(path, command, passed)
 
-    def _observing(self, command: list[Any], passed: Sequence[int]) -> list[Any]:
+    def _observing(
+        self, command: list[Any], passed: Sequence[int], probe: Participant
+    ) -> list[Any]:
         if len(self._observed) < _MOST_LOGS:
             log = self._workspace.scratch(f"imports-{secrets.token_hex(8)}")
-            launch = self._observed[log] = Launch.now(command, passed)
+            launch = self._observed[log] = Launch.now(command, passed, hash_seed.choose(probe))
             if _IGNORES_ENVIRONMENT & set(launch.interpreter):
                 self._trouble = "under -E or -I a template can't be given a hash seed"
             at = command.index("-c") + 1
             command[at] = imports.with_log(command[at], log)
         return command
 
-    def _start_warm(self, launch: Launch) -> int | None:
+    def _start_warm(
+        self, command: Sequence[Any], passed: Sequence[int], probe: Participant
+    ) -> int | None:
+        launch = Launch.now(command, passed, hash_seed.pinned(probe))
         template = self._choose(launch)
         if self._trouble is not None or template is None:
             reason = self._trouble or f"no template has its {HASH_SEED}"
+            if self._trouble is None and launch.our_hash_seed and HASH_SEED not in launch.env:
+                self._missed.append(launch.our_hash_seed)
+                return None
         elif not (reason := template.objection(launch) or ""):
             try:
-                return template.fork(launch)
+                pid = template.fork(launch)
             except OSError as error:
                 reason = self._trouble = f"a template failed ({error})"
+            else:
+                if not hash_seed.is_users(launch.env):
+                    hash_seed.record(probe, template.hash_seed)
+                return pid
         self._seen.reasons.add(reason)
         return None
 

@@ -42,13 +42,16 @@ class Launch:
     path: list[str]
     argv: list[str]
     inheritance: object
+    our_hash_seed: int | None = None  # unless the environment has one
 
     @classmethod
-    def now(cls, command: Sequence[str | bytes], passed: Sequence[int]) -> "Launch":
+    def now(
+        cls, command: Sequence[str | bytes], passed: Sequence[int], hash_seed: int | None = None
+    ) -> "Launch":
         descriptors = sorted({0, 1, 2, *map(int, passed)})
         path, argv = list(map(str, sys.path)), list(map(str, sys.argv))
         words = list(map(fsdecode, command))
-        return cls(words, descriptors, _environment(), path, argv, _inheritance())
+        return cls(words, descriptors, _environment(), path, argv, _inheritance(), hash_seed)
 
     @property
     def interpreter(self) -> list[str]:
@@ -58,7 +61,7 @@ class Launch:
     @property
     def hash_seed(self) -> int | None:
         asked = self.env.get(HASH_SEED, "")
-        return int(asked) if asked.isdecimal() else None
+        return int(asked) if asked.isdecimal() else self.our_hash_seed
 
     @property
     def start_up_env(self) -> dict[str, str]:

@@ -7,6 +7,8 @@ import sys
 def _boot() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if folder != here]
+    if os.environ.pop("RACEPROBE_HASH_SEED", None):  # as in agent/conditions/hash_seed.py
+        os.environ.pop("PYTHONHASHSEED", None)
     ours = sys.modules.pop("sitecustomize")
     try:
         import sitecustomize  # type: ignore[import-not-found]  # noqa: F401 - the one we hid
@@ -35,9 +37,9 @@ def _join(package: str, address: str) -> None:
         __import__("pytest_raceprobe")
     finally:
         del sys.path[0]
-    from pytest_raceprobe.agent.probe import join
+    from pytest_raceprobe.agent.probe import join_as_new
 
-    join(address)
+    join_as_new(address)
 
 
 _boot()

@@ -1,0 +1,28 @@
+"""What a kind of condition is, inside a process."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from pytest_raceprobe.agent.participant import Participant
+
+
+class Condition:
+    """One kind, in one process of one trial."""
+
+    kind: str  # its key in the schedule's conditions
+
+    def __init__(self, probe: Participant) -> None:
+        self.probe = probe
+        self.value: Any = probe.conditions.get(self.kind)
+
+    def begin(self, *, is_fork: bool) -> None:
+        """As the process takes up its part, and again in a forked child."""
+
+    def attach(self) -> None:
+        """Install hooks, in `probe.patches`."""
+
+    def finish(self) -> None:
+        """As the process leaves the trial."""

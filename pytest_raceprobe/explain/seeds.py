@@ -1,0 +1,98 @@
+"""Finds out whether a failure follows the seeds of its trial.
+
+Every run has seeds, so a race that often fails would seem to. The test is Fisher's exact one, on
+runs with those seeds against runs with fresh ones.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pytest_raceprobe.explain.confirmation import (
+    CONFIRMING_SECONDS,
+    LEAST_RUNS,
+    MOST_RUNS,
+    Confirmation,
+)
+from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.schedule import NATURAL, SEED_KINDS, Schedule
+
+_LUCK = 0.01
+_LEAST_CONTROLS = 3
+_MOST_WITH_SEEDS = 2
+
+
+def has_seeds(schedule: Schedule) -> bool:
+    return any(kind in schedule.conditions for kind in SEED_KINDS)
+
+
+def without_seeds(schedule: Schedule) -> Schedule:
+    rest = {kind: value for kind, value in schedule.conditions.items() if kind not in SEED_KINDS}
+    return replace(schedule, conditions=rest)
+
+
+def without_and_then_with(samples: Iterable[Attempt]) -> Iterator[Attempt]:
+    """An order is sought without the seeds, and only in the end for a failure that needs both."""
+    provoked = []
+    for sample in samples:
+        provoked += [sample] if sample.schedule.provoked and sample.trace.waits else []
+        yield replace(sample, schedule=without_seeds(sample.schedule))
+    for sample in [one for one in provoked if one.seeds][:_MOST_WITH_SEEDS]:
+        yield replace(sample, schedule=sample.seeded_schedule)
+
+
+def seeds_alone(lab: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, Attempt]]:
+    """With no pause: each kind of seed, and then all. A race is usually let off with one run."""
+    if not sample.seeds:
+        return
+    lab.origin, lab.reserve = "seeds_alone", 0
+    together = Schedule(records="nothing", conditions=sample.seeds)
+    if not lab.shows(attempt := lab.run(together)):
+        return
+    for kind, value in sample.seeds.items() if len(sample.seeds) > 1 else ():
+        yield replace(together, conditions={kind: value}), attempt
+    yield together, attempt
+
+
+def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
+    """Fills in the counts. Time is shared between the two sides, since only one may start warm."""
+    fresh = without_seeds(result.schedule)
+    if not (fresh.pauses or fresh.conditions):
+        fresh = NATURAL
+    elif "hash_seed" in result.schedule.conditions:
+        fresh = replace(fresh, cold=True)  # warm children have only a few seeds among them
+    lab.reserve, seconds, control_seconds = 0, 0.0, 0.0
+    with contextlib.suppress(OutOfTime):
+        while min(result.runs, result.control_runs) < MOST_RUNS:
+            is_enough = result.runs >= LEAST_RUNS and result.control_runs >= _LEAST_CONTROLS
+            if is_enough and seconds > CONFIRMING_SECONDS and _luck(result) < _LUCK:
+                break
+            is_due = seconds <= control_seconds or result.control_runs == MOST_RUNS
+            if result.runs < LEAST_RUNS or (is_due and result.runs < MOST_RUNS):
+                lab.origin = "confirm"
+                attempt = lab.run(result.schedule)
+                result.runs += 1
+                result.failures += lab.shows(attempt)
+                seconds += attempt.seconds
+                if result.runs - result.failures > result.runs // 10:
+                    return False
+            else:
+                lab.origin = "fresh_seeds"
+                attempt = lab.run(fresh)
+                result.control_runs += 1
+                result.control_failures += lab.shows(attempt)
+                control_seconds += attempt.seconds
+    return _luck(result) < _LUCK
+
+
+def _luck(result: Confirmation) -> float:
+    """The chance of so many of the failures falling to these seeds, if seeds made no difference."""
+    runs, controls = result.runs, result.control_runs
+    failures = result.failures + result.control_failures
+    ways = sum(
+        math.comb(runs, share) * math.comb(controls, failures - share)
+        for share in range(result.failures, min(runs, failures) + 1)
+    )
+    return ways / math.comb(runs + controls, failures)
