@@ -99,7 +99,8 @@ def _probe(
     command: Sequence[str], run: RunSettings, settings: Settings, replays: dict[str, list[Finding]]
 ) -> Entry:
     name = shlex.join(command)
-    scripts = [os.path.abspath(word) for word in command[1:] if word.endswith(".py")]
+    paths = [word.partition("::")[0] for word in command[1:]]  # pytest's ids, too
+    scripts = [os.path.abspath(path) for path in paths if path.endswith(".py")]
     sys.path[:0] = [*map(os.path.dirname, scripts), os.getcwd()]  # where the script would look
     body = functools.partial(_run_once, command)
     subject = Subject(
