@@ -2,7 +2,7 @@
 
 Each group of tests runs once plain, and is then probed for --seconds a test. "plain" is runs a
 second without the plugin. "trials a second" counts all of a test's time, starting ranks included.
-Exits 1 if a test that passes plain gets an error of ours, or if fewer than 30 ran a trial.
+Exits 1 if a test gets an error of ours, or if fewer than 30 ran a trial.
 """
 
 import argparse
@@ -92,9 +92,11 @@ def run(name, *args, keep=None, **options):
 
 def measure(name, options):
     """Print the group's row, and return the entries of its tests that ran."""
-    plain = run(name)
-    if plain.failed:
-        plain.abort(f"{name} fails without the plugin")
+    plain_rate = "-"
+    if options.plain:
+        plain = run(name)
+        plain_rate = f"{plain.passed / plain.test_seconds:.2f}"
+        plain_rate += f", {plain.failed} failed" if plain.failed else ""
     args = [f"--race-trials={options.trials}", f"--race-duration={options.seconds}"]
     args += ["--race-seed=1", f"--race-explain={options.explain}"]
     probed = run(name, *args, plugins=["raceprobe"], report=True, keep=options.keep)
@@ -107,7 +109,7 @@ def measure(name, options):
     ]
     found += [f"**{test['error'].splitlines()[0]}**" for test in tests if test["error"]]
     unprobed = sorted({actor for test in tests for actor in test["unprobed"]})
-    rates = f"{plain.passed / plain.test_seconds:.2f}", f"{trials / seconds:.2f}"
+    rates = plain_rate, f"{trials / seconds:.2f}"
     print_row(name, len(tests), trials, *rates, "; ".join(found) or "-", ", ".join(unprobed) or "-")
     return tests
 
@@ -121,6 +123,7 @@ def main():
     add("--seconds", type=float, default=10, help="of trials for each test; default: 10")
     add("--trials", type=int, default=300, metavar="N", help="at most, for each; default: 300")
     add("--explain", default="30s", metavar="TIME", help="for each finding; default: 30s")
+    add("--no-plain", dest="plain", action="store_false", help="skip the runs without the plugin")
     add("--keep", type=Path, metavar="FOLDER", help="keep each run's output and JSON report here")
     options = parser.parse_args()
     print_header("group", "tests", "trials", "plain", "trials a second", "found", "not reached")
