@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import os as shared_os
+
+from pytest_raceprobe.agent.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ _PYTHON_PROGRAMS = ("python", "pypy", "pytest", "torchrun")
 
 def rank() -> str:
     """As a launcher tells it. Lightning sets only the second of these."""
-    return os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
+    return shared_os.environ.get("RANK") or shared_os.environ.get("LOCAL_RANK", "")
 
 
 def mark(env: MutableMapping[str, str], address: str) -> None:
@@ -39,7 +41,7 @@ def unmark(env: MutableMapping[str, str]) -> None:
 
 
 def for_child(env: Mapping[Any, Any] | None, address: str) -> dict[str, str]:
-    given = os.environ if env is None else env
+    given = shared_os.environ if env is None else env
     child = {os.fsdecode(key): os.fsdecode(value) for key, value in given.items()}
     mark(child, address)
     return child

@@ -11,6 +11,7 @@ from os import fsdecode
 from pytest_raceprobe.agent import environ, naming, postmortem, state
 from pytest_raceprobe.agent.actors import function_name, target_name
 from pytest_raceprobe.agent.conditions import hash_seed
+from pytest_raceprobe.agent.participant import call_as_test
 from pytest_raceprobe.agent.shared_state import SPAWNED
 
 TYPE_CHECKING = False
@@ -101,7 +102,7 @@ def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
     def run(*args: Any, **kwargs: Any) -> None:
         def traced() -> None:
             probe.enter_thread()
-            function(*args, **kwargs)
+            call_as_test(function, args, kwargs)
 
         probe.run_thread(actor, traced)
 

@@ -60,6 +60,8 @@ def _hurried(
         while True:
             probe.shared.set_actor(get_native_id(), False)  # our slices aren't the test's polling
             is_last = calm >= _CALM_SLICES or now() > began + timeout  # type: ignore[operator]
+            if calm >= _CALM_SLICES:
+                probe.log.write(("hurried",))
             try:
                 result = wait(*args, **kwargs)
                 if is_last or not has_expired(args[0], result):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
+
+from pytest_raceprobe.agent.unpatched import os
 
 
 class Knobs:

@@ -6,10 +6,9 @@ import os
 import sys
 from _thread import get_ident, get_native_id
 from _weakref import ref
-from os import close, getpid
-from os import open as open_fd
+from os import getpid
 
-from pytest_raceprobe.agent import environ, naming, state
+from pytest_raceprobe.agent import environ, naming, state, unpatched
 from pytest_raceprobe.agent.actors import Actor, Namer, matches
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.patches import Patches
@@ -129,7 +128,9 @@ class Participant:
         self.shared.enrol(pid)
         self.log.write(("child", name, pid, is_python))
         try:
-            close(open_fd(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
+            unpatched.os.close(
+                unpatched.os.open(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600)
+            )
         except OSError:
             return  # the test has used up its descriptors, or the run is over
 

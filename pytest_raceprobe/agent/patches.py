@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 
-from pytest_raceprobe.agent.source import PACKAGE_DIR
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import FrameType, ModuleType
+    from types import ModuleType
     from typing import Any
+
+# The code that our wrappers call on the test's behalf. All else that we call is our own business.
+ORIGINALS: set[object] = set()
 
 
 class Patches:
@@ -32,6 +33,8 @@ class Patches:
         # A test's own patch, undone after ours, puts our wrapper back. Once is enough.
         if original is None or getattr(original, "_raceprobe_around", None) is around:
             return
+
+        ORIGINALS.add(getattr(original, "__code__", None))
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -94,12 +97,3 @@ class _NotifyingLoader:
         self._loader.exec_module(module)
         for patch in self._waiting.pop(module.__spec__.name, ()):
             patch(module)
-
-
-def is_stand_in(frame: FrameType | None) -> bool:
-    """Whether a frame of this package runs because the test called something that we wrap."""
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_DIR):
-        if frame.f_code.co_filename == __file__ and frame.f_code.co_name == "wrapper":
-            return True
-        frame = frame.f_back
-    return False

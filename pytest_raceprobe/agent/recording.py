@@ -105,8 +105,9 @@ class Recorder:
 
     def strand(self, actor: Actor) -> Strand:
         strand: Strand | None = getattr(self._threads, "strand", None)
-        if strand is None or strand.actor is not actor:
+        if strand is None:
             strand = self._begin_strand(actor, None)
+        strand.actor = actor  # which is renamed once its rank is known
         return strand
 
     def _begin_strand(self, actor: Actor, job: object) -> Strand:
@@ -243,7 +244,8 @@ class Recorder:
     def _audit(self, event: str, args: tuple[Any, ...], /) -> None:
         actor = self._probe.actors.get(get_ident())
         frame = sys._getframe(2)
-        if actor is None or frame.f_code.co_filename.startswith(_NOT_THE_TESTS):
+        is_ours = frame.f_code.co_filename.startswith(_NOT_THE_TESTS)
+        if actor is None or (is_ours and event != "os.kill"):  # which comes through our wrapper
             return
         strand = self.strand(actor)
         if not strand.is_ours and (call := self._find(frame)) and self._events < _MOST_EVENTS:

@@ -11,11 +11,11 @@ from pytest_raceprobe.agent import late_collectives, source, torch_hooks
 from pytest_raceprobe.agent.actors import Actor, matches
 from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
 from pytest_raceprobe.agent.participant import Participant, call_as_test
-from pytest_raceprobe.agent.patches import is_stand_in
+from pytest_raceprobe.agent.patches import ORIGINALS
 from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
 from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN
+from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN, PACKAGE_DIR
 from pytest_raceprobe.agent.turns import Turns
 from pytest_raceprobe.agent.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
 from pytest_raceprobe.model import sites
@@ -151,7 +151,8 @@ class Scheduler:
         return None
 
     def _is_the_tests(self, frame: FrameType | None) -> bool:
-        """Whether the test led here, and not the harness or an import."""
+        """Whether the test led here, and not the harness, an import or the agent itself."""
+        may_be_ours = False
         while frame is not None:
             code = frame.f_code
             kind = self._file_and_kind(code.co_filename)[1]
@@ -160,7 +161,11 @@ class Scheduler:
             )
             if (kind == OWN and is_running) or code is call_as_test.__code__:
                 return True
-            if kind == HARNESS and not is_stand_in(frame):
+            if not code.co_filename.startswith(PACKAGE_DIR):
+                may_be_ours = code in ORIGINALS
+                if kind == HARNESS:
+                    return False
+            elif not may_be_ours:
                 return False
             frame = frame.f_back
             if self._calls.get(id(frame)) is not None:

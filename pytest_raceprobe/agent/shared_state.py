@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import marshal
 import mmap
-import os
-from os import close, ftruncate
-from os import open as open_fd
 from time import CLOCK_MONOTONIC, clock_gettime
+
+from pytest_raceprobe.agent.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,13 +36,13 @@ def now() -> float:
 
 
 def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:
-    fd = open_fd(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
+    fd = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
     try:
         if create:
-            ftruncate(fd, size)
+            os.ftruncate(fd, size)
         memory = mmap.mmap(fd, size)
     finally:
-        close(fd)
+        os.close(fd)
     # Reading ahead would fill the page cache with the sparse file's zeros.
     memory.madvise(mmap.MADV_RANDOM)
     return memory

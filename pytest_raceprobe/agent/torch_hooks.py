@@ -6,6 +6,8 @@ import os
 import sys
 from types import FunctionType
 
+from pytest_raceprobe.agent.patches import ORIGINALS
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -49,6 +51,8 @@ def enter_native_threads(patches: Patches, enter: Callable[[str, Callable[[], An
         original = FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__
         )
+
+        ORIGINALS.add(original.__code__)
 
         def target(*args: Any, **kwargs: Any) -> Any:
             return enter(role, lambda: original(*args, **kwargs))

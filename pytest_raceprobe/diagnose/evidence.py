@@ -54,6 +54,7 @@ class Evidence:
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
     unprobed: list[str] = field(default_factory=list)
+    was_hurried: bool = False  # a timeout was cut short, since every actor was blocked
     notes: list[str] = field(default_factory=list)
     hash_seeds: dict[str, int] = field(default_factory=dict)  # of new interpreters, by name
     random_seed: int | None = None
@@ -130,6 +131,8 @@ class Evidence:
                 self.unprobed.append(name)
             case "hash seed", [process, seed]:
                 self.hash_seeds[process] = seed
+            case "hurried", []:
+                self.was_hurried = True
             case "note", [text]:
                 self.notes.append(text)
 

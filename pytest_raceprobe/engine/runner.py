@@ -65,7 +65,7 @@ class Runner:
 
     def _timer(self, outcome: Outcome) -> str | None:
         finding, failure, evidence = outcome.finding, outcome.result.failure, outcome.evidence
-        if finding is None or outcome.hung or not outcome.schedule.provoked:
+        if finding is None or outcome.hung or evidence.was_hurried or not outcome.schedule.provoked:
             return None
         diagnostician = self.executor.diagnostician
         incidents = [*evidence.incidents, *([failure.incident] if failure else [])]

@@ -54,9 +54,10 @@ def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[
             continue
         tried.append(trimmed(sample))
         lab.latest_failure = None
-        # Sleeps leave the order to luck, so their trace says more than they do.
+        # Sleeps leave the order to luck, and many pauses take many runs to cut down.
         scatter = sample.schedule.scatter
-        for start in (enforce, repeat) if scatter and scatter.shortest_ms else (repeat, enforce):
+        is_vague = (scatter and scatter.shortest_ms) or len(sample.trace.waits) > 3 * _MOST_SHOWN
+        for start in (enforce, repeat) if is_vague and scatter else (repeat, enforce):
             origin = sample if start is repeat else lab.latest_failure or sample
             stages = _simplify(lab, start, origin)
             for attempt in stages[:1]:

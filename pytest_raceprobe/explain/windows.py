@@ -82,6 +82,12 @@ class Window:
         # How often an actor goes round while it polls differs from run to run.
         statements = [one for one in statements if one.visit <= _STEADY_VISITS] or statements
         ends = _ends(self.trace, statements)
+        # To wait for what is never passed is only to give way. The last such will do for all.
+        named = {(one.first.event.strand, one.first.event.place) for one in self.overtaking}
+        stuck = [one for one in statements if ends[one.strand, one.place] == float("inf")]
+        stuck = [one for one in stuck if (one.strand, one.place) not in named]
+        stuck.sort(key=lambda event: (event.actor != "main", event.time))
+        statements = [one for one in statements if one not in stuck[:-1]]
         return sorted(statements, key=lambda event: (ends[event.strand, event.place], event.time))
 
     def later_holds(self) -> list[Event]:
