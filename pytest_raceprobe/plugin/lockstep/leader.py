@@ -81,7 +81,8 @@ class Leader:
             self._workspace.keep_rank(pid)
         trial.interruptible = True
         while absent := set(range(self._copies.place.size)) - set(self._lines):
-            if gone := [rank for rank in absent if not processes.has_pid(self._pids.get(rank, -1))]:
+            running = {rank for rank, pid in self._pids.items() if processes.has_pid(pid)}
+            if gone := sorted(absent - running):
                 return Result(error=f"the process for rank {gone[0]} ended before it had begun")
             assert self._copies.server is not None
             if caller := lines.accept(self._copies.server, 0.1):
