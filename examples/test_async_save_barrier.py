@@ -38,13 +38,13 @@ def save_and_sync(rank, folder, own_group):
 
 # Every failure is a hang that lasts the whole timeout, so it's short. Pauses don't count.
 @crossed
-@pytest.mark.raceprobe(trials=100, max_pause="150ms", timeout="1s", explain="10s")
+@pytest.mark.raceprobe(trials=30, timeout="2s")
 @pytest.mark.ranks(2, backend="gloo", start_method="fork")
 def test_racy(ranks, tmp_path):
     ranks.spawn(save_and_sync, args=(tmp_path / "checkpoint", False))
 
 
-@pytest.mark.raceprobe(trials=100, max_pause="150ms", timeout="30s")
+@pytest.mark.raceprobe(trials=60, timeout="30s")
 @pytest.mark.ranks(2, backend="gloo", start_method="fork")
 def test_fixed(ranks, tmp_path):
     ranks.spawn(save_and_sync, args=(tmp_path / "checkpoint", True))

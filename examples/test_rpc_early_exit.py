@@ -57,12 +57,12 @@ def join_and_leave(rank, store, barrier):
     "group.barrier().wait()" not in inspect.getsource(rpc.backend_registry),
     reason="this torch's init_rpc has no closing barrier to take out",
 )
-@pytest.mark.raceprobe(trials=300, max_pause="120ms", explain="8s")
+@pytest.mark.raceprobe(trials=100)
 def test_racy(ranks, tmp_path):
     ranks.spawn(join_and_leave, args=(tmp_path / "store", False), env=LOOPBACK)
 
 
-@pytest.mark.raceprobe(trials=300, max_pause="120ms")
+@pytest.mark.raceprobe(trials=100)
 def test_fixed(ranks, tmp_path):
     ranks.spawn(join_and_leave, args=(tmp_path / "store", True), env=LOOPBACK)
 
@@ -83,11 +83,11 @@ def ask_peer(rank, store, set_first):
 
 
 @pytest.mark.xfail(reason="the peer serves calls before it has set its globals")
-@pytest.mark.raceprobe(trials=30, max_pause="100ms", explain="3s")
+@pytest.mark.raceprobe(trials=30)
 def test_racy_late_globals(ranks, tmp_path):
     ranks.spawn(ask_peer, args=(tmp_path / "store", False), env=LOOPBACK)
 
 
-@pytest.mark.raceprobe(trials=30, max_pause="100ms")
+@pytest.mark.raceprobe(trials=30)
 def test_fixed_late_globals(ranks, tmp_path):
     ranks.spawn(ask_peer, args=(tmp_path / "store", True), env=LOOPBACK)

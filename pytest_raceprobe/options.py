@@ -28,7 +28,7 @@ PER_TEST = (
     Option("stop_after", "N", "stop a test's trials at N failures (-x implies 1)"),
     Option("jitter", "MODE", "auto: search (default); random: seeded sleeps; off: only repeat"),
     Option("focus", "MODULES", "pause only in the test's file and these modules or packages"),
-    Option("max_pause", "TIME", "all the pauses of one trial, added up (default 1s)"),
+    Option("max_pause", "TIME", "for how long actors may be held in one trial (default 1s)"),
     Option("timeout", "TIME", "limit per trial (default: pytest-timeout's, else learned)"),
     Option("max_rate", "RATE", "fail only if the natural rate is surely above RATE: 0.02, 2%%"),
     Option("timing", "MODE", "warn (default) or fail on pauses that outlast a test's own timer"),

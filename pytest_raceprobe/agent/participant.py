@@ -8,7 +8,7 @@ from _thread import get_ident, get_native_id
 from _weakref import ref
 from os import getpid
 
-from pytest_raceprobe.agent import environ, naming, state, unpatched
+from pytest_raceprobe.agent import environ, naming, unpatched
 from pytest_raceprobe.agent.actors import Actor, Namer, matches
 from pytest_raceprobe.agent.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.patches import Patches
@@ -28,6 +28,8 @@ def call_as_test(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 class Participant:
     """One process in one trial. `Probe` adds the hooks and the pauses, which depend on this."""
+
+    born_in = 0  # the epoch of the trial that started this process
 
     def __init__(self, shared: SharedState, log: MemoryLog | None) -> None:
         """`log` is given in the process that supervises the trial; the others keep a file."""
@@ -85,7 +87,7 @@ class Participant:
     @property
     def is_new(self) -> bool:
         """Whether this trial started this process."""
-        return state.born_in == self.epoch and not self.supervises
+        return Participant.born_in == self.epoch and not self.supervises
 
     def is_current(self) -> bool:
         return self.shared.counters[EPOCH] == self.epoch

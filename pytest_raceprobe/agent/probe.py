@@ -151,7 +151,7 @@ def join(address: str) -> None:
 
 
 def join_as_new(address: str) -> None:
-    state.born_in = int(address.partition("|")[0])
+    Participant.born_in = int(address.partition("|")[0])
     join(address)
 
 
@@ -197,7 +197,7 @@ def _after_fork_in_child() -> None:
     if child is None or not probe.is_current():
         probe.detach()
         return
-    state.born_in = probe.epoch
+    Participant.born_in = probe.epoch
     try:
         probe.begin(child[0], supervised=child[1], is_fork=True)
     except OSError:

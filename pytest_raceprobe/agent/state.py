@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from pytest_raceprobe.agent.participant import Participant
 
 probe: Participant | None = None
-born_in = 0  # the epoch of the trial that started this process
 
 
 def jitter(label: str) -> None:

@@ -41,7 +41,7 @@ _INTERRUPTED = 130
 
 
 class _Timeout(BaseException):
-    pass
+    """Raised in the wait for a command that has run out of time."""
 
 
 def add_command(commands: Any) -> None:

@@ -18,10 +18,16 @@ from pytest_raceprobe.execution import live, shutdown, will
 from pytest_raceprobe.execution.limit import FIRST_LIMIT
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.history import History
-from pytest_raceprobe.plugin import budget, internals, last_resort, rank_support, selection
+from pytest_raceprobe.plugin import (
+    budget,
+    internals,
+    last_resort,
+    launch_place,
+    rank_support,
+    selection,
+)
 from pytest_raceprobe.plugin.briefing import Briefing
 from pytest_raceprobe.plugin.choice import Choice
-from pytest_raceprobe.plugin.lockstep import place
 from pytest_raceprobe.plugin.partial_report import PartialReport
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
@@ -62,7 +68,7 @@ class Run:
             ini_folder = config.inipath.parent if config.inipath else config.rootpath
             folder = config.invocation_params.dir
             self._settings = read_run(config.getoption, folder, ini, ini_folder)
-            is_silent = self._worker or self._is_nested or place.is_silent(config)
+            is_silent = self._worker or self._is_nested or launch_place.is_silent(config)
             writes = not (is_silent or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
             history = self._settings.history

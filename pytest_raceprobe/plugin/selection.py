@@ -12,8 +12,7 @@ from pytest_raceprobe.agent import environ
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.options import PER_RUN, PER_TEST
-from pytest_raceprobe.plugin import internals, rank_parameters
-from pytest_raceprobe.plugin.lockstep import place
+from pytest_raceprobe.plugin import internals, launch_place, rank_parameters
 from pytest_raceprobe.plugin.rank_support import uses_ranks
 from pytest_raceprobe.settings import Layer, RunSettings, Settings, read_marker
 
@@ -130,7 +129,7 @@ def lay_out_shares(
 def refuse_as_rank(config: pytest.Config, probed: Sequence[Probed]) -> None:
     size = os.environ.get("WORLD_SIZE") or "2"
     # Some clusters set these in every job, even one of a single process.
-    if size == "1" or not environ.rank() or place.of(config) is not None:
+    if size == "1" or not environ.rank() or launch_place.of(config) is not None:
         return
     takes_value = {option.flag for option in (*PER_TEST, *PER_RUN) if option.metavar}
     ours: list[str] = []

@@ -10,8 +10,8 @@ import pytest
 
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.lockstep import lines, place
+from pytest_raceprobe.plugin import internals, launch_place
+from pytest_raceprobe.plugin.lockstep import lines
 from pytest_raceprobe.plugin.lockstep.stand_in import StandIn
 from pytest_raceprobe.plugin.result import ProbeResult
 
@@ -21,7 +21,7 @@ _KEY = pytest.StashKey["Copies"]()
 
 
 def install(config: pytest.Config) -> None:
-    found = place.of(config)
+    found = launch_place.of(config)
     if found is not None and _KEY not in config.stash:
         copies = config.stash[_KEY] = Copies(config, found)
         config.pluginmanager.register(copies, "raceprobe-lockstep")
@@ -35,7 +35,7 @@ def of(config: pytest.Config) -> "Copies | None":
 class Copies:
     """The plugin that ties this pytest to the others of its launch."""
 
-    def __init__(self, config: pytest.Config, found: place.Place) -> None:
+    def __init__(self, config: pytest.Config, found: launch_place.Place) -> None:
         self.place = found
         self.server: socket.socket | None = None
         self.followers: dict[int, lines.Line] = {}

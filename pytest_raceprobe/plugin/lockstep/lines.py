@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin.lockstep.place import Place
+from pytest_raceprobe.plugin.launch_place import Place
 
 Line = Connection
 # How much longer one copy may take to collect the tests than another.

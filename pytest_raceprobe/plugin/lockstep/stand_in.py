@@ -22,8 +22,8 @@ from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.errors import describe
 from pytest_raceprobe.execution import live, processes
 from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.launch_place import STAND_IN, Place
 from pytest_raceprobe.plugin.lockstep import lines
-from pytest_raceprobe.plugin.lockstep.place import STAND_IN, Place
 from pytest_raceprobe.plugin.trials import ItemTrials, _save_coverage
 from pytest_raceprobe.ranks.ports import LOOPBACK
 

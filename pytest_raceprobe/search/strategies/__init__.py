@@ -13,11 +13,13 @@ from pytest_raceprobe.search.strategies.starve import Starve
 from pytest_raceprobe.search.strategies.streams import Streams
 from pytest_raceprobe.search.strategies.survey import Survey
 from pytest_raceprobe.search.strategies.timeouts import Timeouts
+from pytest_raceprobe.search.strategies.woken_first import WokenFirst
 from pytest_raceprobe.search.strategy import Strategy
 
 STRATEGIES: tuple[type[Strategy], ...] = (
     Reverse,
     BuildOn,
+    WokenFirst,
     Shuffle,
     Timeouts,
     GiveWay,
