@@ -34,6 +34,8 @@ _SECONDS_BETWEEN_INTERRUPTS = 1.0
 _INTERRUPTS_BEFORE_FORCE, _MOST_INTERRUPTS = 3, 6
 _TEARDOWN_SECONDS = 3.0
 _MOST_NOTES = 4
+# So many traced lines take a tenth of a second or more.
+_HEAVY_TRACING_EVENTS = 20_000
 
 
 def raise_in_thread(ident: int, exception: type[BaseException]) -> None:
@@ -55,6 +57,7 @@ class Watchdog:
         self._interrupt, self._on_wedged = interrupt, on_wedged
         self._trial: Trial | None = None
         self._known_hangs: dict[str, bool] = {}  # and whether the CPU was busy in it
+        self._untraced: Trial | None = None
         self._has_thread = False
         self._wake = thread.allocate_lock()
         self._main = thread.get_ident()
@@ -138,7 +141,22 @@ class Watchdog:
             self._unstick(trial)
         return trial.hang is not None
 
+    def _stop_heavy_tracing(self, trial: Trial) -> bool:
+        """Tracing can slow a hot loop a hundredfold, and that is no hang of the test's."""
+        provoker, actors = trial.probe.provoker, list(trial.probe.actors.values())
+        if provoker is None or self._untraced is trial:
+            return False
+        if sum(actor.events for actor in actors) < _HEAVY_TRACING_EVENTS:
+            return False
+        self._untraced = trial
+        provoker.tracer.stop()
+        return True
+
     def _examine(self, trial: Trial, elapsed: float) -> Hang | None:
+        if elapsed >= trial.longest and self._stop_heavy_tracing(trial):
+            trial.allowed = elapsed + self._limit.seconds
+            trial.longest = elapsed + self._limit.patience(traced=False)
+            return None
         began = now()
         running = trial.workspace.running(trial.epoch)
         stopped = [process.pid for process in running if is_stopped(process)]

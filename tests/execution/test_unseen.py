@@ -190,3 +190,26 @@ def test_gevent(project):
     [hang] = run["test_hangs"]["findings"]
     assert hang["summary"] == "hang in main at test_it.py:19 on `time.sleep(600)`"
     assert "Traceback" not in hang["output"]
+
+
+def test_time_that_tracing_took_is_no_hang(project):
+    run = project.run("""
+        import sys
+        import pytest
+        from pytest_raceprobe import Pause
+
+        def is_traced():
+            if sys.version_info < (3, 12):
+                return sys.gettrace() is not None
+            return any(map(sys.monitoring.get_tool, range(6)))
+
+        PAUSE = Pause(actor="main", at="test_it::test_it::while is_traced():", visit=1, ms=1)
+
+        @pytest.mark.raceprobe(1, timeout=1, pauses=[PAUSE])
+        def test_it():
+            rounds = 0
+            while is_traced():
+                rounds += 1
+            assert rounds
+    """)
+    assert (run.entry["outcome"], run.entry["trials"]) == ("passed", 1)
