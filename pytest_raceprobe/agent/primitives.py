@@ -124,6 +124,7 @@ PLUMBING = frozenset(
         "_weakrefset",
         "concurrent.futures.thread",
         "torch.distributed.c10d_logger",
+        "torch.distributed.rpc.internal",
     ]
 )
 

@@ -189,6 +189,13 @@ class Recorder:
             if found:
                 self._write(strand, call, found, "end")
 
+    def intentions(self, function: Function, frame: FrameType | None, at: int) -> tuple[Any, ...]:
+        """What a line is about to touch, since a held process may be killed before it does."""
+        found: list[Access] = []
+        if frame is not None and (statement := function.statements.get(at)) is not None:
+            self._resolve(found, frame, function, [*statement.touches, *statement.stores])
+        return tuple(map(tuple, found))
+
     def _resolve(
         self, found: list[Access], frame: FrameType, function: Function, touches: list[Touch]
     ) -> None:

@@ -197,7 +197,7 @@ class Scheduler:
         watched.events += 1
         if watched.events > _EVENTS_PER_FUNCTION and not watched.is_named:
             watched.is_wanted = watched.function.is_own
-            watched.is_hot = not watched.scatters
+            watched.is_hot = not watched.scatters or watched.events > _EVENTS_PER_ACTOR
 
     def at_label(self, label: str) -> None:
         if label not in self._labels:
@@ -215,7 +215,7 @@ class Scheduler:
         if not self._probe.is_current():
             return False
         actor.events += 1
-        if watched.is_hot and not call.is_recorded and not self._is_fresh(actor, watched, at):
+        if watched.events > _EVENTS_PER_FUNCTION and self._is_spent(actor, watched, call, at):
             return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
         strand = self.recorder.strand(actor)
         was_ours, strand.is_ours = strand.is_ours, True
@@ -227,9 +227,12 @@ class Scheduler:
         return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
 
     @staticmethod
-    def _is_fresh(actor: Actor, watched: Watched, at: int) -> bool:
-        """In a hot function, only the lines outside its loop are still of interest."""
-        return actor.visits.get(watched.function.key + at, 0) < _HOT_VISITS
+    def _is_spent(actor: Actor, watched: Watched, call: Activation, at: int) -> bool:
+        """In a hot function, only lines that a rule names or that are outside its loop matter."""
+        if call.is_recorded or call.gates or at in watched.pauses or at in watched.gates:
+            return False
+        visits = actor.visits.get(watched.function.key + at, 0)
+        return visits >= (_EVENTS_PER_FUNCTION if watched.scatters else _HOT_VISITS)
 
     def _arrive(
         self, strand: Strand, watched: Watched, call: Activation, at: int, frame: FrameType | None
@@ -256,7 +259,8 @@ class Scheduler:
         for rule in watched.pauses.get(at, ()):
             pause = self._pauses[rule]
             if pause.visit in (None, visit) and self._is(actor, pause.actor):
-                self._hold(strand, function, at, visit, pause, rule)
+                intends = self.recorder.intentions(function, frame, at) if call.records else ()
+                self._hold(strand, function, at, visit, pause, rule, intends)
         if watched.scatters and at > INSIDE and (drawn := self._draw(actor, key, visit, at)):
             self._hold(strand, function, at, visit, drawn, None)
         if moves_on:
@@ -340,6 +344,7 @@ class Scheduler:
         visit: int,
         pause: Pause | None,
         rule: int | None,
+        intends: tuple[object, ...] = (),
     ) -> None:
         """With no `pause`, it hands over to those who waited for it under `rule`."""
         waiting, began = self.waiting, now()
@@ -355,7 +360,7 @@ class Scheduler:
         if is_logged:  # now, since the process may not live to see the wait end
             site = self.recorder.announce(function, at)
             record = (began, strand.actor.name, strand.number, site, visit, rule, kind)
-            self._probe.log.write(("wait", *record))
+            self._probe.log.write(("wait", *record, intends))
         if kind == "cuda":
             torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
             ending = "time"

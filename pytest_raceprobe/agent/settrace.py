@@ -52,7 +52,7 @@ class _ThreadTracer:
         scheduler, code = self.tracer.scheduler, frame.f_code
         known = scheduler.watched
         watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
-        if watched is None or not watched.is_wanted:
+        if watched is None or watched.is_hot or not watched.is_wanted:
             return theirs
         call = scheduler.enter(watched, frame)
         if call is None:

@@ -154,6 +154,9 @@ class Watch:
         self._shared, self._began = probe.shared, began
         self._horizon = began + (_PINNED_PATIENCE if patience is None else patience)
         self._longest_sleep = began + (_LONGEST_SLEEP if patience is None else 0.0)
+        # An actor may be joining a native thread that polls, as gloo's do. One round shows that.
+        self._native_patience = min(_BRIEF, patience or _BRIEF)
+        self._native_horizon = began + self._native_patience
         self._pids = [probe.pid]
 
     def others_can_go_on(self) -> bool:
@@ -176,12 +179,16 @@ class Watch:
         return False
 
     def _can_go_on(self, pid: int, tid: int) -> bool:
-        # Native threads wake on timers of their own, and that leads nowhere.
         is_actor = self._shared.is_actor(tid) or (tid == pid != self._shared.supervisor())
-        state = kernel.thread(pid, tid, timed=is_actor)
+        is_timed = is_actor or (now() < self._native_horizon and tid != pid)
+        state = kernel.thread(pid, tid, timed=is_timed)
         if state is None:
             return False
+        is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
+        if not is_actor:
+            return is_ready or state.wakes_at <= self._native_horizon
+        if is_ready:
+            self._native_horizon = now() + self._native_patience
         if state.is_sleep and now() + _LONG_SLEEP < state.wakes_at < self._longest_sleep:
             self._horizon = max(self._horizon, state.wakes_at)
-        is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
         return is_ready or state.wakes_at <= self._horizon + _POLL_SECONDS

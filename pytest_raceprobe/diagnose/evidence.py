@@ -74,8 +74,8 @@ class Evidence:
                     text = f"as {function.rpartition('.')[2]} returns"
                 trace.points[site] = Point(file, line, function, text, is_own, inside)
             elif kind == "wait":
-                began = data[0]
-                waits[began] = Wait._make((*data, now() - began, "over"))
+                began, intends = data[0], tuple(map(Access._make, data.pop()))
+                waits[began] = Wait._make((*data, now() - began, "over", intends))
             elif kind == "woke":
                 began, seconds, ending = data
                 if began in waits:  # not if the process forked in the middle

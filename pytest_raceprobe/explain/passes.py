@@ -221,13 +221,20 @@ def lift(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attem
     if any(not conflict.first.access.is_external for conflict in window.overtaking):
         return None
     awaited = next((event for event in reversed(window.during) if event.site == pause.until), None)
-    if awaited is not None and awaited.via is not None:
-        lifted = replace(pause, until=awaited.via.site, until_visit=awaited.via.visit)
+    if awaited is not None and (via := _own_line(awaited, attempt)):
+        lifted = replace(pause, until=via.site, until_visit=via.visit)
         if best := lab.reproduce(_with(attempt, rule, lifted)):
             pause = lifted
-    if window.held.via is not None:
-        return lab.reproduce(_with(attempt, rule, _moved(pause, window.held.via))) or best
+    if via := _own_line(window.held, attempt):
+        return lab.reproduce(_with(attempt, rule, _moved(pause, via))) or best
     return best
+
+
+def _own_line(event: Event, attempt: Attempt) -> Place | None:
+    """Not the line from which its process was forked."""
+    starts = (one for one in attempt.trace.events if one.phase == "start")
+    ran = (one.place for one in starts if one.strand == event.strand)
+    return next((place for place in ran if place == event.via), None)
 
 
 def anchored(attempt: Attempt) -> Schedule | None:

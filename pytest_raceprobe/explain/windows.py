@@ -1,7 +1,7 @@
 """Reads, from a failing trace, what happened while one actor was held and what it did next."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -36,8 +36,10 @@ class Window:
         own = [event for event in trace.events if event.strand == wait.strand and event.site]
         line = Place(sites.without_call(wait.site)[0], wait.visit)
         # The process may have died before the statement could run.
-        absent = Event(ended, wait.actor, wait.strand, 0, *line)
-        held = next((event for event in own if event.place == line), absent)
+        held = next((event for event in own if event.place == line), None)
+        if held is None:
+            held = Event(ended, wait.actor, wait.strand, 0, *line, wait.intends)
+            trace = replace(trace, events=sorted([*trace.events, held], key=lambda one: one.time))
         others = [event for event in trace.events if event.strand != wait.strand and event.site]
         # An order may be met before its actor arrives, and the passer has then waited instead.
         awaited = [one.time for one in others if one.site == pause.until and one.time <= ended]
@@ -69,7 +71,9 @@ class Window:
         """What the wait may be needed for, in the order in which it was passed."""
         telling = [conflict.first.event for conflict in self.overtaking]
         telling += [conflict.second.event for conflict in self.overtaken]
-        telling += {event.strand: event for event in self.during}.values()
+        # Of each other strand its last line, in the user's code if it got to any.
+        last = sorted(self.during, key=lambda event: self.trace.point(event.site).is_own)
+        telling += {event.strand: event for event in last}.values()
         statements = self._telling(self.during, telling)
         # Where one rule holds a crowd, it's the others that they wait for.
         crowd = {
@@ -106,6 +110,7 @@ class Window:
             if key in keys or (is_own and not event.site.endswith(sites.RETURN_TEXT)):
                 found.setdefault(key, event)
         if len(found) > _MOST_STATEMENTS:
+            keys.update(list(found)[-_MOST_STATEMENTS // 4 :] if events is self.during else ())
             found = {key: event for key, event in found.items() if key in keys} or found
         return list(found.values())
 

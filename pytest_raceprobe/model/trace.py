@@ -87,6 +87,7 @@ class Wait(NamedTuple):
     kind: Literal["sleep", "order", "give way", "hand over", "cuda", "collective"]
     seconds: float
     ending: Ending
+    intends: tuple[Access, ...] = ()  # those of the statement that it holds back
 
 
 @dataclass

@@ -82,7 +82,7 @@ def test_random_sleeps_follow_the_seed(project):
         def test_it():
             for step in range(3):
                 jitter("step")
-            pauses = [one[2:3] + one[4:] for one in state.probe.log.records if one[0] == "wait"]
+            pauses = [one[2:3] + one[4:8] for one in state.probe.log.records if one[0] == "wait"]
             with open(os.environ["PYTEST_CURRENT_TEST"][:7] + ".log", "a") as log:
                 print(pauses, file=log)
         """
