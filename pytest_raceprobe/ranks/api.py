@@ -122,9 +122,10 @@ class Ranks:
         finally:
             trial.waits_for_ranks = False
             trial.shared.set_actor(threading.get_native_id())
+            if trial.hang is not None:
+                notes = (*stuck_leaving(trial.hang.stacks), *trial.hang.notes)
+                trial.hang = replace(trial.hang, notes=notes)
         if trial.hang is not None:
-            notes = (*stuck_leaving(trial.hang.stacks), *trial.hang.notes)
-            trial.hang = replace(trial.hang, notes=notes)
             _echo(results)
             raise RankFailure("the trial ran out of time, so its ranks were ended", 0, results)
         for member in supervisor.members:
