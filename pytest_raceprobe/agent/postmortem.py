@@ -140,8 +140,9 @@ def record_error(error: BaseException, origin: str) -> None:
             if origin == "process":
                 probe.log.write(("exit", actor, f"sys.exit({error.code!r})", frames, when))
             return
-        text = format_error(error)
         kind = type(error).__name__
+        # To import `traceback` is to call eval, after which Python forgets to die of SIGINT.
+        text = kind if isinstance(error, KeyboardInterrupt) else format_error(error)
         probe.log.write(("error", actor, origin, kind, error_message(error), frames, text, when))
         if origin == "thread":
             probe.thread_errors.append(f"Exception in thread {actor}\n\n{text}")

@@ -36,6 +36,10 @@ def test_threads_signals_mocks_and_warnings(project):
             del event
             assert gone() is None
 
+        def test_a_child_dies_of_sigint():
+            code = "raise KeyboardInterrupt"
+            assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGINT
+
         def test_a_chained_handler():
             got = []
             previous = signal.signal(signal.SIGTERM, lambda *args: got.append(callable(previous)))
@@ -62,7 +66,7 @@ def test_threads_signals_mocks_and_warnings(project):
                 assert not any(one.called for one in mocks)
     """
     run = project.run(source, "--race-trials=3", "-Walways")
-    run.result.assert_outcomes(passed=6)
+    run.result.assert_outcomes(passed=7)
     assert "ResourceWarning: ('it holds a lock'" in run.out
 
 
