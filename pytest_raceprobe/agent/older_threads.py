@@ -34,6 +34,7 @@ def open_doors(probe: Participant, enter: Callable[[], None]) -> Callable[[], No
         for ident, thread in list(getattr(threading, "_active", {}).items())[:_MOST_THREADS]
         if ident in probe.outsiders and type(thread).__name__ not in ("_MainThread", "_DummyThread")
     }
+    before = {ident: _cpu_seconds(probe, thread) for ident, thread in threads.items()}
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -47,7 +48,6 @@ def open_doors(probe: Participant, enter: Callable[[], None]) -> Callable[[], No
     for module, cls, method in _DOORS if threads else ():
         if module in sys.modules:
             probe.patches.wrap(getattr(sys.modules[module], cls), method, around)
-    before = {ident: _cpu_seconds(probe, thread) for ident, thread in threads.items()}
 
     def name_the_rest() -> None:
         for ident, thread in list(threads.items()):

@@ -118,7 +118,9 @@ class Executor:
         workspace.shared.close_trial()
         # Without our pause they would have ended by now, and the next trial mustn't meet them.
         deadline = now() + _HELD_GRACE_SECONDS
-        while were_held and trial.probe.running and now() < deadline:
+        while (
+            were_held and (trial.probe.running or workspace.shared.waiters()) and now() < deadline
+        ):
             time.sleep(0.001)
         ended: set[int] = set()
         spared: set[int] = set()
