@@ -32,8 +32,7 @@ def pinned(source, pin):
 
 
 def test_the_tutorials_bug_fails_under_its_pin(project):
-    # Held until the reader has failed, so that no load can change the order.
-    project.write(pinned(RACY, re.sub(r"ms=\d+", "ms=60_000", PIN)), CHECKPOINT)
+    project.write(pinned(RACY, PIN), CHECKPOINT)
     probed = project.run(None, "--race-trials=2")
     assert probed.finding["summary"].startswith("FileNotFoundError in rank1")
     assert probed.entry["failures"] == 2
@@ -45,6 +44,7 @@ def test_the_tutorials_fix_passes_under_the_pause_that_broke_it(project, way):
     replay = re.findall(r"--race-replay=\S+", TUTORIAL) if way == "token" else []
     entry = project.run(None, "--race-trials=2", *replay).entry
     assert (entry["outcome"], entry["provoked"]) == ("passed", {"trials": 2, "failures": 0})
+    assert len(entry["ruled_out"]) == 1
 
 
 def anchors(page):

@@ -66,7 +66,8 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
         remarks = [("replay", words.replay_counts(finding, replay))]
         remarks.append((COMMAND, replay_command(entry, finding)))
         return remarks + ([("pin", replay.pinned)] if replay.pinned else [])
-    if finding.kind == "timing":
+    is_replayed = entry.settings.get("jitter") == "pinned" and not finding.explanation
+    if finding.kind == "timing" or is_replayed:
         return []
     why = finding.explanation or "its cause wasn't searched for"
     remarks = [("replay", f"none was confirmed: {why}")]
