@@ -112,7 +112,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Replay:
-    """How often a plan failed on fresh runs, and how often the test failed without it."""
+    """How often a schedule failed on fresh runs, and how often the test failed without it."""
 
     token: str
     trials: int = 0

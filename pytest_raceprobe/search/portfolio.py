@@ -1,6 +1,8 @@
 """Chooses a strategy for each trial, by what each has paid for its time so far."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from random import Random
@@ -44,6 +46,7 @@ class Portfolio:
         self._proposer: _Account | None = None
         self._clock = 0.0
         self._surveys = 0
+        self._seconds: deque[float] = deque(maxlen=15)
         self._failures: set[str | None] = {None}
 
     def propose(self, rng: Random) -> tuple[Schedule, str]:
@@ -67,6 +70,8 @@ class Portfolio:
         if proposer is not None:
             has_paid = bool(lesson.new_conflicts) or attempt.failure not in self._failures
             proposer.paid += _RECENCY * (has_paid - proposer.paid)
-            usual = 2 * self._knowledge.runtime + _USUAL_PAUSE_SECONDS
+            # Not a natural trial's time, which is far longer where children start warm.
+            self._seconds.append(attempt.seconds)
+            usual = statistics.median_low(self._seconds) + _USUAL_PAUSE_SECONDS
             proposer.due += proposer.stride * math.sqrt(max(1.0, attempt.seconds / usual))
         self._failures.add(attempt.failure)
