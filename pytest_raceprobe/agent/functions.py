@@ -15,6 +15,7 @@ from pytest_raceprobe.model import sites
 RETURN, LABEL, INSIDE = 0, -1, -2
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+_IS_ASYNC = 0x80 | 0x200  # CO_COROUTINE and CO_ASYNC_GENERATOR
 _MOST_FUNCTIONS = 20_000
 _known: dict[tuple[str, str, int, int], Function] = {}
 
@@ -120,6 +121,11 @@ class Function:
                 calls = (at for at, where in self.after_calls.items() if where == (line, call))
                 return next((INSIDE - offset for offset in calls), None) if call else line
         return None
+
+    def awaits_at(self, position: int) -> bool:
+        is_async = self.code is not None and self.code.co_flags & _IS_ASYNC
+        statement = self.statements.get(position) if is_async else None
+        return statement is not None and statement.awaits
 
     def sites_inside(self, line: int) -> tuple[str, ...]:
         statement = self.statements.get(line)

@@ -43,6 +43,15 @@ def install(probe: Participant) -> None:
         )
 
 
+def until_all_are_blocked(probe: Participant, poll: Callable[[float], Any], seconds: float) -> Any:
+    """For an event loop: what `poll` gives, or nothing once nobody could give it anything."""
+    began, calm = now(), 0
+    watch = Watch(probe, began, _PATIENCE)
+    while not (ready := poll(_SLICE_SECONDS)) and calm < _CALM_SLICES and now() < began + seconds:
+        calm = 0 if probe.shared.waiters() or watch.others_can_go_on() else calm + 1
+    return ready
+
+
 def _hurried(
     probe: Participant, position: int, has_expired: Callable[[Any, Any], bool]
 ) -> Callable[..., Any]:

@@ -36,6 +36,7 @@ class Provoker:
         if schedule.hurried:
             hurry.install(self._probe)
         if self.scheduler.traces:
+            self.scheduler.tasks.install(is_hurried=schedule.hurried)
             enter = self.tracer.enter_running_thread
             self._close_doors = older_threads.open_doors(self._probe, enter)
             self.scheduler.begin_recording()

@@ -18,6 +18,7 @@ from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.statements import Statement, Touch
 from pytest_raceprobe.agent.unpatched import thread
+from pytest_raceprobe.model.tasks import MACHINERY
 from pytest_raceprobe.model.trace import Access, Mode
 
 # Of a line's visits by one actor, these are recorded: the first few, and then ever fewer.
@@ -32,10 +33,11 @@ _has_audit_hook = False
 
 
 class Strand:
-    """A thread, or one job of a pool's thread."""
+    """A thread, one job of a pool's thread, or a task."""
 
     def __init__(self, actor: Actor, number: int) -> None:
         self.actor, self.number, self.tid = actor, number, thread.get_native_id()
+        self.is_task = False
         self.is_new = False  # its thread has just been started
         # Each lock's identity, where it was taken, and the frame and lines of its `with`, if any.
         self.locks: list[tuple[Hashable, tuple[str, int], Activation | None, int, int]] = []
@@ -94,6 +96,7 @@ class Recorder:
         self._collectives: dict[str, int] = {}
         self._events = 0
         self.has_threads = False
+        self._is_shared = False  # its memory, between threads or tasks
 
     def listen(self, is_on: bool) -> None:
         """An audit hook can't be removed, so ours is added once and does nothing between trials."""
@@ -104,11 +107,44 @@ class Recorder:
             sys.addaudithook(_audit_hook)
 
     def strand(self, actor: Actor) -> Strand:
+        """Of the task that this actor's thread is running, or else its own."""
+        task: Strand | None = getattr(self._threads, "task", None)
+        if task is not None:
+            return task
         strand: Strand | None = getattr(self._threads, "strand", None)
         if strand is None:
             strand = self._begin_strand(actor, None)
         strand.actor = actor  # which is renamed once its rank is known
         return strand
+
+    def switch(self, task: Strand | None) -> None:
+        self._threads.task = task
+
+    def begin_task(self, actor: Actor, creator: Strand, time: float) -> Strand:
+        strand = Strand(actor, self._number(self._probe.pid, self._numbers))
+        strand.is_task = self._is_shared = True
+        self._follow(strand.number, creator.number, time)
+        return strand
+
+    def resume(self, task: Strand, wakers: list[tuple[Strand, float]], wake: Access) -> None:
+        """A task's step comes after what each of its wakers had done by then."""
+        if task.actor.surveyed and self._events < _MOST_LIBRARY_EVENTS:
+            self._events += 1
+            message = (task.number, self._events)
+            for waker, time in wakers:
+                self._link(waker.number, time + 1e-9, Access(message, "send"))
+            self._link(task.number, now(), Access(message, "receive"), wake)
+
+    def join(self, strand: Strand, tasks: Iterable[Strand]) -> None:
+        for task in tasks:
+            self._follow(strand.number, task.number, now())
+
+    def at_await(self, task: Strand, call: Activation, accesses: list[Access]) -> None:
+        self._write(task, call, accesses, "within")
+
+    def resumption(self, task: object) -> Access:
+        """It conflicts with whoever cancels the task."""
+        return Access(self._resources.identity(task), "read", "the task", "resumes")
 
     def _begin_strand(self, actor: Actor, job: object) -> Strand:
         owner = getattr(sys.modules.get("threading"), "_active", {}).get(get_ident())
@@ -119,6 +155,7 @@ class Recorder:
         if (starter := self._starters.pop(id(owner if job is None else job), None)) is not None:
             self._follow(strand.number, *starter)
         self.has_threads |= actor.name != self._probe.process
+        self._is_shared |= self.has_threads
         return strand
 
     @staticmethod
@@ -126,8 +163,12 @@ class Recorder:
         return pid << _STRAND_BITS | next(iter(counts))
 
     def _follow(self, strand: int, leader: int, time: float) -> None:
-        access = tuple(Access(leader, "follow"))
-        self._probe.log.write(("event", time, "", strand, 0, "", 0, (access,), (), None, "within"))
+        self._link(strand, time, Access(leader, "follow"))
+
+    def _link(self, strand: int, time: float, *accesses: Access) -> None:
+        """An event at no site."""
+        plain = tuple(map(tuple, accesses))
+        self._probe.log.write(("event", time, "", strand, 0, "", 0, plain, (), None, "within"))
 
     def after_fork(self, parent: Recorder, actor: Actor) -> None:
         strand, forker = self.strand(actor), getattr(parent._threads, "strand", None)
@@ -137,7 +178,7 @@ class Recorder:
 
     def looks_into(self, call: Activation) -> bool:
         """Where one thread is alone, a library's memory is shared with nobody."""
-        return call.records and (call.function.is_own or self.has_threads)
+        return call.records and (call.function.is_own or self._is_shared)
 
     def announce(self, function: Function, position: int) -> str:
         """The site, whose place in the source is then in the log."""
@@ -149,16 +190,18 @@ class Recorder:
                 self.announce(function, line)
             elif function.file:
                 inside = (
-                    function.sites_inside(position) if function.is_own or self.has_threads else ()
+                    function.sites_inside(position) if function.is_own or self._is_shared else ()
                 )
                 point = (function.file, line, function.name, function.is_own, inside)
-                self._probe.log.write(("point", site, *point))
+                self._probe.log.write(("point", site, *point, function.awaits_at(position)))
         return site
 
     def begin_statement(self, strand: Strand, call: Activation, frame: FrameType | None) -> None:
         function, statement = call.function, call.statement
         most = _MOST_EVENTS if function.is_own else _MOST_LIBRARY_EVENTS
         is_sampled = strand.actor.surveyed and call.visit in _VISITS and self._events < most
+        if function.module in MACHINERY and not (self.has_threads or self._starters):
+            is_sampled = False
         call.is_recorded = is_sampled
         if not is_sampled:
             return

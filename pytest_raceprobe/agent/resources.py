@@ -20,6 +20,12 @@ _ADDERS = frozenset(("add", "append", "appendleft", "extend", "extendleft"))
 _REORDERERS = frozenset(("insert", "move_to_end", "reverse", "rotate", "sort"))
 _MUTATORS = _REMOVERS | _ADDERS | _REORDERERS | {"mutate", "setdefault", "update"}
 _STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
+# asyncio's futures and tasks are written in C, so their methods have no lines to trace.
+_FUTURE_USES: dict[str, tuple[Mode, str]] = {
+    "cancel": ("write", "cancels"),
+    **dict.fromkeys(("set_result", "set_exception"), ("write", "completes")),
+    **dict.fromkeys(("done", "cancelled", "result", "exception"), ("read", "looks at")),
+}
 _CLOCKS = frozenset(
     id(getattr(time, name + unit))
     for name in ("time", "monotonic", "perf_counter")
@@ -36,6 +42,7 @@ _KINDS = {
     **dict.fromkeys(("str", "int", "float", "bytes", "tuple", "NoneType", "_local"), "private"),
     "SimpleQueue": "queue",
     "Store": "store",
+    "Future": "future",
 }
 
 
@@ -101,6 +108,8 @@ class Resources:
             kind = next(filter(None, kinds), "object")
             is_native = cls.__module__ in ("_io", "_queue") or str(cls.__module__)[:5] == "torch"
             if kind in ("file", "queue", "store") and not is_native:
+                kind = "object"
+            if kind == "future" and not str(cls.__module__).lstrip("_").startswith("asyncio"):
                 kind = "object"
             known = self._kinds[id(cls)] = (kind, cls)
         return known[0]
@@ -216,6 +225,9 @@ class Resources:
             queue = self.identity(thing)
             found.append(Access(queue, "write", _label(path), "uses", True))
             found.append(Access(queue, "send" if use.startswith("put") else "receive"))
+        elif kind == "future" and use in _FUTURE_USES:
+            mode, verb = _FUTURE_USES[use]
+            found.append(Access(self.identity(thing), mode, _label(path), verb))
         elif kind == "file" and use.startswith(("write", "flush", "close", "truncate")):
             try:
                 found += path_accesses(thing.name, "write")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from _thread import get_ident
 from collections.abc import Sequence
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -16,11 +17,13 @@ from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
 from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN, PACKAGE_DIR
+from pytest_raceprobe.agent.tasks import Tasks
 from pytest_raceprobe.agent.turns import Turns
 from pytest_raceprobe.agent.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
-from pytest_raceprobe.model import sites
+from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.trace import Ending
 
 _IS_FUNCTION = 2  # CO_NEWLOCALS: not a module's or class's body
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
@@ -67,6 +70,7 @@ class Scheduler:
         self._calls: dict[int, Activation] = {}  # by the id of the frame
         self._waits = 0
         self._begin()
+        self.tasks = Tasks(probe, self.recorder, lambda frame: self._calls.get(id(frame)))
 
     def _begin(self) -> None:
         self.recorder = Recorder(self._probe, self._innermost)
@@ -76,6 +80,7 @@ class Scheduler:
     def after_fork(self) -> None:
         parent = self.recorder
         self._begin()
+        self.tasks.begin(self.recorder)
         self.recorder.after_fork(parent, self._probe.actors[get_ident()])
         self.begin_recording()
 
@@ -86,8 +91,9 @@ class Scheduler:
 
     def cares_for(self, actor: Actor) -> bool:
         return (self._is_broad and actor.events < _EVENTS_PER_ACTOR) or any(
-            self._is(actor, pause.actor) or (pause.is_order and self._is(actor, pause.by or "*"))
+            tasks.is_task(pattern) or self._is(actor, pattern)
             for pause in self._pauses
+            for pattern in (pause.actor, *([pause.by or "*"] if pause.is_order else ()))
         )
 
     def _is(self, actor: Actor, pattern: str) -> bool:
@@ -95,6 +101,13 @@ class Scheduler:
         if pair not in self._matches:
             self._matches[pair] = matches(pattern.removesuffix("#1"), actor.name)
         return self._matches[pair]
+
+    def _means(
+        self, pattern: str, visit: int | None, thread: Actor, strand: Strand, key: int
+    ) -> bool:
+        """A rule for a thread also applies within its tasks, and counts the visits of them all."""
+        actor = strand.actor if tasks.is_task(pattern) else thread
+        return visit in (None, actor.visits.get(key)) and self._is(actor, pattern)
 
     def _file_and_kind(self, filename: str) -> tuple[str, int]:
         if filename not in self._kinds:
@@ -220,7 +233,7 @@ class Scheduler:
         strand = self.recorder.strand(actor)
         was_ours, strand.is_ours = strand.is_ours, True
         try:
-            self._arrive(strand, watched, call, at, frame)
+            self._arrive(actor, strand, watched, call, at, frame)
         finally:
             strand.is_ours = was_ours
         self._cool(watched)
@@ -235,12 +248,20 @@ class Scheduler:
         return visits >= (_EVENTS_PER_FUNCTION if watched.scatters else _HOT_VISITS)
 
     def _arrive(
-        self, strand: Strand, watched: Watched, call: Activation, at: int, frame: FrameType | None
+        self,
+        thread: Actor,
+        strand: Strand,
+        watched: Watched,
+        call: Activation,
+        at: int,
+        frame: FrameType | None,
     ) -> None:
         function, actor = watched.function, strand.actor
         self._take_turn(strand)
         key = function.key + at
         visit = actor.visits[key] = actor.visits.get(key, 0) + 1
+        if actor is not thread:
+            thread.visits[key] = thread.visits.get(key, 0) + 1
         statement, moves_on, leaves_block = None, at > INSIDE, False
         if at > 0 and frame is not None and (watched.gates or self.recorder.looks_into(call)):
             # Python reports each line of a long statement, and a `with` again on the way out.
@@ -256,13 +277,27 @@ class Scheduler:
             if call.gates:
                 rules, call.gates = call.gates, []
                 self._pass_gates(strand, call, rules, at, visit)
-        for rule in watched.pauses.get(at, ()):
-            pause = self._pauses[rule]
-            if pause.visit in (None, visit) and self._is(actor, pause.actor):
-                intends = self.recorder.intentions(function, frame, at) if call.records else ()
-                self._hold(strand, function, at, visit, pause, rule, intends)
+            if strand.is_task:
+                self.tasks.move_on(call)
+        due: list[tuple[Pause, int | None]] = [
+            (pause, rule)
+            for rule in watched.pauses.get(at, ())
+            if self._means((pause := self._pauses[rule]).actor, pause.visit, thread, strand, key)
+        ]
         if watched.scatters and at > INSIDE and (drawn := self._draw(actor, key, visit, at)):
-            self._hold(strand, function, at, visit, drawn, None)
+            due.append((drawn, None))
+        awaits = function.awaits_at(at)
+        if awaits and not strand.is_task:
+            self.tasks.note_other_loop()
+        for pause, rule in due:
+            is_for_task = strand.is_task and (rule is None or tasks.is_task(pause.actor))
+            if not (awaits and is_for_task and pause.on == "host"):
+                is_told = call.records and rule is not None
+                intends = self.recorder.intentions(function, frame, at) if is_told else ()
+                self._hold(strand, function, at, visit, pause, rule, intends)
+            elif moves_on:
+                self.recorder.announce(function, at)
+                self.tasks.hold(call, partial(self._wait, strand, function, at, visit, pause, rule))
         if moves_on:
             if strand.locks:
                 self.recorder.leave_blocks(strand, call, at)
@@ -271,7 +306,7 @@ class Scheduler:
             if call.records:
                 self.recorder.begin_statement(strand, call, frame)
         if at in watched.gates:
-            rules = [rule for rule in watched.gates[at] if self._opens(rule, actor, visit)]
+            rules = [rule for rule in watched.gates[at] if self._opens(rule, thread, strand, key)]
             if at > 0:
                 call.gates += rules
             else:
@@ -285,9 +320,9 @@ class Scheduler:
             turns.take(strand.tid)
         strand.is_new = False
 
-    def _opens(self, rule: int, actor: Actor, visit: int) -> bool:
+    def _opens(self, rule: int, thread: Actor, strand: Strand, key: int) -> bool:
         pause = self._pauses[rule]
-        return pause.until_visit in (None, visit) and self._is(actor, pause.by or "*")
+        return self._means(pause.by or "*", pause.until_visit, thread, strand, key)
 
     def _pass_gates(
         self, strand: Strand, call: Activation, rules: list[int], at: int, visit: int
@@ -315,6 +350,8 @@ class Scheduler:
                 self._pass_gates(strand, call, call.gates, call.position, call.visit)
             if strand.locks:
                 self.recorder.leave_blocks(strand, call, RETURN)
+            if strand.is_task:
+                self.tasks.move_on(call)
         finally:
             self._calls.pop(id(frame), None)
 
@@ -347,13 +384,30 @@ class Scheduler:
         intends: tuple[object, ...] = (),
     ) -> None:
         """With no `pause`, it hands over to those who waited for it under `rule`."""
+        ending = self._wait(strand, function, at, visit, pause, rule, intends)
+        if self._turns is not None and ending == "passed":
+            self._turns.holder = strand.tid
+        elif ending is not None:
+            self._take_turn(strand)
+
+    def _wait(
+        self,
+        strand: Strand,
+        function: Function,
+        at: int,
+        visit: int,
+        pause: Pause | None,
+        rule: int | None,
+        intends: tuple[object, ...] = (),
+    ) -> Ending | None:
+        """For a task at an `await`, another thread does this. None if there was no wait."""
         waiting, began = self.waiting, now()
         kind = "hand over" if pause is None else _kind(pause)
         is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
         if (kind == "cuda" and not torch_hooks.cuda_in_use()) or not (
             is_first or waiting.seconds_left()
         ):
-            return
+            return None
         seconds = None if pause is None or pause.ms is None else pause.ms / 1000
         is_logged = is_first or self._waits < _MOST_WAITS
         self._waits += 1
@@ -363,7 +417,7 @@ class Scheduler:
             self._probe.log.write(("wait", *record, intends))
         if kind == "cuda":
             torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
-            ending = "time"
+            ending: Ending = "time"
         elif kind == "collective":
             late_collectives.delay_next(self._probe, seconds or 0.0)
             ending = "time"
@@ -373,12 +427,9 @@ class Scheduler:
             ending = waiting.wait(AWAITS_ORDER if seconds is None else AWAITS_TIME, rule, seconds)
         else:
             ending = waiting.wait(GIVES_WAY, None, seconds, is_brief=pause is None)
-        if self._turns is not None and ending != "passed":
-            self._take_turn(strand)
-        elif self._turns is not None:
-            self._turns.holder = strand.tid
         if is_logged:
             self._probe.log.write(("woke", began, now() - began, ending))
+        return ending
 
 
 _GIVE_WAY = Pause(actor="*", at="anywhere", until=sites.IDLE)

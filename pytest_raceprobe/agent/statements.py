@@ -46,6 +46,7 @@ class Statement:
         self.stores: list[Touch] = []
         self.is_with = False
         self.has_calls = False
+        self.awaits = False
 
 
 def _parse(lines: list[str]) -> ast.Module | None:
@@ -113,6 +114,7 @@ def _add_block(block: list[ast.stmt], shift: int, found: dict[int, Statement]) -
             node.lineno + shift, last + shift, end + shift
         )
         statement.is_with |= isinstance(node, ast.With | ast.AsyncWith)
+        statement.awaits |= isinstance(node, ast.AsyncWith | ast.AsyncFor)
         for part in parts:
             if isinstance(part, ast.withitem):
                 _add_touches(part.context_expr, statement, "enter")
@@ -149,6 +151,7 @@ def _add_touches(node: ast.AST, statement: Statement, how: How | None = None) ->
         return
     if isinstance(node, ast.Await | ast.Call):
         statement.has_calls = True
+        statement.awaits |= isinstance(node, ast.Await)
     if isinstance(node, ast.Call) and (path := _path(node.func)):
         statement.touches.append(Touch(path, "call", _key(node.args[0]) if node.args else None))
         children: list[ast.AST] = [*node.args, *node.keywords]

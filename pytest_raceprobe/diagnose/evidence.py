@@ -58,6 +58,7 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     hash_seeds: dict[str, int] = field(default_factory=dict)  # of new interpreters, by name
     random_seed: int | None = None
+    has_tasks: bool = False  # more than one, in some process
 
     def add_log(self, records: Iterable[Sequence[Any]]) -> None:
         """One process's records, as the agent wrote them."""
@@ -67,12 +68,12 @@ class Evidence:
             if kind == "event":
                 trace.events.append(_event(*data))
             elif kind == "point":
-                site, file, line, function, is_own, inside = data
+                site, file, line, function, is_own, inside, awaits = data
                 is_return = sites.split(site)[2] == sites.RETURN_TEXT
                 text = source.line_text(file, line)
                 if is_return and not text.startswith("return"):
                     text = f"as {function.rpartition('.')[2]} returns"
-                trace.points[site] = Point(file, line, function, text, is_own, inside)
+                trace.points[site] = Point(file, line, function, text, is_own, inside, awaits)
             elif kind == "wait":
                 began, intends = data[0], tuple(map(Access._make, data.pop()))
                 waits[began] = Wait._make((*data, now() - began, "over", intends))
@@ -133,6 +134,8 @@ class Evidence:
                 self.hash_seeds[process] = seed
             case "hurried", []:
                 self.was_hurried = True
+            case "tasks", []:
+                self.has_tasks = True
             case "note", [text]:
                 self.notes.append(text)
 

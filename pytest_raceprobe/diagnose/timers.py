@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pytest_raceprobe.agent import source, statements
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import Locator
+from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.trace import Event, Trace
 
 _TIMEOUT_TYPES = ("Empty", "Full", "BrokenBarrierError")  # besides those with Timeout in their name
@@ -58,7 +59,10 @@ def _is_our_doing(timer: _Timer, trace: Trace, actor: str, runtime: float) -> bo
     # After a lost wake-up the others have long been idle when the time runs out.
     last_part = timer.ended - _LAST_PART * span
     is_at_work = any(
-        one.actor != actor and one.time > last_part for one in trace.events if one.site
+        one.time > last_part
+        and (thread_of(one.actor) != actor or (one.actor != actor and one.time < timer.ended))
+        for one in trace.events
+        if one.site
     )
     is_held = trace.paused_seconds(last_part, timer.ended) > 0
     return is_held or (is_at_work and span - ours <= 1.5 * runtime)
@@ -69,7 +73,7 @@ def _find_timer(incident: Incident, trace: Trace, file: str, line: int) -> _Time
     events = [
         event
         for event in trace.events
-        if event.actor == incident.actor and event.time <= incident.time
+        if thread_of(event.actor) == incident.actor and event.time <= incident.time
         if trace.point(event.site).file == file
     ]
 
@@ -94,6 +98,8 @@ def _find_timer(incident: Incident, trace: Trace, file: str, line: int) -> _Time
         for access in event.accesses:
             if access.mode == "expire" and isinstance(access.resource, float):
                 return _Timer(access.resource, event.time, is_wait=True)
+    if is_timeout and (timer := _timeout_of_task(own, trace, incident)) is not None:
+        return timer
     nodes = [node for part in check for node in ast.walk(part)]
     clocks = [one.time for one in (*sources, *own) for use in one.accesses if use.mode == "clock"]
     if clocks and any(map(_is_ordering, nodes)):
@@ -105,6 +111,17 @@ def _find_timer(incident: Incident, trace: Trace, file: str, line: int) -> _Time
         after = [one for one in trace.events if one.strand == own[0].strand and one.via is None]
         ended = next((one.time for one in after if one.time > own[-1].time), incident.time)
         return _Timer(own[0].time, ended, is_wait=True)
+    return None
+
+
+def _timeout_of_task(own: list[Event], trace: Trace, incident: Incident) -> _Timer | None:
+    """`async with timeout(...)` raises at its head, and expires at an `await` in its block."""
+    strands = {event.strand for event in own if event.actor != incident.actor}
+    for event in reversed(trace.events):
+        for access in event.accesses if event.strand in strands else ():
+            is_expiry = access.mode == "expire" and event.time <= own[-1].time
+            if is_expiry and isinstance(access.resource, float):
+                return _Timer(access.resource, event.time, is_wait=True)
     return None
 
 

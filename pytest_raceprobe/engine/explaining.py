@@ -19,6 +19,7 @@ from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.sites import IDLE
+from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay, Span
 from pytest_raceprobe.search.knowledge import Knowledge
@@ -234,7 +235,7 @@ def _waited_out_a_timeout(attempt: Attempt) -> bool:
     return any(
         access.mode == "expire" and event.time - access.resource >= hurry.LEAST_SECONDS
         for event in attempt.trace.events
-        if event.actor == "main"
+        if thread_of(event.actor) == "main"
         for access in event.accesses
         if isinstance(access.resource, float)
     )

@@ -48,6 +48,7 @@ class Runner:
         outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
+        self.is_concurrent |= evidence.has_tasks or bool(evidence.unprobed)
         if self._debug is not None:
             debug_log.append(self._debug, self._test, trial, origin, outcome)
         self._after_each(outcome)

@@ -13,7 +13,7 @@ from pytest_raceprobe.explain.confirmation import (
     Confirmation,
 )
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
-from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, repeat, trimmed
+from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, overdue, repeat, trimmed
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
@@ -57,8 +57,9 @@ def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[
         # Sleeps leave the order to luck, and many pauses take many runs to cut down.
         scatter = sample.schedule.scatter
         is_vague = (scatter and scatter.shortest_ms) or len(sample.trace.waits) > 3 * _MOST_SHOWN
-        for start in (enforce, repeat) if is_vague and scatter else (repeat, enforce):
-            origin = sample if start is repeat else lab.latest_failure or sample
+        starts = (enforce, repeat) if is_vague and scatter else (repeat, enforce)
+        for start in (overdue, *starts):
+            origin = (lab.latest_failure or sample) if start is enforce else sample
             stages = _simplify(lab, start, origin)
             for attempt in stages[:1]:
                 for schedule in _variations(attempt):

@@ -13,7 +13,7 @@ from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import Recording, Schedule
 from pytest_raceprobe.model.trace import Event, Place, Wait
-from pytest_raceprobe.search import orders
+from pytest_raceprobe.search import awaits, orders
 from pytest_raceprobe.search.conflicts import find_conflicts
 from pytest_raceprobe.search.flips import promise
 from pytest_raceprobe.search.knowledge import CHEAP_EVENTS
@@ -23,6 +23,7 @@ _DEPTHS: tuple[Recording, ...] = ("all", "own")
 _LEAST_PATIENCE = 0.025
 _LEAST_WORTH = 0.02  # beside the most promising conflict
 _MOST_NARROWED = 4
+_LONGEST_TIMER = 0.75  # so that a pause past it fits the usual `max_pause`
 _MOST_WAITS = 4 * MOST_PAUSES
 
 
@@ -73,6 +74,22 @@ def repeat(lab: Experiments, attempt: Attempt) -> Attempt | None:
     return None
 
 
+def overdue(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    """Where a timer overtook what a task awaited, hold just that. Any slowness may have done it."""
+    pauses: dict[Pause, float] = {}
+    for wake in awaits.overtaken(attempt.trace):
+        if (seconds := wake.deadlines[0]) < _LONGEST_TIMER:
+            pauses.setdefault(awaits.past_timer(wake, seconds), seconds)
+    for pause, seconds in list(pauses.items())[:_MOST_NARROWED]:
+        patience = round(1.5 * seconds + _LEAST_PATIENCE, 3)
+        conditions = attempt.schedule.conditions
+        schedule = Schedule((pause,), records="all", patience=patience, conditions=conditions)
+        # Recording libraries is slow, and may itself use up a short timer.
+        if again := lab.reproduce(schedule) or lab.reproduce(replace(schedule, records="own")):
+            return again
+    return None
+
+
 def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
     """Make every conflict come out as it did in this trace, for a failure that needed luck."""
     trace = attempt.trace
@@ -91,6 +108,10 @@ def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
             needed = {lock for lock, _ in first.locks}
             outside = next((place for lock, place in second.locks if lock in needed), None)
             hold = orders.giving_way(second.actor, outside or orders.place_before(second, trace))
+            if awaits.share_a_loop(first, second):
+                if (wake := awaits.wake_before(second, trace)) is None:
+                    continue
+                hold = awaits.holding(wake)
             pauses[orders.waiting_for(hold, second, first, trace)] = worth[conflict]
     if not pauses:
         return None
@@ -169,7 +190,10 @@ def _each_pause(
 def to_orders(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
     """Wait only for the earliest of the others' statements that is enough."""
     pause, trace = attempt.schedule.pauses[rule], attempt.trace
-    events = window.awaited()
+    # Tasks that ran only once the wait was over can't be waited for.
+    events = [
+        one for one in window.awaited() if one.time <= window.wait.began + window.wait.seconds
+    ]
     if pause.is_order:
         return None
     # The trace is of a run in which the strand was held already, so the visits stand as they are.

@@ -6,6 +6,7 @@ from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.trace import Access, Event
+from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict
 
 _MOST_STEPS = 6
@@ -30,7 +31,7 @@ def tell(attempt: Attempt) -> Story:
     for rule, pause in enumerate(attempt.schedule.pauses):
         if (window := Window.of(attempt, rule)) is None:
             continue
-        held = window.held._replace(time=window.wait.began + window.wait.seconds)
+        held = window.held._replace(time=window.ended)
         if pause.on == "collective":
             use, label = _early_use(window)
             needed += [use, held._replace(time=float("inf"))] if use else [held]
@@ -148,6 +149,8 @@ def _plain_sentence(window: Window, pause: Pause, awaited: Event | None) -> str:
     held = window.held
     if pause.on == "cuda":
         return f"the stream of {held.actor} is late at {line(held)}"
+    is_await = awaits.is_await(pause.actor, pause.at, window.trace)
     if awaited is None:
-        return f"{held.actor} is late to reach {line(held)}"
-    return f"{awaited.actor} reaches {line(awaited)} before {held.actor} reaches {line(held)}"
+        return f"{held.actor} is late to {'resume from' if is_await else 'reach'} {line(held)}"
+    verb = "resumes from" if is_await else "reaches"
+    return f"{awaited.actor} reaches {line(awaited)} before {held.actor} {verb} {line(held)}"

@@ -1,11 +1,13 @@
 """Reads, from a failing trace, what happened while one actor was held and what it did next."""
 
+from bisect import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from pytest_raceprobe.model import sites
+from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.trace import Event, Place, Trace, Wait
+from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.flips import promise
 
@@ -24,6 +26,7 @@ class Window:
     after: list[Event]  # the held strand's, from `held` on
     overtaking: list[Conflict]  # an access during the wait, and a later one of the held strand
     overtaken: list[Conflict]  # an earlier one of the held strand, and an access during the wait
+    ended: float  # when the held strand went on
 
     @classmethod
     def of(cls, attempt: Attempt, rule: int) -> "Window | None":
@@ -33,6 +36,9 @@ class Window:
             return None
         wait = max(waits[:8], key=lambda one: one.seconds)
         ended = wait.began + wait.seconds
+        is_await = awaits.is_await(pause.actor, wait.site, trace)
+        if tasks.is_task(wait.actor):
+            ended = awaits.resumed(wait, is_await, trace)
         own = [event for event in trace.events if event.strand == wait.strand and event.site]
         line = Place(sites.without_call(wait.site)[0], wait.visit)
         # The process may have died before the statement could run.
@@ -52,7 +58,7 @@ class Window:
                 overtaking += [conflict] if first.time >= began else []
             elif first.strand == wait.strand and first.time <= began <= second.time <= ended:
                 overtaken.append(conflict)
-                overtaking += [_swapped(conflict)] if first.place == line else []
+                overtaking += [_swapped(conflict)] if first.place == line and not is_await else []
         if not during and pause.on == "host":
             # The others were blocked all along: where they stood is what came first.
             during = list({one.strand: one for one in others if one.time < began}.values())
@@ -60,7 +66,7 @@ class Window:
                 sorted(during, key=lambda event: event.time)[-1:] if wait.seconds > 0.02 else []
             )
         after = [event for event in own if event.time >= ended]
-        return cls(trace, wait, held, during, after, overtaking, overtaken)
+        return cls(trace, wait, held, during, after, overtaking, overtaken, ended)
 
     def promise(self, conflict: Conflict) -> float:
         if conflict.first.event.time > conflict.second.event.time:
@@ -85,6 +91,8 @@ class Window:
             statements = [one for one in statements if one.actor not in crowd] or statements
         # How often an actor goes round while it polls differs from run to run.
         statements = [one for one in statements if one.visit <= _STEADY_VISITS] or statements
+        if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
+            statements = self._one_of_each_step(statements)
         ends = _ends(self.trace, statements)
         # To wait for what is never passed is only to give way. The last such will do for all.
         named = {(one.first.event.strand, one.first.event.place) for one in self.overtaking}
@@ -94,10 +102,32 @@ class Window:
         statements = [one for one in statements if one not in stuck[:-1]]
         return sorted(statements, key=lambda event: (ends[event.strand, event.place], event.time))
 
+    def _one_of_each_step(self, statements: list[Event]) -> list[Event]:
+        """A task can't be stopped between two awaits, so its likeliest line stands for the rest."""
+        worth: dict[tuple[int, Place], float] = {}
+        for conflict in (*self.overtaking, *self.overtaken):
+            for event in (conflict.first.event, conflict.second.event):
+                key = (event.strand, event.place)
+                worth[key] = max(worth.get(key, 0.0), self.promise(conflict))
+        starts = [step.time for step, _ in awaits.steps(self.trace)]
+        best: dict[object, Event] = {}
+        # An `await` is passed only in the step after the one that it began in.
+        statements = [
+            one
+            for one in statements
+            if (one.strand, one.place) in worth or not self.trace.point(one.site).awaits
+        ] or statements
+        for event in sorted(statements, key=lambda one: worth.get((one.strand, one.place), 0.0)):
+            is_on_loop = awaits.share_a_loop(event, self.held)
+            best[(event.strand, bisect(starts, event.time)) if is_on_loop else event] = event
+        return list(best.values())
+
     def later_holds(self) -> list[Event]:
         """Where the held strand could wait instead, nearest first."""
         telling = [conflict.second.event for conflict in self.overtaking]
         statements = self._telling(self.after, telling)
+        if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
+            statements = [one for one in statements if self.trace.point(one.site).awaits]
         return [event for event in statements if event.place != self.held.place]
 
     def _telling(self, events: list[Event], chosen: Iterable[Event]) -> list[Event]:

@@ -13,6 +13,8 @@ Mode = Literal[
     "send",  # what follows a "receive" on the same resource comes after this, in this trial
     "receive",
     "follow",  # comes after all that the strand in `resource` has done, in every trial
+    "wake",  # a task is resumed; `resource` is a tasks.Wake as a tuple, or None
+    "overdue",  # a timer came before what a task awaited, or with it; `resource` is a Wake too
     "clock",  # looks at the time
     "timer",  # a timed wait ended in time; `resource` is when it began, and its timeout
     "expire",  # a timed wait gave up; `resource` is when it began
@@ -35,6 +37,7 @@ class Point(NamedTuple):
     text: str
     is_own: bool
     inside: tuple[str, ...] = ()  # the sites within its statement: one after each call
+    awaits: bool = False
 
 
 class Access(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pytest_raceprobe.model.trace import Access, Event, Trace
+from pytest_raceprobe.search import awaits
 
 # The work is quadratic in the accesses to one resource. The first and the last say the most.
 _FIRST_USES, _LAST_USES = 36, 12
@@ -92,6 +93,8 @@ def _pairs(uses: list[_Stamped]) -> Iterator[Conflict]:
         for second, certain, likely in uses[index + 1 :]:
             event = second.event
             if event.strand == strand or first.access.mode == second.access.mode == "read":
+                continue
+            if awaits.is_bookkeeping(first.event, event):
                 continue
             if certain.get(strand, 0.0) < time and (event.strand, event.site) not in met:
                 met.add((event.strand, event.site))

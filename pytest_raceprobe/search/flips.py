@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_raceprobe.model import tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.trace import Event, Place, Trace
-from pytest_raceprobe.search import orders
+from pytest_raceprobe.search import awaits, orders
 from pytest_raceprobe.search.conflicts import Conflict
 
 _MOST_CONFLICTS = 150  # the likeliest of one trace
@@ -101,7 +102,8 @@ def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
         for pause, share in _pauses(conflict, first, second, trace):
             flip = Flip(pause, value * share, second.time - first.time, conflict.lines)
             name = orders.family(first.actor)
-            if name in crowds and name != orders.family(second.actor):
+            is_its_own = pause.actor == orders.literal(first.actor)
+            if is_its_own and name in crowds and name != orders.family(second.actor):
                 # Any one of them could stand in for the held one.
                 yield flip._replace(pause=orders.for_family(pause, first.actor, trace))
                 flip = flip._replace(promise=flip.promise / 4)
@@ -111,8 +113,17 @@ def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
 def _pauses(
     conflict: Conflict, first: Event, second: Event, trace: Trace
 ) -> Iterator[tuple[Pause, float]]:
+    if awaits.share_a_loop(first, second):
+        if (wake := awaits.wake_before(first, trace)) is not None:
+            yield awaits.holding(wake), 1.0
+            yield orders.waiting_for(awaits.holding(wake), first, second, trace), 0.9
+            if late := awaits.starting_late(wake, second.time - first.time, trace):
+                yield late, 0.8
+        return
     outside = _outside_locks(conflict, trace)
     loose = orders.giving_way(first.actor, outside or orders.place_before(first, trace))
+    if awaits.is_await(first.actor, loose.at, trace):
+        loose = replace(loose, actor=orders.literal(tasks.thread_of(first.actor)))
     # The other strand runs on for as long as it can, or stops right after its access.
     yield loose, 1.0
     yield orders.waiting_for(loose, first, second, trace), 0.9

@@ -5,6 +5,7 @@ from pytest_raceprobe.search.strategies.give_way import GiveWay
 from pytest_raceprobe.search.strategies.lockstep import Lockstep
 from pytest_raceprobe.search.strategies.native import Native
 from pytest_raceprobe.search.strategies.outlast import Outlast
+from pytest_raceprobe.search.strategies.overdue import Overdue
 from pytest_raceprobe.search.strategies.overtake import Overtake
 from pytest_raceprobe.search.strategies.reverse import Reverse
 from pytest_raceprobe.search.strategies.shuffle import Shuffle
@@ -26,6 +27,7 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Starve,
     Lockstep,
     Outlast,
+    Overdue,
     Sleeps,
     Survey,
     Native,
