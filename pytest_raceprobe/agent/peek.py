@@ -58,7 +58,10 @@ def in_class(kind: type, name: str) -> tuple[Any, type | None]:
 def own_attributes(owner: Any) -> dict[str, Any]:
     descriptor = in_class(type(owner), "__dict__")[0]
     if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
-        found = descriptor.__get__(owner)
+        try:
+            found = descriptor.__get__(owner)
+        except (TypeError, AttributeError):
+            return {}  # as for a mixin's descriptor, beside a base in C that has its own dict
         if type(found) is dict:
             return found
     return {}

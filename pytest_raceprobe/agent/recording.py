@@ -25,6 +25,8 @@ from pytest_raceprobe.model.trace import Access, Mode
 _VISITS = frozenset((*range(1, 11), 16, 32, 63))
 _MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
 _STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
+# What looking at an unusual object may raise. It costs one access, and must never reach the test.
+ODD_OBJECT = (TypeError, AttributeError, ValueError, LookupError, ReferenceError)
 _NOT_THE_TESTS = ("<frozen importlib", PACKAGE_DIR)
 _OBSERVED: tuple[Mode, ...] = ("clock", "expire")
 
@@ -243,7 +245,10 @@ class Recorder:
         self, found: list[Access], frame: FrameType, function: Function, touches: list[Touch]
     ) -> None:
         for touch in touches:
-            self._resources.add(found, frame, function, touch)
+            try:
+                self._resources.add(found, frame, function, touch)
+            except ODD_OBJECT:
+                continue
 
     def _note_lock(self, strand: Strand, call: Activation, access: Access) -> None:
         assert call.statement is not None
@@ -422,5 +427,5 @@ def _audit_hook(event: str, args: tuple[Any, ...]) -> None:
     if event in primitives.AUDITED and (listener := _on_audit) is not None:
         try:
             listener(event, args)
-        except (ValueError, TypeError, RecursionError):
+        except (*ODD_OBJECT, RecursionError):
             return  # no Python code made the call, or it's about to fail on these arguments

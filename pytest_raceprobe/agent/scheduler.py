@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from _thread import get_ident
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -14,7 +15,7 @@ from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
 from pytest_raceprobe.agent.participant import Participant, call_as_test
 from pytest_raceprobe.agent.patches import ORIGINALS
 from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
-from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
+from pytest_raceprobe.agent.recording import ODD_OBJECT, Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN, PACKAGE_DIR
 from pytest_raceprobe.agent.tasks import Tasks
@@ -200,7 +201,8 @@ class Scheduler:
             self._cool(watched)
             # What one primitive does through another is no more than itself.
             if call.caller is None or call.caller.on_return is None:
-                self.recorder.enter(self.recorder.strand(actor), call, frame, watched.primitive)
+                with suppress(*ODD_OBJECT):
+                    self.recorder.enter(self.recorder.strand(actor), call, frame, watched.primitive)
         self._calls[key] = call
         return call
 
@@ -342,7 +344,8 @@ class Scheduler:
             if call.on_return is not None:
                 # It refers to the call and its frame, whose locals would live until a collection.
                 on_return, call.on_return = call.on_return, None
-                on_return(value)
+                with suppress(*ODD_OBJECT):
+                    on_return(value)
             if returns and watched.is_wanted and (watched.is_named or not watched.primitive):
                 self.arrive(actor, watched, call, RETURN, frame)
                 self.recorder.returned(strand, call, frame, value)

@@ -338,3 +338,10 @@ def write_raw(reporter: Any, text: str) -> None:
     """Unseen by the reporter's own count of where the cursor is."""
     reporter._tw._file.write(text)
     reporter._tw.flush()
+
+
+def captured_descriptors(config: pytest.Config) -> list[Any]:
+    """pytest's captures of standard output and error, where they are of the descriptors."""
+    capturing = getattr(config.pluginmanager.getplugin("capturemanager"), "_global_capturing", None)
+    streams = [getattr(capturing, name, None) for name in ("out", "err")]
+    return [one for one in streams if hasattr(one, "targetfd")]

@@ -25,7 +25,6 @@ from pytest_raceprobe.plugin.selection import Probed
 
 _FAILED_FOLDERS_KEPT = 5
 _MOST_WARNINGS = 50
-_STREAMS = ("out", "err")
 # Python 3.12 says this of our own forks, too.
 _FORK_WARNING = "is multi-threaded, use of fork"
 
@@ -167,9 +166,7 @@ class ItemTrials:
 
     def _bound_output(self, root: str) -> None:
         """pytest would read all that the test and its children print, however much that is."""
-        manager = self._item.config.pluginmanager.getplugin("capturemanager")
-        streams = [getattr(getattr(manager, "_global_capturing", None), n, None) for n in _STREAMS]
-        self._bounded = [one for one in streams if hasattr(one, "targetfd")]
+        self._bounded = internals.captured_descriptors(self._item.config)
         for capture in self._bounded:
             capture.snap = functools.partial(_take_output, capture)
         with contextlib.suppress(OSError):

@@ -86,6 +86,19 @@ def test_correct_tests_pass_under_the_search(project):
         def test_patched_functions_pickle():
             assert pickle.loads(pickle.dumps(os.system)) is os.system
 
+        def test_odd_objects_are_looked_at_without_running_them():
+            import asyncio
+            class Mixin: pass
+            class Mixed(Mixin, asyncio.Future): pass
+            class Touchy:
+                def __getattribute__(self, name): raise AssertionError(name)
+                def __hash__(self): raise AssertionError
+            loop = asyncio.new_event_loop()
+            mixed, touchy = Mixed(loop=loop), Touchy()
+            mixed.mark = 1
+            assert mixed.mark or touchy.anything or {touchy: 1}[touchy]
+            loop.close()
+
         def test_hot_loop_in_many_threads():
             def spin():
                 for step in range(20_000):
@@ -98,7 +111,7 @@ def test_correct_tests_pass_under_the_search(project):
         """,
         *("--race-trials=12", "--race-seed=1", "--race-max-pause=60ms", "--race-explain=0"),
     )
-    probed.result.assert_outcomes(passed=12)
+    probed.result.assert_outcomes(passed=13)
     assert all(not entry["findings"] for entry in probed.report["tests"])
 
 
