@@ -26,6 +26,12 @@ def _strategy_names(value: Any) -> tuple[str, ...]:
     return values.some_of(*(strategy.name for strategy in STRATEGIES))(value)
 
 
+def _fault_names(value: Any) -> tuple[str, ...]:
+    from pytest_raceprobe.search.strategies import FAULTS
+
+    return values.some_of(*(fault.name for fault in FAULTS))(value)
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "trials": values.whole_number(1, _MOST_TRIALS),
     "duration": values.duration,
@@ -42,7 +48,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy_names,
     "warm": values.boolean,
     "interpreters": values.whole_number(1, _MOST_TRIALS),
-    "faults": values.some_of("ports", "kill"),
+    "faults": _fault_names,
     "gpus": values.whole_number(0),
     "spread": values.boolean,
 }

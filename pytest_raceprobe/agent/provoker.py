@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pytest_raceprobe.agent import hurry, older_threads, torch_hooks
+from pytest_raceprobe.agent.conditions.killed import Killed
 from pytest_raceprobe.agent.knobs import Knobs
 from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.scheduler import Scheduler
+from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.schedule import Schedule
 
 if sys.version_info >= (3, 12):
@@ -24,7 +28,16 @@ class Provoker:
     def __init__(self, probe: Participant, orders: dict[str, Any]) -> None:
         self._probe = probe
         self.schedule = Schedule.from_plain(orders["schedule"])
-        self.scheduler = Scheduler(probe, self.schedule, orders["own"], orders["focus"])
+        killed = Killed(probe)
+        kill = Kill.from_plain(killed.value) if killed.value else None
+        rules = (
+            replace(self.schedule, pauses=(*self.schedule.pauses, kill.trigger))
+            if kill
+            else self.schedule
+        )
+        self.scheduler = Scheduler(probe, rules, orders["own"], orders["focus"])
+        if kill is not None:
+            self.scheduler.acts[len(self.schedule.pauses)] = partial(killed.strike, kill.holding)
         self.tracer = Tracer(probe, self.scheduler)
         self._knobs: Knobs | None = None
         self._close_doors: Callable[[], None] = lambda: None

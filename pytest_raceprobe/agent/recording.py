@@ -19,12 +19,11 @@ from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.statements import Statement, Touch
 from pytest_raceprobe.agent.unpatched import thread
 from pytest_raceprobe.model.tasks import MACHINERY
-from pytest_raceprobe.model.trace import Access, Mode
+from pytest_raceprobe.model.trace import STRAND_BITS, Access, Mode
 
 # Of a line's visits by one actor, these are recorded: the first few, and then ever fewer.
 _VISITS = frozenset((*range(1, 11), 16, 32, 63))
 _MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
-_STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
 # What looking at an unusual object may raise. It costs one access, and must never reach the test.
 ODD_OBJECT = (TypeError, AttributeError, ValueError, LookupError, ReferenceError)
 _NOT_THE_TESTS = ("<frozen importlib", PACKAGE_DIR)
@@ -89,7 +88,7 @@ class Recorder:
         self._probe, self._find = probe, find
         self._resources = Resources()
         self._threads = thread._local()
-        self._numbers = iter(range(1 << _STRAND_BITS))
+        self._numbers = iter(range(1 << STRAND_BITS))
         self._frame_numbers = iter(range(1, 1 << 62))
         self._announced: set[str] = set()
         self._starters: dict[int, tuple[int, float]] = {}  # by the id of a thread or job
@@ -162,7 +161,7 @@ class Recorder:
 
     @staticmethod
     def _number(pid: int, counts: Iterable[int] = (0,)) -> int:
-        return pid << _STRAND_BITS | next(iter(counts))
+        return pid << STRAND_BITS | next(iter(counts))
 
     def _follow(self, strand: int, leader: int, time: float) -> None:
         self._link(strand, time, Access(leader, "follow"))

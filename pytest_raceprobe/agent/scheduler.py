@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from _thread import get_ident
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
@@ -70,6 +70,7 @@ class Scheduler:
         self._matches: dict[tuple[str, str], bool] = {}
         self._calls: dict[int, Activation] = {}  # by the id of the frame
         self._waits = 0
+        self.acts: dict[int | None, Callable[[], None]] = {}  # by rule: done in place of its pause
         self._begin()
         self.tasks = Tasks(probe, self.recorder, lambda frame: self._calls.get(id(frame)))
 
@@ -404,6 +405,9 @@ class Scheduler:
         intends: tuple[object, ...] = (),
     ) -> Ending | None:
         """For a task at an `await`, another thread does this. None if there was no wait."""
+        if rule in self.acts:
+            self.acts[rule]()
+            return None
         waiting, began = self.waiting, now()
         kind = "hand over" if pause is None else _kind(pause)
         is_first = pause is not None and rule is not None and visit == (pause.visit or 1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.model import sites
-from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Wait
+from pytest_raceprobe.model.trace import Access, Event, Fault, Place, Point, Trace, Wait
 
 # File, line and function, outermost first.
 Frames = Sequence[tuple[str, int, str]]
@@ -130,6 +130,8 @@ class Evidence:
                 self.trace.on_cuda.add(process)
             case "unprobed", [name]:
                 self.unprobed.append(name)
+            case "fault", _:
+                self.trace.faults = sorted([*self.trace.faults, Fault._make(data)])
             case "hash seed", [process, seed]:
                 self.hash_seeds[process] = seed
             case "hurried", []:

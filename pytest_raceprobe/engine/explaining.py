@@ -9,6 +9,7 @@ from random import Random
 
 from pytest_raceprobe.agent import hurry
 from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes, wording
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
@@ -21,7 +22,7 @@ from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.sites import IDLE
 from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay, Span
+from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 from pytest_raceprobe.settings import Settings
@@ -101,13 +102,13 @@ class Explaining:
 
     def _explain(self, group: Group, deadline: float) -> str:
         """Fills in the finding, and returns what's left to say."""
-        timeline: list[tuple[Span, ...]] = []
+        confirming: list[Outcome] = []  # the latest to show it
 
         def execute(schedule: Schedule, origin: str) -> Attempt:
             outcome = self.runner.run(schedule, origin)
             if origin == "confirm" and (finding := outcome.finding) is not None:
                 group.symptoms.append(finding.id)
-                timeline[:] = [finding.timeline] if finding.id == group.finding.id else timeline
+                confirming[:] = [outcome] if finding.id == group.finding.id else confirming
             return outcome.attempt()
 
         lab = Experiments(
@@ -134,7 +135,7 @@ class Explaining:
             if result.control_failures:
                 why = "it fails about as often without pauses"
             return f"no order was found that makes it fail reliably: {why}"
-        self._conclude(group, result, timeline[0] if timeline else ())
+        self._conclude(group, result, confirming[0])
         remarks = [
             wording.describe_settings(result.schedule),
             *causes.cures(result.schedule.conditions),
@@ -197,7 +198,7 @@ class Explaining:
         timeout = float(f"{seconds:.2g}") if group.hung else None
         return Token(self.test, schedule, timeout, self.settings.isolate)
 
-    def _conclude(self, group: Group, result: Confirmation, timeline: tuple[Span, ...]) -> None:
+    def _conclude(self, group: Group, result: Confirmation, outcome: Outcome) -> None:
         token = self._token(group, result.schedule)
         text, pinned = token.encode(), ""
         if token.pauses and result.schedule.scatter is None and not result.schedule.conditions:
@@ -209,10 +210,12 @@ class Explaining:
         finding = replace(
             group.finding,
             replay=Replay(text, result.runs, result.failures, control, command, pinned),
-            timeline=timeline or group.finding.timeline,
+            timeline=(outcome.finding or group.finding).timeline or group.finding.timeline,
         )
         locator = self.runner.executor.diagnostician.locator
-        group.finding = wording.with_cause(finding, result, locator)
+        group.finding = wording.with_cause(
+            finding, result, self.runner.first_failure(outcome), locator
+        )
         if not result.control_failures:
             self._join_twins(group)
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine import debug_log
+from pytest_raceprobe.engine.deaths import Deaths
 from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.execution import shutdown
@@ -37,14 +39,15 @@ class Runner:
         self.executor, self.warming = executor, warming
         self._test, self._settings, self._knowledge = test, settings, knowledge
         self._debug, self._after_each = debug, after_each
-        self._seeding = seeding
+        self._seeding, self._deaths = seeding, Deaths(self.run)
         self.is_concurrent = False
 
     def run(self, schedule: Schedule, origin: str, trial: int | None = None) -> Outcome:
         shutdown.check()
         limited = replace(self._seeding.seeded(schedule), budget=self._budget(schedule, origin))
         execute = partial(self.executor.run, limited, is_counted=trial is not None)
-        outcome = self.warming.run(execute, schedule, origin, is_counted=trial is not None)
+        run = partial(self.warming.run, execute, schedule, origin, is_counted=trial is not None)
+        outcome = self._deaths.judged(schedule, run)
         outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
@@ -64,15 +67,22 @@ class Runner:
             return max(allowed, sleeps + _ORDER_SECONDS * has_orders)
         return allowed if schedule.budget is None else min(allowed, schedule.budget)
 
+    def first_failure(self, outcome: Outcome) -> Incident | None:
+        """The one that its finding is named for."""
+        finding, failure = outcome.finding, outcome.result.failure
+        identify = self.executor.diagnostician.identify
+        incidents = [*outcome.evidence.incidents, *([failure.incident] if failure else [])]
+        return next((one for one in incidents if finding and identify(one) == finding.id), None)
+
     def _timer(self, outcome: Outcome) -> str | None:
-        finding, failure, evidence = outcome.finding, outcome.result.failure, outcome.evidence
-        if finding is None or outcome.hung or evidence.was_hurried or not outcome.schedule.provoked:
+        if (
+            outcome.finding is None
+            or outcome.hung
+            or outcome.evidence.was_hurried
+            or not outcome.schedule.provoked
+        ):
             return None
-        diagnostician = self.executor.diagnostician
-        incidents = [*evidence.incidents, *([failure.incident] if failure else [])]
-        cause = next((one for one in incidents if diagnostician.identify(one) == finding.id), None)
-        if cause is None:
+        if (cause := self.first_failure(outcome)) is None:
             return None
-        return outlasted_timer(
-            cause, evidence.trace, diagnostician.locator, self._knowledge.runtime
-        )
+        locator = self.executor.diagnostician.locator
+        return outlasted_timer(cause, outcome.evidence.trace, locator, self._knowledge.runtime)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.engine import causes
 from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
@@ -66,7 +67,7 @@ class TrialLoop:
         self._subject, self._settings, self._brief = subject, settings, brief
         self._executor = Executor(workspace, subject, settings.timeout, self._wedged)
         self._knowledge = Knowledge(settings.max_pause)
-        self._portfolio = Portfolio(self._knowledge, settings.strategy)
+        self._portfolio = Portfolio(self._knowledge, settings.strategy, settings.faults)
         self._warming = Warming(workspace, subject.own_files, settings)
         self._seeding = Seeding(seed_for(brief.seed, subject.name, "draws", brief.part.number))
         self._runner = Runner(
@@ -328,10 +329,15 @@ class TrialLoop:
         settings, tally, knowledge = self._settings, self._tally, self._knowledge
         for group in tally.groups.values():
             self._explaining.keep_schedule(group)
+            group.finding = causes.with_port_advice(
+                group.finding, is_natural=group.natural > 0, has_tried="ports" in settings.faults
+            )
         entry = tally.fill(self._entry)
         if self.interrupt is not None and (self._is_counting or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
         notes = [*entry.notes, *self._executor.notes(), *self._warming.notes(tally)]
+        if settings.faults and settings.jitter in ("off", "random"):
+            notes.append(f"no fault was tried: jitter={settings.jitter} runs no search")
         if settings.jitter == "off":
             notes = [note for note in notes if not note.startswith("not reached")]
         # A test that always fails may not have come as far as its threads or processes.

@@ -1,19 +1,21 @@
 """Puts a confirmed cause into the terms of the report."""
 
 from dataclasses import replace
-from typing import cast
 
+from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.engine import causes
 from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.story import tell
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
 from pytest_raceprobe.model.trace import Event, Trace
-from pytest_raceprobe.report.model import BlamedPause, Condition, ConditionKind, Finding, Step, Via
+from pytest_raceprobe.report.model import BlamedPause, Finding, Step, Via
 
 
-def with_cause(finding: Finding, result: Confirmation, locator: Locator) -> Finding:
+def with_cause(
+    finding: Finding, result: Confirmation, failure: Incident | None, locator: Locator
+) -> Finding:
     trace, schedule = result.attempt.trace, result.schedule
     story = tell(result.attempt)
     pauses = [_blame(pause, trace, locator) for pause in schedule.pauses]
@@ -22,16 +24,16 @@ def with_cause(finding: Finding, result: Confirmation, locator: Locator) -> Find
         for pause in schedule.pauses
         if pause.ms and pause.until is None and pause.on != "collective"
     ]
-    conditions = schedule.conditions.items()
-    return replace(
+    finding = replace(
         finding,
-        cause=", and ".join(filter(None, [story.sentence, *causes.sentences(schedule.conditions)])),
+        cause=story.sentence,
         order=tuple(_step(event, trace, locator) for event in story.steps),
         resource=story.resource,
-        conditions=tuple(Condition(cast(ConditionKind, kind), value) for kind, value in conditions),
         pauses=tuple(pauses),
         shortest_ms=round(sum(sleeps), 1) if sleeps else None,
     )
+    seeds = {kind: value for kind, value in schedule.conditions.items() if kind in SEED_KINDS}
+    return causes.with_seeds(causes.with_fault(finding, trace, failure, locator), seeds)
 
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:

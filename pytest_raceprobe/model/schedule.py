@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from pytest_raceprobe.model.pause import Pause
 
 Recording = Literal["nothing", "own", "all"]  # "own" is the test's own code, without libraries
-ConditionValue = int | str | dict[str, int]
+ConditionValue = int | dict[str, int] | list[Any]
 # The conditions that every run has, whether or not its schedule says which.
 SEED_KINDS = ("hash_seed", "random_seed")
 

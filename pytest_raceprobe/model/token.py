@@ -10,12 +10,13 @@ from typing import get_args
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.pause import Pause, pause_list
 from pytest_raceprobe.model.schedule import Recording, Schedule
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
-_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int, "killed": dict}
+_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int}
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Token:
 
 
 def _is_condition(kind: str, value: object) -> bool:
+    if kind == "killed":
+        return isinstance(value, list) and bool(Kill.from_plain(value))
     numbers = list(value.values()) if isinstance(value, dict) else [value]
     return type(value) is _CONDITION_TYPES[kind] and all(
         type(number) is int and 0 <= number < 2**32 for number in numbers

@@ -1,10 +1,12 @@
 """What happened in one trial: who was where, what they touched, and why each wait ended."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pytest_raceprobe.model import sites
+
+STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
 
 Mode = Literal[
     "read",
@@ -77,6 +79,10 @@ class Event(NamedTuple):
     def place(self) -> Place:
         return Place(self.site, self.visit)
 
+    @property
+    def process(self) -> int:
+        return self.strand >> STRAND_BITS
+
 
 class Wait(NamedTuple):
     """One pause, as it turned out."""
@@ -93,6 +99,16 @@ class Wait(NamedTuple):
     intends: tuple[Access, ...] = ()  # those of the statement that it holds back
 
 
+class Fault(NamedTuple):
+    """A port that we took or a child that we killed, or a bind that was then "refused"."""
+
+    time: float
+    kind: str
+    actor: str
+    resource: str
+    frames: Sequence[tuple[str, int, str]]  # file, line and function, outermost first
+
+
 @dataclass
 class Trace:
     """The events and waits of all of a trial's processes, in order of time."""
@@ -100,6 +116,7 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     points: dict[str, Point] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
     on_cuda: set[str] = field(default_factory=set)  # processes
 
     def point(self, site: str) -> Point:

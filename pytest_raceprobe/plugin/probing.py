@@ -19,7 +19,7 @@ from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.seeds import Part
-from pytest_raceprobe.plugin import internals, rank_parameters
+from pytest_raceprobe.plugin import internals, interpreters, rank_parameters
 from pytest_raceprobe.plugin.hypothesis_support import unbiased_hypothesis
 from pytest_raceprobe.plugin.lockstep import copies, stand_in
 from pytest_raceprobe.plugin.lockstep.leader import Leader
@@ -46,6 +46,7 @@ class Circumstances:
     rechecks: Sequence[Finding]
     on_progress: Callable[[Callable[[], Progress]], None]
     on_wedged: Callable[[ProbeResult], NoReturn]
+    is_assigned: bool = False  # this interpreter was started for it
 
 
 class Probing:
@@ -58,6 +59,7 @@ class Probing:
         self._part = shard.split(Part(probed.share, probed.shares))
         self._use(settings)
         self.interrupt: BaseException | None = None
+        self._loop: TrialLoop | interpreters.Interpreters
         entry = Entry(
             item.nodeid,
             settings=settings.for_report(),
@@ -94,7 +96,35 @@ class Probing:
             raise UsageError(self._probed.error)
         if (peers := copies.of(self._probed.item.config)) is not None:
             return self._probe_in_lockstep(peers)
-        return self._wrap(self._probe_alone())
+        if self._circumstances.is_assigned:
+            return self._wrap(self._probe_alone())
+        return self._probe_with_hash_seeds()
+
+    def _probe_with_hash_seeds(self) -> ProbeResult:
+        """Here, but for what needs the test's own process to have another seed."""
+        circumstances, settings = self._circumstances, self._probed.settings
+        others = self._loop = interpreters.Interpreters(
+            self._probed,
+            self.blank,
+            circumstances.run.seed,
+            self._part,
+            circumstances.open_workspace,
+            self._replay_command,
+            circumstances.on_progress,
+        )
+        here, rechecked = others.recheck(circumstances.rechecks)
+        notes = interpreters.objections() if settings.interpreters > 1 else ()
+        if interpreters.seed_in(settings.replay) or (settings.interpreters > 1 and not notes):
+            result = others.run(circumstances.budget, here)
+            self.interrupt = others.interrupt
+        else:
+            self._circumstances = replace(circumstances, rechecks=here)
+            result = self._wrap(self._probe_alone())
+        entry = result.entry
+        notes = tuple(dict.fromkeys((*entry.notes, *notes)))
+        return replace(
+            result, entry=replace(entry, notes=notes, rechecks=(*rechecked, *entry.rechecks))
+        )
 
     def _probe_alone(self) -> Entry:
         item, settings = self._probed.item, self._probed.settings

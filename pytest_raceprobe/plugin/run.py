@@ -19,6 +19,7 @@ from pytest_raceprobe.execution.limit import FIRST_LIMIT
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.history import History
 from pytest_raceprobe.plugin import (
+    assignment,
     budget,
     internals,
     last_resort,
@@ -63,12 +64,28 @@ class Run:
         self._controller: Controller | None = None
         # A trial has started this pytest, as Lightning and `raceprobe run` do.
         self._is_nested = state.probe is not None or environ.VARIABLE in os.environ
+        self._assignment = assignment.take()
+        if self._assignment is not None:
+            config.args[:] = [self._assignment.file]
         with _as_pytest_usage_error():
             ini = functools.partial(internals.ini_value, config)
             ini_folder = config.inipath.parent if config.inipath else config.rootpath
             folder = config.invocation_params.dir
             self._settings = read_run(config.getoption, folder, ini, ini_folder)
-            is_silent = self._worker or self._is_nested or launch_place.is_silent(config)
+            if self._assignment is not None:
+                self._settings = replace(
+                    self._settings,
+                    budget=self._assignment.budget,
+                    junit=(),
+                    changed=None,
+                    baseline=None,
+                )
+            is_silent = (
+                self._assignment
+                or self._worker
+                or self._is_nested
+                or launch_place.is_silent(config)
+            )
             writes = not (is_silent or config.getoption("collectonly"))
             self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
             history = self._settings.history
@@ -92,6 +109,8 @@ class Run:
         config.add_cleanup(self._close)
 
     def _brief(self) -> Briefing:
+        if (assigned := self._assignment) is not None:
+            return Briefing(self._settings.seed, [], {assigned.nodeid: list(assigned.rechecks)}, {})
         if self._worker is not None and self._worker.briefing:
             return Briefing.from_text(self._worker.briefing["run"])
         return Briefing.gather(self._settings, self._publisher.replays(), self._history)
@@ -136,6 +155,8 @@ class Run:
             )
             if probed and not config.getoption("collectonly"):
                 selection.refuse_as_rank(config, probed)
+        if self._assignment is not None:
+            probed = list(map(self._assignment.applied_to, probed))
         if worker is None:
             self._probed = {one.item: one for one in probed}
         else:
@@ -181,6 +202,7 @@ class Run:
             self._briefing.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
+            self._assignment is not None,
         )
         probing = self._probing = Probing(probed, circumstances)
         if worker is not None:
@@ -214,7 +236,9 @@ class Run:
 
     def _save(self, result: ProbeResult, *, is_whole: bool) -> None:
         """Puts the test's counts where they outlive this process."""
-        if self._worker is not None:
+        if self._assignment is not None:
+            self._assignment.answer(result, is_last=False)
+        elif self._worker is not None:
             if result.entry.findings or not is_whole:
                 self._worker.save(result)
         elif self._partial is not None:
@@ -255,6 +279,9 @@ class Run:
         return 0 < most <= session.testsfailed + (verdict.judge(entry).outcome == "failed")
 
     def _deliver(self, test: pytest.Item, result: ProbeResult, *, is_last: bool = False) -> None:
+        if self._assignment is not None:
+            self._assignment.answer(result, is_last=True)
+            return
         if self._worker is not None:
             self._worker.deliver(result, is_last=is_last)
             return

@@ -10,7 +10,7 @@ from random import Random
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.search.knowledge import Knowledge
-from pytest_raceprobe.search.strategies import STRATEGIES
+from pytest_raceprobe.search.strategies import FAULTS, STRATEGIES
 from pytest_raceprobe.search.strategies.survey import Survey
 from pytest_raceprobe.search.strategy import Strategy
 
@@ -37,10 +37,13 @@ class _Account:
 class Portfolio:
     """The search for one test."""
 
-    def __init__(self, knowledge: Knowledge, names: Collection[str] = ()) -> None:
+    def __init__(
+        self, knowledge: Knowledge, names: Collection[str] = (), faults: Collection[str] = ()
+    ) -> None:
         self._knowledge = knowledge
         self._survey = Survey(knowledge)
         chosen = [kind(knowledge) for kind in STRATEGIES if not names or kind.name in names]
+        chosen += [kind(knowledge) for kind in FAULTS if kind.name in faults]
         # The larger a strategy's share, the more of a head start it has.
         self._accounts = [_Account(strategy, 1.5 / strategy.share) for strategy in chosen]
         self._proposer: _Account | None = None

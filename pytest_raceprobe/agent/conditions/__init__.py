@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_raceprobe.agent.conditions import hash_seed, random_seed
+from pytest_raceprobe.agent.conditions import hash_seed, port_taken, random_seed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 
 class Conditions:
-    """All the kinds, in one process of one trial."""
+    """In one process of one trial. `killed` needs the scheduler, so Provoker sets that up."""
 
     def __init__(self, probe: Participant) -> None:
-        kinds = (random_seed.RandomSeed, hash_seed.HashSeed)
+        kinds = (random_seed.RandomSeed, hash_seed.HashSeed, port_taken.PortTaken)
         self._all = [kind(probe) for kind in kinds]
 
     def begin(self, *, is_fork: bool) -> None:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+
+from pytest_raceprobe.agent.postmortem import stack_frames
+from pytest_raceprobe.agent.shared_state import now
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -26,3 +31,9 @@ class Condition:
 
     def finish(self) -> None:
         """As the process leaves the trial."""
+
+    def record(self, kind: str, resource: str) -> None:
+        """A fault that strikes this thread, here."""
+        with self.probe.unobserved() as actor:
+            frames = stack_frames(sys._getframe())
+            self.probe.log.write(("fault", now(), kind, actor, resource, frames))

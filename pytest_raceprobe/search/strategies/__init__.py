@@ -2,11 +2,13 @@
 
 from pytest_raceprobe.search.strategies.build_on import BuildOn
 from pytest_raceprobe.search.strategies.give_way import GiveWay
+from pytest_raceprobe.search.strategies.kills import Kills
 from pytest_raceprobe.search.strategies.lockstep import Lockstep
 from pytest_raceprobe.search.strategies.native import Native
 from pytest_raceprobe.search.strategies.outlast import Outlast
 from pytest_raceprobe.search.strategies.overdue import Overdue
 from pytest_raceprobe.search.strategies.overtake import Overtake
+from pytest_raceprobe.search.strategies.ports import Ports
 from pytest_raceprobe.search.strategies.reverse import Reverse
 from pytest_raceprobe.search.strategies.shuffle import Shuffle
 from pytest_raceprobe.search.strategies.sleeps import Sleeps
@@ -17,6 +19,8 @@ from pytest_raceprobe.search.strategies.timeouts import Timeouts
 from pytest_raceprobe.search.strategies.woken_first import WokenFirst
 from pytest_raceprobe.search.strategy import Strategy
 
+# Only when --race-faults names them.
+FAULTS: tuple[type[Strategy], ...] = (Ports, Kills)
 STRATEGIES: tuple[type[Strategy], ...] = (
     Reverse,
     BuildOn,
