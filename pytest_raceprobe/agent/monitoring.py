@@ -70,8 +70,8 @@ class Tracer:
     def _instrument(self, code: CodeType) -> bool:
         """Returns whether each call of it matters."""
         scheduler, tool, events = self._scheduler, self._tool, _monitoring.events
-        known = scheduler.watched
-        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
+        known = scheduler.watchlist.watched
+        watched = known[id(code)] if id(code) in known else scheduler.watchlist.inspect(code)
         if watched is None or not watched.is_wanted or tool is None:
             return False
         if id(code) not in self._instrumented:
@@ -100,7 +100,7 @@ class Tracer:
             return None
 
     def _on_instruction(self, code: CodeType, offset: int) -> object:
-        watched = self._scheduler.watched.get(id(code))
+        watched = self._scheduler.watchlist.watched.get(id(code))
         try:
             if watched is None or offset not in watched.function.after_calls:
                 return _monitoring.DISABLE
@@ -110,7 +110,7 @@ class Tracer:
 
     def _arrive(self, code: CodeType, position: int | None, frame: FrameType) -> object:
         scheduler, probe, thread = self._scheduler, self._probe, get_ident()
-        watched = scheduler.watched.get(id(code))
+        watched = scheduler.watchlist.watched.get(id(code))
         if watched is None or not watched.is_wanted:
             return _monitoring.DISABLE
         if thread in probe.outsiders:
@@ -124,14 +124,14 @@ class Tracer:
 
     def _on_return(self, code: CodeType, offset: int, value: object) -> None:
         try:
-            if (watched := self._scheduler.watched.get(id(code))) is not None:
+            if (watched := self._scheduler.watchlist.watched.get(id(code))) is not None:
                 self._scheduler.leave(watched, _getframe(1), value, returns=True)
         except RecursionError:
             return
 
     def _on_unwind(self, code: CodeType, offset: int, error: BaseException) -> None:
         try:
-            if (watched := self._scheduler.watched.get(id(code))) is not None:
+            if (watched := self._scheduler.watchlist.watched.get(id(code))) is not None:
                 self._scheduler.leave(watched, _getframe(1), None, returns=False)
         except RecursionError:
             return

@@ -48,7 +48,7 @@ class Provoker:
             self._knobs = Knobs(schedule.switch_interval, schedule.one_cpu)
         if schedule.hurried:
             hurry.install(self._probe)
-        if self.scheduler.traces:
+        if self.scheduler.watchlist.traces:
             self.scheduler.tasks.install(is_hurried=schedule.hurried)
             enter = self.tracer.enter_running_thread
             self._close_doors = older_threads.open_doors(self._probe, enter)
@@ -65,7 +65,7 @@ class Provoker:
 
     def after_fork(self) -> None:
         self.scheduler.after_fork()
-        if self.scheduler.traces:
+        if self.scheduler.watchlist.traces:
             self.tracer.enter_running_thread()
 
     def finish(self) -> None:

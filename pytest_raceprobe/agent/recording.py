@@ -10,10 +10,11 @@ from typing import Any
 
 from pytest_raceprobe.agent import peek, primitives
 from pytest_raceprobe.agent.actors import Actor
+from pytest_raceprobe.agent.effects import Effects
 from pytest_raceprobe.agent.functions import LABEL, Function
 from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.primitives import Primitive
-from pytest_raceprobe.agent.resources import Resources, path_accesses
+from pytest_raceprobe.agent.resources import Resources
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.statements import Statement, Touch
@@ -94,7 +95,7 @@ class Recorder:
         self._starters: dict[int, tuple[int, float]] = {}  # by the id of a thread or job
         self._strands: dict[int, list[int]] = {}  # by the id of a thread
         self._given_up: dict[int, float] = {}  # when a join that expired began
-        self._collectives: dict[str, int] = {}
+        self._effects = Effects(self._resources)
         self._events = 0
         self.has_threads = False
         self._is_shared = False  # its memory, between threads or tasks
@@ -329,7 +330,7 @@ class Recorder:
         if "start" in acts:
             self._starters[id(subject)] = (strand.number, began)
             self._strands.pop(id(subject), None)
-        before, after = self._effects(acts, function.name.rpartition(".")[2], subject, argument)
+        before, after = self._effects.of(acts, function.name.rpartition(".")[2], subject, argument)
         if before:
             self._write(strand, call.caller, before, "within")
         timeout, identity = argument("timeout"), id(subject)
@@ -361,57 +362,6 @@ class Recorder:
             found += [Access(number, "follow") for number in numbers]
         elif type(pid) is int:
             self._follow(self._number(pid), strand.number, began)
-
-    def _effects(
-        self, acts: list[str], method: str, subject: Any, argument: Callable[[str], Any]
-    ) -> tuple[list[Access], list[Access]]:
-        """The accesses that a primitive makes as it starts, and as it returns."""
-        if "look" in acts:
-            return path_accesses(subject, "read", "looks for"), []
-        if "save" in acts:
-            return path_accesses(subject, "write"), []
-        if "handle" in acts:
-            return primitives.signals_of(self._probe.pid, "sets a handler for"), []
-        if "collective" in acts or "message" in acts:
-            return self._communication(acts, subject, argument)
-        is_far = "far" in acts
-        label = f"the {type(subject).__name__}"
-        resource = (
-            primitives.across_processes(subject) if is_far else self._resources.identity(subject)
-        )
-        modes: tuple[Mode, ...] = ("read", "write", "send")
-        verbs = {"read": "looks at", "write": f"calls {method}() on", "send": ""}
-        before = [
-            Access(resource, mode, label, verbs[mode], "weak" in acts, is_far)
-            for mode in modes
-            if mode in acts
-        ]
-        return before, [Access(resource, "receive")] if "receive" in acts else []
-
-    def _communication(
-        self, acts: list[str], group: Any, argument: Callable[[str], Any]
-    ) -> tuple[list[Access], list[Access]]:
-        name = "default" if group is None else getattr(group, "group_name", "")
-        label = f"group {'default' if name == '0' else name}"
-        if "message" in acts or argument("async_op") is True:
-            # Messages conflict over a tensor that is lent to one, or over who is first.
-            use = Access(
-                label, "read" if "message" in acts else "write", label, "uses", False, True
-            )
-            if "lends" in acts or "collective" in acts:
-                self._resources.lend(argument("tensor"), use)
-            before, after = [use], [Access(label, "receive")] if "receive" in acts else []
-            if "send" in acts and type(peer := argument("dst")) is int:
-                to = Access((label, "to", peer), "write", f"rank {peer}", "sends to", False, True)
-                before += [to, Access(label, "send")]
-        else:
-            count = self._collectives[label] = self._collectives.get(label, 0) + 1
-            before, after = [Access((label, count), "send")], [Access((label, count), "receive")]
-        # Two threads of one rank must keep to one order too.
-        return [
-            Access((self._probe.pid, label), "write", label, "calls a collective on", False, True),
-            *before,
-        ], after
 
     def returned(self, strand: Strand, call: Activation, frame: FrameType, value: Any) -> None:
         """A function that takes a `timeout`, and has nothing to show after it, has given up."""

@@ -6,48 +6,29 @@ from _thread import get_ident
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from pytest_raceprobe.agent import late_collectives, source, torch_hooks
+from pytest_raceprobe.agent import late_collectives, torch_hooks
 from pytest_raceprobe.agent.actors import Actor, matches
 from pytest_raceprobe.agent.functions import INSIDE, LABEL, RETURN, Function
-from pytest_raceprobe.agent.participant import Participant, call_as_test
-from pytest_raceprobe.agent.patches import ORIGINALS
-from pytest_raceprobe.agent.primitives import PLUMBING, PRIMITIVES, Primitive
+from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.recording import ODD_OBJECT, Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.agent.source import FOCUS, HARNESS, LIBRARY, OWN, PACKAGE_DIR
 from pytest_raceprobe.agent.tasks import Tasks
 from pytest_raceprobe.agent.turns import Turns
 from pytest_raceprobe.agent.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
+from pytest_raceprobe.agent.watchlist import Watched, Watchlist
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Ending
 
-_IS_FUNCTION = 2  # CO_NEWLOCALS: not a module's or class's body
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
 _EVENTS_PER_FUNCTION = 1_000
 _EVENTS_PER_ACTOR = 40_000
 _HOT_VISITS = 64
 _MOST_WAITS = 2_000
-
-
-class Watched:
-    """What this trial wants of one function."""
-
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.pauses: dict[int, list[int]] = {}  # by position: the rules that hold an actor there
-        self.gates: dict[int, list[int]] = {}  # and those that wait for one to pass
-        self.primitive: Primitive | None = None
-        self.records = self.scatters = False
-        self.is_named = False  # by a rule, which keeps it traced however hot it gets
-        self.is_wanted = False
-        self.is_hot = False  # so calls that are under way are followed, but no new ones
-        self.has_inside_sites = False
-        self.events = 0
 
 
 class Scheduler:
@@ -56,16 +37,9 @@ class Scheduler:
     def __init__(
         self, probe: Participant, schedule: Schedule, own: Sequence[str], focus: Sequence[str]
     ) -> None:
-        self._probe, self._schedule, self._own_files, self._focus = probe, schedule, own, focus
+        self._probe, self._schedule = probe, schedule
+        self.watchlist = Watchlist(schedule, own, focus)
         self._pauses = schedule.pauses
-        named = [site for pause in self._pauses for site in (pause.at, pause.until) if site]
-        self._named = {sites.split(site)[1] for site in named}
-        self._is_broad = schedule.records != "nothing" or schedule.scatter is not None
-        self.traces = self._is_broad or any(sites.split(site)[2] for site in named)
-        self._kinds: dict[str, tuple[str, int]] = {}
-        # By id, since hashing a code object is slow; _kept stops the ids being reused.
-        self.watched: dict[int, Watched | None] = {}
-        self._kept: list[CodeType] = []
         self._labels: dict[str, Watched] = {}
         self._matches: dict[tuple[str, str], bool] = {}
         self._calls: dict[int, Activation] = {}  # by the id of the frame
@@ -92,7 +66,7 @@ class Scheduler:
         self.recorder.listen(self._schedule.records != "nothing")
 
     def cares_for(self, actor: Actor) -> bool:
-        return (self._is_broad and actor.events < _EVENTS_PER_ACTOR) or any(
+        return (self.watchlist.is_broad and actor.events < _EVENTS_PER_ACTOR) or any(
             tasks.is_task(pattern) or self._is(actor, pattern)
             for pause in self._pauses
             for pattern in (pause.actor, *([pause.by or "*"] if pause.is_order else ()))
@@ -111,81 +85,12 @@ class Scheduler:
         actor = strand.actor if tasks.is_task(pattern) else thread
         return visit in (None, actor.visits.get(key)) and self._is(actor, pattern)
 
-    def _file_and_kind(self, filename: str) -> tuple[str, int]:
-        if filename not in self._kinds:
-            file = source.real_file(filename)
-            self._kinds[filename] = file, source.classify(file, self._own_files, self._focus)
-        return self._kinds[filename]
-
-    def inspect(self, code: CodeType) -> Watched | None:
-        """None for code that this trial has no use for."""
-        watched = None
-        if self._is_broad or code.co_qualname in self._named:
-            file, kind = self._file_and_kind(code.co_filename)
-            is_source = kind == OWN or (kind < HARNESS and not file.startswith("<"))
-            if is_source and not code.co_name.startswith("pytest_"):
-                watched = self._watch(code, file, kind)
-        self._kept.append(code)
-        self.watched[id(code)] = watched
-        return watched
-
-    def _watch(self, code: CodeType, file: str, kind: int) -> Watched | None:
-        records, name = self._schedule.records, code.co_qualname
-        module = source.module_name(file)
-        primitive = PRIMITIVES.get((module, name)) if records != "nothing" else None
-        is_plumbing = primitive is not None or not PLUMBING.isdisjoint(
-            (module, module.partition(".")[0])
-        )
-        in_libraries = records == "all" and not (self._focus or is_plumbing)
-        is_recorded = in_libraries if kind == LIBRARY else records != "nothing"
-        is_scattered = self._schedule.scatter is not None and kind in (OWN, FOCUS)
-        if not (is_recorded or is_scattered or primitive or name in self._named):
-            return None
-        watched = self._add_rules(Function.of(code, file, is_own=kind == OWN))
-        watched.primitive, watched.scatters = primitive, is_scattered
-        watched.records = is_recorded or (watched.is_named and records != "nothing")
-        watched.is_wanted = watched.is_named or is_recorded or is_scattered or bool(primitive)
-        return watched if watched.is_wanted else None
-
-    def _add_rules(self, function: Function) -> Watched:
-        watched = Watched(function)
-        for rule, pause in enumerate(self._pauses if function.name in self._named else ()):
-            if (position := function.position(pause.at)) is not None:
-                watched.pauses.setdefault(position, []).append(rule)
-            if pause.is_order and (position := function.position(pause.until or "")) is not None:
-                watched.gates.setdefault(position, []).append(rule)
-        watched.is_named = bool(watched.pauses or watched.gates)
-        watched.has_inside_sites = any(at <= INSIDE for at in (*watched.pauses, *watched.gates))
-        return watched
-
     def _innermost(self, frame: FrameType | None) -> Activation | None:
         while frame is not None:
             if (call := self._calls.get(id(frame))) is not None:
                 return call
             frame = frame.f_back
         return None
-
-    def _is_the_tests(self, frame: FrameType | None) -> bool:
-        """Whether the test led here, and not the harness, an import or the agent itself."""
-        may_be_ours = False
-        while frame is not None:
-            code = frame.f_code
-            kind = self._file_and_kind(code.co_filename)[1]
-            is_running = (
-                code.co_flags & _IS_FUNCTION or frame.f_globals.get("__name__") == "__main__"
-            )
-            if (kind == OWN and is_running) or code is call_as_test.__code__:
-                return True
-            if not code.co_filename.startswith(PACKAGE_DIR):
-                may_be_ours = code in ORIGINALS
-                if kind == HARNESS:
-                    return False
-            elif not may_be_ours:
-                return False
-            frame = frame.f_back
-            if self._calls.get(id(frame)) is not None:
-                return True
-        return True
 
     def enter(self, watched: Watched, frame: FrameType) -> Activation | None:
         """A frame's first event. None if there's no need to follow it."""
@@ -194,7 +99,7 @@ class Scheduler:
         if call is not None and call.function is watched.function:
             return call  # a generator goes on
         actor = self._probe.actors.get(get_ident())
-        if actor is None or watched.is_hot or not self._is_the_tests(frame):
+        if actor is None or watched.is_hot or not self.watchlist.is_the_tests(frame, self._calls):
             self._cool(watched)
             return None
         call = Activation(watched.function, self._innermost(frame.f_back), watched.records)
@@ -217,7 +122,7 @@ class Scheduler:
 
     def at_label(self, label: str) -> None:
         if label not in self._labels:
-            self._labels[label] = self._add_rules(Function(None, "", label, is_own=True))
+            self._labels[label] = self.watchlist.add_rules(Function(None, "", label, is_own=True))
             self._labels[label].scatters = self._schedule.scatter is not None
         watched = self._labels[label]
         actor = self._probe.actors.get(get_ident()) or self._probe.native_actor(None)

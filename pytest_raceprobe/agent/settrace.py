@@ -17,7 +17,8 @@ from pytest_raceprobe.agent import torch_hooks
 from pytest_raceprobe.agent.functions import INSIDE
 from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.recording import Activation
-from pytest_raceprobe.agent.scheduler import Scheduler, Watched
+from pytest_raceprobe.agent.scheduler import Scheduler
+from pytest_raceprobe.agent.watchlist import Watched
 
 Trace = Callable[[FrameType, Any, Any], Any]
 
@@ -50,8 +51,8 @@ class _ThreadTracer:
 
     def follow(self, frame: FrameType, theirs: Trace | None) -> Trace | None:
         scheduler, code = self.tracer.scheduler, frame.f_code
-        known = scheduler.watched
-        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
+        known = scheduler.watchlist.watched
+        watched = known[id(code)] if id(code) in known else scheduler.watchlist.inspect(code)
         if watched is None or watched.is_hot or not watched.is_wanted:
             return theirs
         call = scheduler.enter(watched, frame)
@@ -108,7 +109,7 @@ class Tracer:
 
     def __init__(self, probe: Participant, scheduler: Scheduler) -> None:
         self.probe, self.scheduler = probe, scheduler
-        self.watched = scheduler.watched
+        self.watched = scheduler.watchlist.watched
         self.active = False
 
     def start(self) -> None:
