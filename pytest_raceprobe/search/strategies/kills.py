@@ -55,6 +55,8 @@ def _kills(trace: Trace) -> Iterator[tuple[Event, Kill]]:
                 seen.add(before.site)
                 later = [one for one in own if one.time > event.time]
                 free = [one for one in later if lock not in dict(one.locks)] if lock else later[-1:]
+                # A `with` line is passed again on the way out, before it lets go.
+                free = [one for one in free if one.site != before.site]
                 if later and later[0] not in free[:1]:
                     controls = (before, *(one.place for one in free[:1]))
                     yield (
