@@ -16,6 +16,8 @@ from pytest_raceprobe.search.strategy import Strategy
 
 _MOST_ARRIVALS = 100
 _NEAR_SECONDS = 0.01  # timers this near are all as likely
+# A survey is slow, so less is left of a timeout in it than in other trials.
+_LEAST_GAP = 0.15
 _Aim = tuple[str, str, int | None, int]  # an actor's place, and which of the timers
 
 
@@ -43,7 +45,7 @@ class Overdue(Strategy):
         aim = min(untried, key=lambda aim: (untried[aim][1] + _NEAR_SECONDS) * rng.uniform(1, 2))
         self._aimed[aim] = None
         pause, seconds = untried[aim]
-        return self.knowledge.schedule(pause, gap=0.0 if pause.ms else seconds)
+        return self.knowledge.schedule(pause, gap=0.0 if pause.ms else max(seconds, _LEAST_GAP))
 
 
 def _aims(trace: Trace) -> Iterator[tuple[Pause, int, float]]:
