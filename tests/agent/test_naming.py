@@ -83,4 +83,7 @@ def test_a_full_log_keeps_what_fitted(tmp_path):
     log.write(("first",))
     log.write(("x" * (20 << 20),))
     log.write(("last",))
-    assert read_log(path) == [("first",), ("last",)]
+    assert read_log(path) == [
+        ("first",),
+        ("note", "a process wasn't recorded to its end: its log was full"),
+    ]

@@ -79,7 +79,8 @@ def test_a_token_is_replayed_in_a_script(project, probe):
     project.write(source, "repro.py")
     at = "repro::<module>::assert time.monotonic() - began < 0.03"
     token = Token("python repro.py", Schedule((Pause(actor="main", at=at, ms=40),))).encode()
-    result, entry = probe(f"--race-replay={token}", "--race-trials=3", "--", "python", "repro.py")
+    options = (f"--race-replay={token}", "--race-trials=3", "--race-timing=fail")
+    result, entry = probe(*options, "--", "python", "repro.py")
     assert (result.ret, entry["provoked"]) == (1, {"trials": 3, "failures": 3})
 
 

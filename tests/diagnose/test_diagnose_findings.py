@@ -68,7 +68,7 @@ def test_failures_are_grouped_by_cause(project):
             launch(two_bugs, trial)
     """
     run = project.run(PRELUDE + source)
-    actors = {"ranks": "rank1", "children": "main/", "threads": "main/", "pool": "main"}
+    actors = {"ranks": "rank1", "children": "rank1", "threads": "main/", "pool": "main"}
     for launcher, actor in actors.items():
         [one] = run[f"test_one[{launcher}]"]["findings"]
         assert one["count"] == 4
@@ -132,11 +132,9 @@ def test_crashes_and_early_exits_are_named(project):
     run = project.run(PRELUDE + source)
     assert findings(run["test_segfault"]) == [("crash", 4, "rank1 died of SIGSEGV")]
     assert run["test_segfault"]["findings"][0]["summary"].endswith(" at test_it.py:24")
-    assert findings(run["test_childs_segfault"]) == [
-        ("crash", 4, "main/segfault#2 died of SIGSEGV")
-    ]
+    assert findings(run["test_childs_segfault"]) == [("crash", 4, "rank1 died of SIGSEGV")]
     assert findings(run["test_script"]) == [("crash", 4, "rank0 died of SIGABRT")]
-    for name, actor in (("test_rank", "rank1"), ("test_child", "main/leave#2")):
+    for name, actor in (("test_rank", "rank1"), ("test_child", "rank1")):
         for how in ("sys.exit", "os._exit"):
             expected = [("crash", 1, f"{actor} left early through {how}(0)")]
             assert findings(run[f"{name}[{how}]"]) == expected

@@ -129,5 +129,5 @@ def test_disagreements_and_echoes(project):
     ):
         assert story(run[f"test_echoes[{fault}]"]).startswith(cause)
         assert run[f"test_echoes[{fault}]"]["failures"] == 6
-    assert story(run["test_torchs_spawn"]).startswith("ZeroDivisionError in main/lambda at test_it")
+    assert story(run["test_torchs_spawn"]).startswith("ZeroDivisionError in rank0 at test_it")
     assert story(run["test_unrelated"]).startswith("ZeroDivisionError in rank0")

@@ -117,7 +117,7 @@ def test_every_stuck_thread_of_every_process_is_shown_and_folded(project):
     assert ["rank1", "rank2", "rank3"] in [one["actors"] for one in found["test_ranks"]["stacks"]]
     assert "said before the hang" in found["test_ranks"]["output"]
     assert "rank1 was stopped (SIGSTOP)" in found["test_stopped"]["notes"]
-    assert lines_of(found["test_own_child"], "main/work")[-1] == "time.sleep(600 * hangs)"
+    assert lines_of(found["test_own_child"], "rank1")[-1] == "time.sleep(600 * hangs)"
     assert lines_of(found["test_command"], "main/sleeper") == ["time.sleep(600)"]
     assert lines_of(found["test_threads"], "main/cross#2")[-1] == "second.acquire(hangs)"
     assert "threads left running" in " ".join(run["test_threads"]["notes"])

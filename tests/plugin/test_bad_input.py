@@ -41,7 +41,7 @@ def test_a_bad_marker_fails_its_own_test_before_any_trial(project):
     [
         (["--race-trials=0"], "--race-trials must be a whole number, 1 or more, not '0'"),
         (["--race-json=test_it.py/r.json"], "--race-json: can't write"),
-        (["--race-baseline=test_it.py"], "test_it.py is not a raceprobe report"),
+        (["--race-baseline=test_it.py"], "test_it.py is not whole, valid JSON"),
     ],
 )
 def test_a_bad_option_ends_the_run_before_any_test(project, options, message):
@@ -71,7 +71,7 @@ def test_a_missing_torch_and_an_unpicklable_argument_are_named_once(project):
 
 
 def test_a_report_that_fails_late_fails_the_run_and_spares_the_others(project):
-    source = "import os\ndef test_it(): os.makedirs('report.json', exist_ok=True)"
+    source = "import os\ndef test_it(): os.remove('report.json'), os.mkdir('report.json')"
     project.write(source)
     result = project.pytester.run(*project.command("--race-trials=1", "--race-markdown=out.md"))
     assert result.ret == 1
