@@ -127,7 +127,9 @@ class Window:
         telling = [conflict.second.event for conflict in self.overtaking]
         statements = self._telling(self.after, telling)
         if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
-            statements = [one for one in statements if self.trace.point(one.site).awaits]
+            # An `await` that it only resumes from is the same wait, seen from further in.
+            begun = [one for one in statements if one.phase == "start"]
+            statements = [one for one in begun if self.trace.point(one.site).awaits]
         return [event for event in statements if event.place != self.held.place]
 
     def _telling(self, events: list[Event], chosen: Iterable[Event]) -> list[Event]:
