@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -41,11 +41,12 @@ def greenlet_frames() -> dict[int, FrameType]:
     return {id(one): one.gr_frame for one in greenlets if one.gr_frame is not None}
 
 
-def raise_in_test(error: BaseException) -> None:
+def raise_in_test(error: BaseException, is_still_stuck: Callable[[], bool]) -> None:
     """From a signal handler. gevent's event loop would only print it, and carry on."""
     __tracebackhide__ = True
     gevent = sys.modules.get("gevent")
     if gevent is not None and isinstance(hub := gevent.getcurrent(), gevent.hub.Hub):
-        hub.loop.run_callback_threadsafe(hub.parent.throw, error)
+        # Two signals may come before the loop turns, and the second mustn't reach a later trial.
+        hub.loop.run_callback_threadsafe(lambda: is_still_stuck() and hub.parent.throw(error))
         return
     raise error

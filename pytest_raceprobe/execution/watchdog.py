@@ -250,7 +250,7 @@ class Watchdog:
         elif trial.interruptible and not (was_known and trial.phase_began > self._last_interrupt):
             if self._interrupts >= _INTERRUPTS_BEFORE_FORCE:
                 self._raise_again_where_caught(trial, frame)
-            raise_in_test(self._interrupt("the trial ran out of time"))
+            raise_in_test(self._interrupt("the trial ran out of time"), lambda: trial.interruptible)
 
     def _lend_the_gil(self, trial: Trial) -> None:
         """For the thread's next step, or for good once it has begun to end the run."""
