@@ -44,7 +44,10 @@ class Window:
         # The process may have died before the statement could run.
         held = next((event for event in own if event.place == line), None)
         if held is None:
-            held = Event(ended, wait.actor, wait.strand, 0, *line, wait.intends)
+            function = sites.split(wait.site)[:2]
+            earlier = (one.via for one in reversed(own) if sites.split(one.site)[:2] == function)
+            via = next(earlier, None)
+            held = Event(ended, wait.actor, wait.strand, 0, *line, wait.intends, via=via)
             trace = replace(trace, events=sorted([*trace.events, held], key=lambda one: one.time))
         others = [event for event in trace.events if event.strand != wait.strand and event.site]
         # An order may be met before its actor arrives, and the passer has then waited instead.

@@ -1,7 +1,7 @@
 """Lets a timeout expire just before the change that would have ended its wait.
 
 What follows a timeout, such as a cancel or a retry, then races with that change. The delays are
-aimed as in TSVD (Li et al., SOSP 2019), at what a survey saw.
+aimed as in TSVD (Li et al., SOSP 2019), at what earlier trials saw.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import Knowledge, Lesson
 from pytest_raceprobe.search.strategy import Strategy
 
-_MOST_TIMERS, _STEPS_PER_TIMER = 12, 6
+_MOST_TIMERS, _STEPS_PER_TIMER, _MOST_SLEEPS = 12, 6, 40
 
 
 class Timeouts(Strategy):
@@ -28,9 +28,9 @@ class Timeouts(Strategy):
         self._known: set[tuple[str, str, int | None]] = set()
 
     def observe(self, lesson: Lesson) -> None:
-        trace = lesson.attempt.trace
-        if self.knowledge.surveys and trace is self.knowledge.surveys[0]:
-            for pause, worth in _in_timed_waits(trace, self.knowledge.max_pause):
+        # Not surveys alone: they are slow enough to let a short timeout expire by themselves.
+        if len(self._known) < _MOST_SLEEPS:
+            for pause, worth in _in_timed_waits(lesson.attempt.trace, self.knowledge.max_pause):
                 if (place := (pause.actor, pause.at, pause.visit)) not in self._known:
                     self._known.add(place)
                     self._untried[pause] = worth
