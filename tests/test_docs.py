@@ -19,6 +19,7 @@ RACY, FIXED, PIN = re.findall(r"```python\n(.*?)```", TUTORIAL, re.S)
 CHECKPOINT = "test_checkpoint.py"
 
 
+@pytest.mark.slow
 def test_the_examples_pass(project):
     for name, source in EXAMPLES.items():
         project.write(source, name)

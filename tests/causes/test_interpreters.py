@@ -8,6 +8,7 @@ def no_hash_seed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
 
 
+@pytest.mark.slow
 def test_the_seed_of_the_tests_own_process_is_found_and_replayed(project):
     source = "def test_it(): assert [*{*'ab'}][0] == 'a'"
     finding = project.run(
@@ -45,6 +46,7 @@ SHARED = """
 """
 
 
+@pytest.mark.slow
 def test_trials_are_shared_and_a_lost_interpreter_is_no_pass(project):
     run = project.run(SHARED)
     run.result.assert_outcomes(passed=1, skipped=1, failed=1)

@@ -128,6 +128,7 @@ def test_a_test_that_seeds_itself_sees_no_difference(project):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_numpy_and_torch_draw_the_same_in_a_replay(project):
     source = """
         import numpy.random, pytest, torch
@@ -198,6 +199,7 @@ SET_ORDER = """
 """
 
 
+@pytest.mark.slow
 def test_childrens_hash_seeds_are_the_cause_and_the_replay_sets_them(project):
     run = project.run(SET_ORDER, "--race-trials=300", "--race-stop-after=1")
     for test, names in [("spawn", ["main/first", "main/first#2"]), ("command", ["main/python"])]:

@@ -40,6 +40,7 @@ def explain(project, monkeypatch, capsys):
     return explain
 
 
+@pytest.mark.slow
 def test_it_adds_the_cause_and_changes_nothing_else(project, explain, monkeypatch):
     project.write(RACY, "sub/test_it.py")
     project.write("[pytest]\nrace_html = page.html", "tox.ini")

@@ -150,6 +150,7 @@ def test_a_pytest_that_is_a_rank_refuses_to_probe(project, monkeypatch):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_command_that_the_refusal_prints_probes_torchrun(project, probe, monkeypatch):
     project.write("""
         import os

@@ -1,5 +1,7 @@
 """One bug is one finding and two are two, in ranks, in the test's own children and in threads."""
 
+import pytest
+
 PRELUDE = """
     import collections, ctypes, multiprocessing, os, resource, signal, sys, threading, time
     import pytest
@@ -77,6 +79,7 @@ def test_failures_are_grouped_by_cause(project):
         assert [two["count"] for two in run[f"test_two[{launcher}]"]["findings"]] == [2, 2]
 
 
+@pytest.mark.slow
 def test_crashes_and_early_exits_are_named(project):
     source = """
     def segfault(rank, trial):

@@ -27,6 +27,7 @@ def without_py_spy(project):
 
 
 @pytest.mark.usefixtures("without_py_spy")
+@pytest.mark.slow
 def test_every_stuck_thread_of_every_process_is_shown_and_folded(project):
     run = project.run("""
         import collections, ctypes, multiprocessing, os, signal, subprocess, sys, threading, time
@@ -204,6 +205,7 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
 
 
 @pytest.mark.usefixtures("without_py_spy")
+@pytest.mark.slow
 def test_another_thread_that_keeps_the_gil_still_leaves_a_report(project):
     run = project.run("""
         import ctypes, threading

@@ -88,6 +88,7 @@ def test_each_fault_costs_one_trial(project):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_cuda_that_the_fork_has_lost_is_explained(project):
     run = project.run("""
         import pytest, torch

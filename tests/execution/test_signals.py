@@ -133,6 +133,7 @@ def test_nothing_survives_pytest(stuck, method, number, options):
 
 
 @pytest.mark.parametrize("victim", ["worker", "controller"])
+@pytest.mark.slow
 def test_nothing_survives_a_kill_under_xdist(stuck, victim):
     pytest.importorskip("xdist")
     run = stuck("forkserver", *PROBED, "-n1", plugins=["xdist"])

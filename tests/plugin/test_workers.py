@@ -54,6 +54,7 @@ def test_every_mode_counts_exactly_and_shares_run_at_once(project, monkeypatch, 
     assert re.findall(r"\[ *(\d+)%\]", probed.out)[-1] == "100"
 
 
+@pytest.mark.slow
 def test_verdicts_come_from_the_merged_counts_and_lf_reruns_every_share(project):
     source = """
     pytestmark = pytest.mark.raceprobe(20)
@@ -126,6 +127,7 @@ def test_x_stops_the_workers(project):
     assert "INTERNALERROR" not in probed.out
 
 
+@pytest.mark.slow
 def test_exit_in_a_worker_turns_no_failure_green(project):
     source = """
     def test_it():
@@ -220,11 +222,13 @@ def test_a_remote_worker_sends_its_counts_and_writes_no_report(project, one_remo
     assert len(remote.read_text().splitlines()) == 10
 
 
+@pytest.mark.slow
 def test_a_signal_keeps_what_a_remote_worker_last_sent(project, one_remote_one_local):
     entry, _ = interrupt(project, one_remote_one_local, lambda pid: os.kill(pid, signal.SIGTERM))
     assert counts(entry) == ("failed", 2, 6)
 
 
+@pytest.mark.slow
 def test_shards_with_and_without_workers_merge_into_the_whole(project):
     project.write("def test_it(): ...")
     common = ("--race-trials=23", "--race-seed=30000000007", "--race-max-pause=1ms")

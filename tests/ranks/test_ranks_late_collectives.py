@@ -69,6 +69,7 @@ SOURCE = """
 """
 
 
+@pytest.mark.slow
 def test_a_missing_wait_shows_and_every_real_one_holds(project):
     run = project.run(SOURCE, "--race-seed=1")
     run.result.assert_outcomes(passed=2, failed=1)

@@ -107,6 +107,7 @@ def test_no_part_of_torch_that_starts_the_driver_is_preloaded(project):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_seed_set_at_import_holds_in_the_ranks(project):
     project.write("import numpy; numpy.random.seed(0)", "seeds_numpy.py")
     project.write("import torch; torch.manual_seed(0)", "seeds_torch.py")

@@ -52,6 +52,7 @@ def racy(project, monkeypatch):
     return project
 
 
+@pytest.mark.slow
 def test_the_cause_is_named_and_replays_after_a_move_and_an_edit(racy):
     probed = racy.run(None, "--race-trials=40", "--race-seed=1", "--race-focus=test_it")
     assert probed.entry["natural"]["failures"] == 0
