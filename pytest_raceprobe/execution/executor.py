@@ -1,5 +1,6 @@
 """Runs one trial under one schedule, cleans up after it and says how it ended."""
 
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -9,6 +10,7 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from pytest_raceprobe.agent.actors import Actor
+from pytest_raceprobe.agent.postmortem import stack_frames
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.agent.unpatched import time
 from pytest_raceprobe.diagnose.evidence import Evidence
@@ -135,8 +137,7 @@ class Executor:
             self._left_threads.append(trial.probe.running)
             if trial.hang is not None:
                 self.left_stuck_threads = True
-                for ident in list(trial.probe.running):
-                    raise_in_thread(ident, SystemExit)  # one that spins would slow every trial
+                _end_threads(trial.probe.running)
         if self._trials % 256 == 0:
             self._left_threads = list(filter(None, self._left_threads))
         if self._trials == 0:
@@ -222,6 +223,18 @@ class Executor:
             names = [actor.name for left in self._left_threads for actor in list(left.values())]
             self._remark("threads left running by a trial", names)
         return tuple(_with_names(remark, list(names)) for remark, names in self.remarks.items())
+
+
+def _end_threads(running: dict[int, Actor]) -> None:
+    """One that spins would slow every trial. One that is ending by itself must be left to."""
+    deadline = now() + _HELD_GRACE_SECONDS
+    while running and now() < deadline:
+        time.sleep(0.001)
+    frames = sys._current_frames()
+    for ident in list(running):
+        # An exception in pytest's hook for a thread's own would fail the next trial.
+        if all(name != "invoke_excepthook" for _, _, name in stack_frames(frames.get(ident))):
+            raise_in_thread(ident, SystemExit)
 
 
 def _with_names(remark: str, names: Sequence[str]) -> str:
