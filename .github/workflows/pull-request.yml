@@ -77,6 +77,6 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: always()
         with:
-          name: junit-${{ matrix.python }}-${{ github.run_attempt }}
+          name: junit-${{ strategy.job-index }}-${{ github.run_attempt }}
           path: junit.xml
           retention-days: 3
