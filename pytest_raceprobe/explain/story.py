@@ -27,7 +27,7 @@ def tell(attempt: Attempt) -> Story:
     attempt = _with_threads_apart(attempt)
     needed: list[Event] = []
     context: list[Event] = []
-    told: list[tuple[bool, str | None, str]] = []
+    told: list[tuple[str | None, str]] = []
     for rule, pause in enumerate(attempt.schedule.pauses):
         if (window := Window.of(attempt, rule)) is None:
             continue
@@ -36,7 +36,7 @@ def tell(attempt: Attempt) -> Story:
             use, label = _early_use(window)
             needed += [use, held._replace(time=float("inf"))] if use else [held]
             what = f"uses {label}" if use else "goes on"
-            told.append((True, label, f"{held.actor} {what} before its collective has finished"))
+            told.append((label, f"{held.actor} {what} before its collective has finished"))
             continue
         awaited = _awaited(window, pause)
         if awaited is None and told and pause.on == "host":
@@ -48,9 +48,9 @@ def tell(attempt: Attempt) -> Story:
         needed += [held] if awaited is None else [awaited, held]
         if conflict is not None:
             needed += [conflict.first.event, conflict.second.event]
-            told.append((True, conflict.first.access.label, _sentence(conflict)))
+            told.append((conflict.first.access.label, _sentence(conflict)))
         else:
-            told.append((False, None, _plain_sentence(window, pause, awaited)))
+            told.append((None, _plain_sentence(window, pause, awaited)))
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
             context += [undone.first.event, undone.second.event]
@@ -58,8 +58,8 @@ def tell(attempt: Attempt) -> Story:
     for event in (*needed, *context):
         steps.setdefault((event.strand, attempt.trace.point(event.site)[:3]), event)
     ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda event: event.time)
-    resource = next((label for _, label, _ in reversed(told) if label), None)
-    sentences = dict.fromkeys(sentence for _, _, sentence in told[:3])
+    resource = next((label for label, _ in reversed(told) if label), None)
+    sentences = dict.fromkeys(sentence for _, sentence in told[:3])
     return Story(tuple(ordered), resource, ", and ".join(sentences))
 
 
