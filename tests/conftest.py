@@ -73,6 +73,14 @@ class Project:
         return Probed(result, self.read_report())
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_hash_seed():
+    """One in the caller's environment would keep the plugin from choosing its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONHASHSEED", raising=False)
+        yield
+
+
 @pytest.fixture
 def project(pytester, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")

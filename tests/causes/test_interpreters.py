@@ -3,11 +3,6 @@
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def no_hash_seed(monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-
-
 @pytest.mark.slow
 def test_the_seed_of_the_tests_own_process_is_found_and_replayed(project):
     source = "def test_it(): assert [*{*'ab'}][0] == 'a'"

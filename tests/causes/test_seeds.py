@@ -10,11 +10,6 @@ from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 
 
-@pytest.fixture(autouse=True)
-def no_hash_seed(monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-
-
 def kinds(finding):
     return [condition["kind"] for condition in finding["conditions"]]
 

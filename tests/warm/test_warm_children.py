@@ -89,7 +89,6 @@ def trials(tmp_path_factory):
     (folder / "site-packages" / "warm_library.py").write_text(LIBRARY)
     (folder / "warm_targets.py").write_text(textwrap.dedent(TARGETS))
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Workspace()) as workspace:
-        patch.delenv("PYTHONHASHSEED", raising=False)
         patch.syspath_prepend(folder / "site-packages")
         patch.syspath_prepend(folder)
         trials = Trials(workspace, __import__("warm_targets"))
