@@ -66,8 +66,9 @@ def _activate(config: pytest.Config) -> "Run":
         _stop_rewriting(config)
         from pytest_raceprobe.plugin.run import Run
 
-        config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
-        config.pluginmanager.register(config.stash[_RUN], "raceprobe-run")
+        run = config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
+        config.pluginmanager.register(run, "raceprobe-run")
+        config.pluginmanager.register(run.ranks, "raceprobe-ranks")
     return config.stash[_RUN]
 
 
@@ -115,5 +116,5 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def ranks(request: pytest.FixtureRequest) -> Iterator["Ranks"]:
     """Starts processes as the test's `ranks` marker says: ranks.spawn(fn), ranks.python(source)."""
     __tracebackhide__ = True
-    with _activate(request.config).open_ranks(request.node) as opened:
+    with _activate(request.config).ranks.open(request.node) as opened:
         yield opened

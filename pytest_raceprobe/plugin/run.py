@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from types import MethodType
 from typing import Any, NoReturn
 
 import pytest
@@ -31,6 +30,7 @@ from pytest_raceprobe.plugin.briefing import Briefing
 from pytest_raceprobe.plugin.choice import Choice
 from pytest_raceprobe.plugin.partial_report import PartialReport
 from pytest_raceprobe.plugin.probing import Circumstances, Probing
+from pytest_raceprobe.plugin.rank_hooks import RankHooks
 from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.screen import Screen
 from pytest_raceprobe.plugin.selection import Probed
@@ -38,7 +38,6 @@ from pytest_raceprobe.plugin.workers import Controller, Worker, is_worker
 from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import server
-from pytest_raceprobe.ranks.api import Ranks
 from pytest_raceprobe.report import verdict
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.settings import read_run
@@ -104,7 +103,9 @@ class Run:
         self._workspace: Workspace | None = None
         self._probing: Probing | None = None
         self._write_error: str | None = None
-        self._bodies: dict[str, Any] = {}
+        self.ranks = RankHooks(
+            self._open_workspace, lambda: self._probing, require_gpu=self._settings.require_gpu
+        )
         self._pid = os.getpid()
         config.add_cleanup(self._close)
 
@@ -142,11 +143,7 @@ class Run:
 
     def select(self, session: pytest.Session) -> None:
         config, worker = self._config, self._worker
-        self._bodies = {
-            item.nodeid: item.function  # type: ignore[attr-defined]
-            for item in session.items
-            if rank_support.runs_in_every_rank(item)
-        }
+        self.ranks.find_bodies(session.items)
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
         with _as_pytest_usage_error():
@@ -328,45 +325,10 @@ class Run:
                     probing.trials.recorder.wide_fixture_failed = True
                 raise
 
-    @contextlib.contextmanager
-    def open_ranks(self, item: pytest.Item) -> Iterator[Ranks]:
-        __tracebackhide__ = True
-        with contextlib.ExitStack() as stack:
-            if self._probing is not None and live.current is not None:
-                held = self._probing.trials.resources
-                if held.launcher is None:
-                    with live.current.suspended():
-                        held.prepare(needs_launcher=True)
-            else:
-                held = rank_support.RankResources(item, 0, require_gpu=self._settings.require_gpu)
-                stack.callback(held.close)
-                held.prepare(needs_launcher=True)
-                stack.enter_context(live.ordinary_run(self._open_workspace()))
-                stack.callback(held.close)
-            assert held.launcher is not None
-            assert live.current is not None
-            yield Ranks(held.launcher, live.current)
-
-    def _run_body_in_ranks(self, item: pytest.Item) -> None:
-        __tracebackhide__ = True
-        with self.open_ranks(item) as ranks:
-            rank_support.run_body_in_ranks(item, self._bodies[item.nodeid], ranks)
-
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
-        __tracebackhide__ = True
-        if pyfuncitem.nodeid not in self._bodies:
-            return None
-        self._run_body_in_ranks(pyfuncitem)
-        return True
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self, item: Any) -> None:
+    def pytest_runtest_call(self) -> None:
         if state.probe is not None:
             postmortem.watch_threads(state.probe.patches)  # pytest 8 has just replaced the hook
-        if item.nodeid in self._bodies and internals.is_unittest(item):
-            # Bound, since pytest 8.0 finds the instance through it.
-            item.obj = MethodType(lambda _: self._run_body_in_ranks(item), item.instance)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
