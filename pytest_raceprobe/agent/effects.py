@@ -42,6 +42,8 @@ class Effects:
             for mode in modes
             if mode in acts
         ]
+        if "pipe" in acts:
+            before.append(before[0]._replace(resource=primitives.PIPE))
         return before, [Access(resource, "receive")] if "receive" in acts else []
 
     def _communication(

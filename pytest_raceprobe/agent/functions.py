@@ -15,6 +15,7 @@ from pytest_raceprobe.model import sites
 RETURN, LABEL, INSIDE = 0, -1, -2
 
 _CALLS = frozenset(("CALL", "CALL_KW", "CALL_FUNCTION_EX"))
+_STORES = frozenset(("STORE_ATTR", "STORE_SUBSCR"))
 _IS_ASYNC = 0x80 | 0x200  # CO_COROUTINE and CO_ASYNC_GENERATOR
 _MOST_FUNCTIONS = 20_000
 _known: dict[tuple[str, str, int, int], Function] = {}
@@ -63,9 +64,9 @@ class Function:
         return {name: (slot, name in cells) for slot, name in enumerate(names)}
 
     @cached_property
-    def after_calls(self) -> dict[int, tuple[int, int]]:
-        """By the offset that follows each call: its line, and which call of that line it is.
-        Those are the moments inside a line at which CPython may switch threads."""
+    def moments(self) -> dict[int, tuple[int, int]]:
+        """By offset: a line, and which of its moments that is. CPython may switch threads after
+        each call. Another process may also come between a line's load and its store."""
         assert self.code is not None
         found: dict[int, tuple[int, int]] = {}
         counts: dict[int, int] = {}
@@ -77,20 +78,22 @@ class Function:
             if call_line is not None:
                 counts[call_line] = counts.get(call_line, 0) + 1
                 found[2 * index] = (call_line, counts[call_line])
+            elif name in _STORES and line is not None:
+                found[2 * index] = (line, sites.STORE)
             call_line = line if name in _CALLS else None
         return found
 
     def line_of(self, position: int) -> int:
         if position <= INSIDE:
-            return self.after_calls[INSIDE - position][0]
+            return self.moments[INSIDE - position][0]
         return position if position > 0 else max(self.lines, default=0)
 
     def site(self, position: int) -> str:
         site = self._sites.get(position)
         if site is None:
             if position <= INSIDE:
-                line, number = self.after_calls[INSIDE - position]
-                site = sites.after_call(self.site(line), number)
+                line, number = self.moments[INSIDE - position]
+                site = sites.moment(self.site(line), number)
             else:
                 site = sites.join(self.module, self.name, self._spell(position))
             self._sites[position] = site
@@ -114,12 +117,12 @@ class Function:
             return None
         if self.code is None:
             return None if text else LABEL
-        text, call = sites.without_call(text)
+        text, moment = sites.without_moment(text)
         for line in (RETURN, *self.lines):
             is_near = text.startswith(source.line_text(self.file, line))
             if text == f"<line {line}>" or (is_near and text == self._spell(line)):
-                calls = (at for at, where in self.after_calls.items() if where == (line, call))
-                return next((INSIDE - offset for offset in calls), None) if call else line
+                found = (at for at, where in self.moments.items() if where == (line, moment))
+                return next((INSIDE - offset for offset in found), None) if moment else line
         return None
 
     def awaits_at(self, position: int) -> bool:
@@ -133,6 +136,6 @@ class Function:
             return ()
         return tuple(
             self.site(INSIDE - offset)
-            for offset, (at, _) in self.after_calls.items()
-            if statement.first <= at <= statement.last
+            for offset, (at, number) in self.moments.items()
+            if statement.first <= at <= statement.last and number != sites.STORE
         )

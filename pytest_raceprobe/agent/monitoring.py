@@ -102,7 +102,7 @@ class Tracer:
     def _on_instruction(self, code: CodeType, offset: int) -> object:
         watched = self._scheduler.watchlist.watched.get(id(code))
         try:
-            if watched is None or offset not in watched.function.after_calls:
+            if watched is None or offset not in watched.function.moments:
                 return _monitoring.DISABLE
             return self._arrive(code, INSIDE - offset, _getframe(1))
         except RecursionError:

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from types import FrameType, GetSetDescriptorType, MemberDescriptorType
+from collections import deque
+from gc import get_referents
+from types import FrameType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 MISSING: Any = object()
 
 _class_dict = type.__dict__["__dict__"].__get__
 lineage = type.__dict__["__mro__"].__get__
+_ITERABLES: tuple[Any, ...] = ([], set(), deque(), {}, {}.values(), {}.items(), enumerate(()))
+_ITERATORS = frozenset(id(type(iter(one))) for one in _ITERABLES)
 
 if sys.version_info >= (3, 12):
     _get_variable = ctypes.pythonapi["PyFrame_GetVar"]
@@ -81,6 +85,17 @@ def attribute(owner: Any, name: str) -> tuple[Any, type | None]:
         return value.__get__(owner), None
     except (AttributeError, TypeError):
         return MISSING, None
+
+
+def iterated(iterator: Any) -> Any:
+    """What an iterator goes through, if it's the interpreter's own or an `__iter__` that yields."""
+    if type(iterator) is GeneratorType and iterator.gi_code.co_name == "__iter__":
+        frame = iterator.gi_frame
+        return MISSING if frame is None else local(frame, "self", 0, False)[0]
+    if id(type(iterator)) not in _ITERATORS:
+        return iterator
+    parts = (one for one in get_referents(iterator) if type(one) is not tuple)
+    return iterated(next((one for one in parts if type(one) is not type), MISSING))
 
 
 def item(owner: Any, key: Any) -> Any:

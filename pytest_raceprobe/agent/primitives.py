@@ -21,9 +21,10 @@ class Primitive(NamedTuple):
 
 # "read" and "write" are accesses to the subject, which seldom race if "weak". "send" and "receive"
 # order what comes before and after. "start" and "join" do so for good, and "job" begins a strand.
-# "alive" looks whether a join has worked. "far" marks an object that processes share.
+# "alive" looks whether a join has worked. "far" marks an object that processes share,
+# and "pipe" a look at the pipe behind it.
 _EVENT = {"set": "write send", "clear": "write", "is_set": "read", "wait": "read weak receive"}
-_CONDITION = {"notify": "write weak send", "wait": "write weak receive"}
+_CONDITION = {"notify": "write send", "wait": "write receive"}
 _QUEUE = {
     "put": "write weak send",
     "get": "write weak receive",
@@ -56,9 +57,11 @@ _CLASSES = {
     "multiprocessing.synchronize": {
         "Event": {name: f"{acts} far" for name, acts in _EVENT.items()},
     },
-    "multiprocessing.queues": {"Queue": {name: f"{acts} far" for name, acts in _QUEUE.items()}},
+    "multiprocessing.queues": {
+        "Queue": {name: f"{acts} far" for name, acts in _QUEUE.items()} | {"empty": "read far pipe"}
+    },
     "multiprocessing.connection": {
-        "_ConnectionBase": dict.fromkeys(("send", "recv"), "write weak far")
+        "_ConnectionBase": dict.fromkeys(("send", "send_bytes", "recv"), "write weak far")
     },
 }
 _COLLECTIVES = (
@@ -128,6 +131,7 @@ PLUMBING = frozenset(
     ]
 )
 
+PIPE = "pipe"
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -135,7 +139,7 @@ def across_processes(thing: Any) -> Hashable:
     """What a multiprocessing queue or event is known by in every process. Pipes are all one."""
     parts = peek.own_attributes(thing)
     semaphore = peek.own_attributes(parts.get("_rlock") or parts.get("_flag")).get("_semlock")
-    return ("semaphore", semaphore.name or semaphore.handle) if semaphore else "pipe"
+    return ("semaphore", semaphore.name or semaphore.handle) if semaphore else PIPE
 
 
 def signals_of(pid: int, verb: str) -> list[Access]:

@@ -20,10 +20,10 @@ from pytest_raceprobe.agent.source import PACKAGE_DIR
 from pytest_raceprobe.agent.statements import Statement, Touch
 from pytest_raceprobe.agent.unpatched import thread
 from pytest_raceprobe.model.tasks import MACHINERY
-from pytest_raceprobe.model.trace import STRAND_BITS, Access, Mode
+from pytest_raceprobe.model.trace import STEADY_VISITS, STRAND_BITS, Access, Mode
 
 # Of a line's visits by one actor, these are recorded: the first few, and then ever fewer.
-_VISITS = frozenset((*range(1, 11), 16, 32, 63))
+_VISITS = frozenset((*range(1, STEADY_VISITS + 1), 16, 32, 63))
 _MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
 # What looking at an unusual object may raise. It costs one access, and must never reach the test.
 ODD_OBJECT = (TypeError, AttributeError, ValueError, LookupError, ReferenceError)
@@ -143,6 +143,10 @@ class Recorder:
 
     def at_await(self, task: Strand, call: Activation, accesses: list[Access]) -> None:
         self._write(task, call, accesses, "within")
+
+    def note_expiry(self, strand: Strand) -> None:
+        """Of a deadline whose start isn't known."""
+        self._link(strand.number, now(), Access(now(), "expire"))
 
     def resumption(self, task: object) -> Access:
         """It conflicts with whoever cancels the task."""

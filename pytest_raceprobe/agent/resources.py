@@ -6,19 +6,24 @@ import time
 from collections.abc import Hashable
 from sys import getrefcount
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from pytest_raceprobe.agent import peek
 from pytest_raceprobe.agent.functions import Function
 from pytest_raceprobe.agent.peek import MISSING
-from pytest_raceprobe.agent.statements import Path, Touch, Variable
+from pytest_raceprobe.agent.statements import ITERATOR, Path, Touch, Variable
 from pytest_raceprobe.agent.unpatched import os
-from pytest_raceprobe.model.trace import Access, Mode
+from pytest_raceprobe.model.trace import ITERATES, Access, Mode
 
 _REMOVERS = frozenset(("delete", "clear", "discard", "pop", "popitem", "popleft", "remove"))
 _ADDERS = frozenset(("add", "append", "appendleft", "extend", "extendleft"))
 _REORDERERS = frozenset(("insert", "move_to_end", "reverse", "rotate", "sort"))
 _MUTATORS = _REMOVERS | _ADDERS | _REORDERERS | {"mutate", "setdefault", "update"}
+_VERBS = {
+    **dict.fromkeys(_REMOVERS, "takes from"),
+    **dict.fromkeys(_ADDERS, "adds to"),
+    "iterate": ITERATES,
+}
 _STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
 # asyncio's futures and tasks are written in C, so their methods have no lines to trace.
 _FUTURE_USES: dict[str, tuple[Mode, str]] = {
@@ -34,10 +39,12 @@ _CLOCKS = frozenset(
 # What an object is to us, by the name of its class or of one of its bases.
 _KINDS = {
     **dict.fromkeys(("list", "dict", "set", "deque", "bytearray"), "container"),
+    **dict.fromkeys(("WeakSet", "_Environ"), "container"),
     **dict.fromkeys(("Tensor", "ndarray"), "tensor"),
     **dict.fromkeys(("lock", "RLock", "_RLock", "Condition", "SemLock", "BaseFileLock"), "lock"),
     **dict.fromkeys(("TextIOWrapper", "BufferedWriter", "BufferedRandom", "FileIO"), "file"),
     **dict.fromkeys(("_CData", "SynchronizedBase", "mmap", "SharedMemory"), "shared memory"),
+    "BaseProxy": "shared memory",  # of a multiprocessing manager
     **dict.fromkeys(("function", "builtin_function_or_method", "type", "module"), "code"),
     **dict.fromkeys(("str", "int", "float", "bytes", "tuple", "NoneType", "_local"), "private"),
     "SimpleQueue": "queue",
@@ -129,6 +136,10 @@ class Resources:
         path, how = touch.path, touch.how
         last = len(path) - 1
         value = self._add_variable(found, frame, function, path, how == "store" and not last)
+        if path[0] == ITERATOR:
+            value, path = peek.iterated(value), cast("Path", touch.argument)
+            self._add_use(found, value, path, how, function)
+            return
         is_local = not function.variables.get(str(path[0]), (0, True))[1]
         if is_local and getrefcount(value) <= _SOLE_OWNER and self.kind(value) == "container":
             self.note_birth(value)  # nothing else holds it, so it's nothing that others have used
@@ -184,7 +195,7 @@ class Resources:
             return MISSING
         label = _label(path)
         if kind == "shared memory":
-            found.append(Access(("shared memory", name), mode, label, "", False, True))
+            found.append(_shared(owner, name, mode, label))
             return MISSING
         if kind == "tensor":
             self._add_use(found, owner, path[:-1], "", function)
@@ -212,11 +223,14 @@ class Resources:
             mode: Mode = "write" if use in _MUTATORS or in_place else "read"
             # A library's own temporary lists come and go at the same addresses.
             is_local = len(path) == 1 and not function.variables.get(str(path[0]), (0, True))[1]
-            is_weak = is_local and not function.is_own
-            verb = "takes from" if use in _REMOVERS else "adds to" if use in _ADDERS else ""
+            is_weak = is_local and not function.is_own and use != "iterate"
+            verb = _VERBS.get(use, "")
             found.append(Access(self.identity(thing), mode, _label(path), verb, is_weak))
             if id(thing) in self._lent:
                 found.append(self._lent[id(thing)]._replace(mode=mode, label=_label(path), verb=""))
+        elif kind == "shared memory" and use not in ("load", "enter", "get_lock"):
+            mode = "write" if use in _MUTATORS or use == "set" else "read"
+            found.append(_shared(thing, "[…]", mode, _label(path)))
         elif kind == "lock" and use in ("enter", "acquire", "release"):
             inner = peek.attribute(thing, "_lock")[0]  # a Condition's
             lock = self.identity(inner if self.kind(inner) == "lock" else thing)
@@ -233,6 +247,12 @@ class Resources:
                 found += path_accesses(thing.name, "write")
             except (AttributeError, ValueError):
                 return  # it wraps no file, or is detached
+
+
+def _shared(thing: Any, part: str, mode: Mode, label: str) -> Access:
+    """Only a manager's objects have a name that all processes know. The others count as one."""
+    name = peek.own_attributes(thing).get("_id")
+    return Access(("shared", name if type(name) is str else "", part), mode, label, "", False, True)
 
 
 def _label(path: Path) -> str:

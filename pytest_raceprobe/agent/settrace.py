@@ -87,7 +87,7 @@ class _FrameTracer:
         try:
             if event == "line" and self.has_lines:
                 self._arrive(frame, frame.f_lineno)
-            elif event == "opcode" and frame.f_lasti in watched.function.after_calls:
+            elif event == "opcode" and frame.f_lasti in watched.function.moments:
                 self._arrive(frame, INSIDE - frame.f_lasti)
             elif event == "return":
                 operation = frame.f_code.co_code[frame.f_lasti]

@@ -9,7 +9,7 @@ from pytest_raceprobe.agent import source
 
 # A variable, then attributes. A subscript is a 1-tuple of its constant, or a Variable.
 Path = tuple[object, ...]
-How = Literal["load", "store", "mutate", "delete", "call", "enter"]
+How = Literal["load", "store", "mutate", "delete", "call", "enter", "iterate"]
 
 _ANONYMOUS = {
     "<lambda>": ast.Lambda,
@@ -19,6 +19,9 @@ _ANONYMOUS = {
     "<genexpr>": ast.GeneratorExp,
 }
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_VIEWS = ("items", "keys", "values")
+# The one argument of a comprehension's own frame.
+ITERATOR = ".0"
 _MOST_TREES = 50
 _trees: dict[str, ast.Module | None] = {}
 
@@ -34,7 +37,7 @@ class Touch(NamedTuple):
 
     path: Path
     how: How
-    argument: object = None  # of a call: its first, in the form of a subscript
+    argument: object = None  # a call's first, as a subscript; or the path behind an ITERATOR
 
 
 class Statement:
@@ -92,6 +95,9 @@ def of_function(
         ):
             statement = Statement(first, last, last)
             _add_touches(node.body if isinstance(node, ast.Lambda) else node, statement)
+            for loop in getattr(node, "generators", ())[:1]:
+                if path := _iterated(loop.iter):
+                    statement.touches.append(Touch((ITERATOR,), "iterate", path))
             found = dict.fromkeys(range(first, last + 1), statement)
         else:
             continue
@@ -118,6 +124,8 @@ def _add_block(block: list[ast.stmt], shift: int, found: dict[int, Statement]) -
         for part in parts:
             if isinstance(part, ast.withitem):
                 _add_touches(part.context_expr, statement, "enter")
+            elif isinstance(node, ast.For) and part is node.iter:
+                _add_loop(node.iter, statement)
             elif isinstance(part, ast.expr):
                 _add_touches(part, statement)
         if isinstance(node, ast.AugAssign):
@@ -141,12 +149,31 @@ def _path(node: ast.AST) -> Path | None:
     return None
 
 
+def _iterated(node: ast.expr) -> Path | None:
+    """The container that a loop goes through, unless it may go through a copy."""
+    match node:
+        case ast.Call(ast.Attribute(owner, view), []) if view in _VIEWS:
+            return _path(owner)
+        case ast.Call(ast.Name("enumerate" | "reversed"), [inner, *_]):
+            return _iterated(inner)
+    return _path(node)
+
+
+def _add_loop(iterable: ast.expr, statement: Statement) -> None:
+    if path := _iterated(iterable):
+        statement.touches.append(Touch(path, "iterate"))
+        statement.has_calls |= isinstance(iterable, ast.Call)
+    else:
+        _add_touches(iterable, statement)
+
+
 def _add_touches(node: ast.AST, statement: Statement, how: How | None = None) -> None:
     is_target = how is None and isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
     if isinstance(node, ast.Lambda):
         return
     if isinstance(node, ast.comprehension):
-        for part in (node.iter, *node.ifs):  # its target is a variable of its own
+        _add_loop(node.iter, statement)
+        for part in node.ifs:  # its target is a variable of its own
             _add_touches(part, statement)
         return
     if isinstance(node, ast.Await | ast.Call):

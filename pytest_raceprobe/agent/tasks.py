@@ -26,6 +26,7 @@ _MOST_TASKS = 2_000  # later ones count as their thread
 _MOST_DEADLINES, _MOST_TIMERS, _MOST_OVERDUE = 3, 200, 20
 # A thread may have its answer before the task that asked has come to await it.
 _STEP_SECONDS, _POLL_SECONDS = 0.25, 0.0002
+_NEVER_SECONDS = 3600.0  # as in sleep(math.inf)
 _OUR_FRAMES = 2  # that a wrapper adds to a stack
 
 
@@ -135,6 +136,19 @@ class Tasks:
             )
 
         patches.when_imported("asyncio", patch)
+        patches.when_imported("trio", self._watch_trio)
+
+    def _watch_trio(self, trio: Any) -> None:
+        """Its tasks can't be steered, but a pause may use up their deadlines all the same."""
+
+        def expire(original: Callable[..., bool], *args: Any) -> bool:
+            actor = self._probe.actors.get(get_ident())
+            if (has_expired := original(*args)) and actor is not None:
+                self._recorder.note_expiry(self._recorder.strand(actor))
+            return has_expired
+
+        deadlines = getattr(sys.modules.get("trio._core._run"), "Deadlines", None)
+        self._probe.patches.wrap(deadlines, "expire", expire)
 
     def _current(self) -> _Task | None:
         running = self._running.get(get_ident())
@@ -412,4 +426,5 @@ def _gaps(time: float, handles: list[Any]) -> tuple[float, ...]:
     """From `time` to the next few timers among these."""
     deadlines = (getattr(one, "_when", None) for one in handles if not one._cancelled)
     gaps = (when - time for when in deadlines if type(when) is float and when > time)
+    gaps = (gap for gap in gaps if gap < _NEVER_SECONDS)
     return tuple(sorted(gaps)[:_MOST_DEADLINES])

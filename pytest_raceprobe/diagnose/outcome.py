@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.diagnose.evidence import Evidence, Incident
+from pytest_raceprobe.diagnose.failing_step import up_to_failure
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
@@ -31,6 +32,7 @@ class Outcome:
     evidence: Evidence
     seconds: float
     finding: Finding | None = None
+    cause: Incident | None = None  # the one that its finding is named for
     hung: bool = False
     timer: str | None = None  # of the test's own, if it failed only since our pauses used that up
     in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
@@ -52,4 +54,6 @@ class Outcome:
         if self.evidence.random_seed is not None:
             seeds["random_seed"] = self.evidence.random_seed
         trace = self.evidence.trace
+        if self.cause is not None:
+            trace = up_to_failure(trace, self.cause)
         return Attempt(self.schedule, trace, self.seconds, failure, bool(self.timer), seeds)

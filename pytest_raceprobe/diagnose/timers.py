@@ -19,6 +19,7 @@ _CHECK_TYPES = ("AssertionError", "Failed")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _ORDERING_CALLS = ("assertLess", "assertGreater", "assertAlmost", "approx", "isclose")
 _TRUTH_CALLS = ("assertTrue", "assertFalse", "assertIsNone", "assertIsNotNone", "any", "all")
+_SCOPE_FLAGS = ("cancelled_caught", "cancel_called", "expired")
 # Recording an event takes about this long, and that is our time too.
 _EVENT_SECONDS = 4e-5
 # The pauses must have taken this share of the timer, and have gone on into its last part.
@@ -31,6 +32,7 @@ class _Timer(NamedTuple):
     began: float
     ended: float
     is_wait: bool  # and not a measured duration
+    is_block: bool = False  # the actor went on working meanwhile
 
 
 def outlasted_timer(
@@ -59,10 +61,10 @@ def _is_our_doing(timer: _Timer, trace: Trace, actor: str, runtime: float) -> bo
     # After a lost wake-up the others have long been idle when the time runs out.
     last_part = timer.ended - _LAST_PART * span
     is_at_work = any(
-        one.time > last_part
-        and (thread_of(one.actor) != actor or (one.actor != actor and one.time < timer.ended))
+        thread_of(one.actor) != actor
+        or ((one.actor != actor or timer.is_block) and one.time < timer.ended)
         for one in trace.events
-        if one.site
+        if one.site and one.time > last_part
     )
     is_held = trace.paused_seconds(last_part, timer.ended) > 0
     return is_held or (is_at_work and span - ours <= 1.5 * runtime)
@@ -101,6 +103,9 @@ def _find_timer(incident: Incident, trace: Trace, file: str, line: int) -> _Time
     if is_timeout and (timer := _timeout_of_task(own, trace, incident)) is not None:
         return timer
     nodes = [node for part in check for node in ast.walk(part)]
+    asks_scope = any(getattr(node, "attr", None) in _SCOPE_FLAGS for node in nodes)
+    if asks_scope and sources and (timer := _timeout_of_scope(sources, trace)) is not None:
+        return timer
     clocks = [one.time for one in (*sources, *own) for use in one.accesses if use.mode == "clock"]
     if clocks and any(map(_is_ordering, nodes)):
         # A loop with a deadline is a wait like any other.
@@ -122,6 +127,16 @@ def _timeout_of_task(own: list[Event], trace: Trace, incident: Incident) -> _Tim
             is_expiry = access.mode == "expire" and event.time <= own[-1].time
             if is_expiry and isinstance(access.resource, float):
                 return _Timer(access.resource, event.time, is_wait=True)
+    return None
+
+
+def _timeout_of_scope(heads: list[Event], trace: Trace) -> _Timer | None:
+    """`with move_on_after(...) as scope` raises nothing, and is asked afterwards."""
+    head = min(heads, key=lambda event: event.time)
+    for event in trace.events:
+        is_within = event.strand == head.strand and event.time > head.time
+        if is_within and any(access.mode == "expire" for access in event.accesses):
+            return _Timer(head.time, event.time, is_wait=True, is_block=True)
     return None
 
 

@@ -14,8 +14,9 @@ from pytest_raceprobe.engine import causes, wording
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.explain.confirmation import Confirmation
+from pytest_raceprobe.explain.contrast import IN_TURNS, PASSING_RUNS
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
-from pytest_raceprobe.explain.explainer import explain
+from pytest_raceprobe.explain.explainer import explain, explain_by_contrast
 from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
@@ -119,12 +120,14 @@ class Explaining:
             hurried=any(map(_waited_out_a_timeout, group.samples)),
         )
         try:
-            if (verdict := self._without_pauses(group, lab)) is not None:
-                return verdict
+            unavoidable = self._whatever_runs_first(group, lab)
         except OutOfTime:
             return "no time was left to search for its cause: raise `explain`"
-        samples = (group.samples, self._provoke(lab), self._draw_again(group, lab))
-        result = explain(lab, itertools.chain(*samples))
+        if unavoidable is None:
+            samples = (group.samples, self._provoke(lab), self._draw_again(group, lab))
+            result = explain(lab, itertools.chain(*samples))
+        elif (result := explain_by_contrast(lab, unavoidable)) is None:
+            return self._without_pauses(group)
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
@@ -140,26 +143,31 @@ class Explaining:
             wording.describe_settings(result.schedule),
             *causes.cures(result.schedule.conditions),
         ]
+        if result.passes_otherwise:
+            remarks.append(f"without this order it passed {PASSING_RUNS} runs of {PASSING_RUNS}")
         if not result.is_reliable:
             remarks.append("no order was found that fails reliably; this one came nearest")
         return "; ".join(filter(None, remarks))
 
-    def _without_pauses(self, group: Group, lab: Experiments) -> str | None:
-        """What to say of a failure that needs no pause at all."""
-        tally = self.tally
-        is_unbroken = group.count == tally.trials - group.first + 1
-        if not is_unbroken and group.natural < _ALWAYS * max(2, tally.natural):
+    def _is_unbroken(self, group: Group) -> bool:
+        return group.count == self.tally.trials - group.first + 1
+
+    def _whatever_runs_first(self, group: Group, lab: Experiments) -> Attempt | None:
+        """A failing run, if it fails with no pause every time, also when threads take turns."""
+        if not self._is_unbroken(group) and group.natural < _ALWAYS * max(2, self.tally.natural):
             return None
         lab.origin = "control"
-        needed = 0 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS
-        if not all(lab.shows(lab.run(NATURAL)) for _ in range(needed)):
-            return None
-        if is_unbroken and group.first > 1 and self.runner.is_concurrent:
-            # A race that a busy machine brings on in every run is gone once threads take turns.
-            serial = (Schedule(records="all"), Schedule(scatter=Scatter(1.0), patience=0.004))
-            if not all(lab.shows(lab.run(schedule)) for schedule in serial):
+        schedules = [NATURAL] * (1 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS)
+        if self.runner.is_concurrent:
+            schedules += [Schedule(scatter=Scatter(1.0), patience=0.004), IN_TURNS]
+        for schedule in schedules:
+            if not lab.shows(attempt := lab.run(schedule)):
                 return None
-        if group.first == 1 or not is_unbroken or self.settings.isolate:
+        return attempt
+
+    def _without_pauses(self, group: Group) -> str:
+        """What to say of a failure that no order prevents."""
+        if group.first == 1 or not self._is_unbroken(group) or self.settings.isolate:
             return "it fails as often without pauses: run it again to see it"
         group.finding = replace(
             group.finding,
@@ -213,9 +221,7 @@ class Explaining:
             timeline=(outcome.finding or group.finding).timeline or group.finding.timeline,
         )
         locator = self.runner.executor.diagnostician.locator
-        group.finding = wording.with_cause(
-            finding, result, self.runner.first_failure(outcome), locator
-        )
+        group.finding = wording.with_cause(finding, result, outcome.cause, locator)
         if not result.control_failures:
             self._join_twins(group)
 

@@ -48,7 +48,10 @@ class Runner:
         execute = partial(self.executor.run, limited, is_counted=trial is not None)
         run = partial(self.warming.run, execute, schedule, origin, is_counted=trial is not None)
         outcome = self._deaths.judged(schedule, run)
-        outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
+        cause = self._first_failure(outcome)
+        outcome = replace(
+            outcome, schedule=schedule, cause=cause, timer=self._timer(outcome, cause)
+        )
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
         self.is_concurrent |= evidence.has_tasks or bool(evidence.unprobed)
@@ -67,22 +70,16 @@ class Runner:
             return max(allowed, sleeps + _ORDER_SECONDS * has_orders)
         return allowed if schedule.budget is None else min(allowed, schedule.budget)
 
-    def first_failure(self, outcome: Outcome) -> Incident | None:
+    def _first_failure(self, outcome: Outcome) -> Incident | None:
         """The one that its finding is named for."""
         finding, failure = outcome.finding, outcome.result.failure
         identify = self.executor.diagnostician.identify
         incidents = [*outcome.evidence.incidents, *([failure.incident] if failure else [])]
         return next((one for one in incidents if finding and identify(one) == finding.id), None)
 
-    def _timer(self, outcome: Outcome) -> str | None:
-        if (
-            outcome.finding is None
-            or outcome.hung
-            or outcome.evidence.was_hurried
-            or not outcome.schedule.provoked
-        ):
-            return None
-        if (cause := self.first_failure(outcome)) is None:
+    def _timer(self, outcome: Outcome, cause: Incident | None) -> str | None:
+        is_exempt = outcome.hung or outcome.evidence.was_hurried or not outcome.schedule.provoked
+        if cause is None or is_exempt:
             return None
         locator = self.executor.diagnostician.locator
         return outlasted_timer(cause, outcome.evidence.trace, locator, self._knowledge.runtime)

@@ -8,7 +8,7 @@ from pytest_raceprobe.model.schedule import Schedule
 MOST_RUNS = 20
 LEAST_RUNS = 5
 # Confirming stops after this long, if every run so far has failed.
-CONFIRMING_SECONDS = 1.5
+CONFIRMING_SECONDS = 0.6
 _RELIABLE = 0.85
 
 
@@ -22,6 +22,7 @@ class Confirmation:
     failures: int = 0
     control_runs: int = 0
     control_failures: int = 0
+    passes_otherwise: bool = False  # it fails left alone too, but not without this order
 
     @property
     def is_reliable(self) -> bool:
@@ -29,5 +30,9 @@ class Confirmation:
 
     @property
     def makes_a_difference(self) -> bool:
-        control = self.control_failures / max(1, self.control_runs)
-        return self.failures >= 2 and self.failures / self.runs - control >= 0.2
+        has_edge = self.failures >= 2 and self.failures / self.runs - self.control_rate >= 0.2
+        return has_edge or self.passes_otherwise
+
+    @property
+    def control_rate(self) -> float:
+        return self.control_failures / max(1, self.control_runs)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from pytest_raceprobe.explain import seeds
+from pytest_raceprobe.explain import contrast, seeds
 from pytest_raceprobe.explain.confirmation import (
     CONFIRMING_SECONDS,
     LEAST_RUNS,
@@ -21,6 +21,7 @@ from pytest_raceprobe.model.trace import Trace
 
 _MOST_SHOWN = 6
 _LONG_WAIT = 0.2
+_MOSTLY = 0.5
 
 
 def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
@@ -39,7 +40,28 @@ def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None
     best = max(results, key=lambda one: (one.is_reliable, one.failures), default=None)
     if best is not None and best.failures:
         _control(lab, best)
+        if best.control_rate > _MOSTLY:
+            return _contrasted(lab, best) or best
     return best
+
+
+def _contrasted(lab: Experiments, result: Confirmation) -> Confirmation | None:
+    """Luck alone may have led the passes to this result, so it needs a run that passes."""
+    with contextlib.suppress(OutOfTime):
+        if result.is_reliable and contrast.passes(lab, contrast.IN_TURNS):
+            return replace(result, passes_otherwise=True)
+    return explain_by_contrast(lab, result.attempt)
+
+
+def explain_by_contrast(lab: Experiments, failed: Attempt) -> Confirmation | None:
+    with contextlib.suppress(OutOfTime):
+        for attempt in contrast.deciding_orders(lab, failed):
+            result = Confirmation(_pinned(attempt.schedule, attempt.trace), attempt)
+            _confirm(lab, result)
+            if result.is_reliable:
+                _control(lab, result)
+                return replace(result, passes_otherwise=True)
+    return None
 
 
 def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[Schedule, Attempt]]:
@@ -53,23 +75,27 @@ def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[
         if not sample.schedule.provoked:
             continue
         tried.append(trimmed(sample))
-        lab.latest_failure = None
-        # Sleeps leave the order to luck, and many pauses take many runs to cut down.
-        scatter = sample.schedule.scatter
-        is_vague = (scatter and scatter.shortest_ms) or len(sample.trace.waits) > 3 * _MOST_SHOWN
-        starts = (enforce, repeat) if is_vague and scatter else (repeat, enforce)
-        for start in (overdue, *starts):
-            origin = (lab.latest_failure or sample) if start is enforce else sample
-            stages = _simplify(lab, start, origin)
-            for attempt in stages[:1]:
-                for schedule in _variations(attempt):
-                    yield _pinned(schedule, attempt.trace), attempt
-                lab.repeats = repeats + 2  # luck has misled the passes, so they must look harder
-            for attempt in stages[1:][-1:]:
-                if len(attempt.schedule.pauses) <= _MOST_SHOWN:
-                    yield _pinned(attempt.schedule, attempt.trace), attempt
+        for stages in _simplifications(lab, sample):
+            simplest, first = stages[0], stages[-1]
+            for schedule in _variations(simplest):
+                yield _pinned(schedule, simplest.trace), simplest
+            lab.repeats = repeats + 2  # luck has misled the passes, so they must look harder
+            if first is not simplest and len(first.schedule.pauses) <= _MOST_SHOWN:
+                yield _pinned(first.schedule, first.trace), first
     for sample in tried[:2]:
         yield sample.schedule, sample
+
+
+def _simplifications(lab: Experiments, sample: Attempt) -> Iterator[list[Attempt]]:
+    """The stages that each way of starting leads to, if it makes the sample fail again."""
+    lab.latest_failure = None
+    # Sleeps leave the order to luck, and many pauses take many runs to cut down.
+    scatter = sample.schedule.scatter
+    is_vague = scatter and (scatter.shortest_ms or len(sample.trace.waits) > 3 * _MOST_SHOWN)
+    for start in (overdue, enforce, repeat) if is_vague else (overdue, repeat, enforce):
+        origin = (lab.latest_failure or sample) if start is enforce else sample
+        if stages := _simplify(lab, start, origin):
+            yield stages
 
 
 def _simplify(

@@ -15,7 +15,7 @@ from pytest_raceprobe.model.schedule import Recording, Schedule
 from pytest_raceprobe.model.trace import Event, Place, Wait
 from pytest_raceprobe.search import awaits, orders
 from pytest_raceprobe.search.conflicts import find_conflicts
-from pytest_raceprobe.search.flips import promise
+from pytest_raceprobe.search.flips import keeping, promise
 from pytest_raceprobe.search.knowledge import CHEAP_EVENTS
 
 _SINGLES = 3
@@ -105,14 +105,8 @@ def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
         # An order between two strands also holds for all that they did before and after.
         if first.time > enforced.get((first.strand, second.strand), 0.0):
             enforced[first.strand, second.strand] = first.time
-            needed = {lock for lock, _ in first.locks}
-            outside = next((place for lock, place in second.locks if lock in needed), None)
-            hold = orders.giving_way(second.actor, outside or orders.place_before(second, trace))
-            if awaits.share_a_loop(first, second):
-                if (wake := awaits.wake_before(second, trace)) is None:
-                    continue
-                hold = awaits.holding(wake)
-            pauses[orders.waiting_for(hold, second, first, trace)] = worth[conflict]
+            if (pause := keeping(conflict, trace)) is not None:
+                pauses[pause] = worth[conflict]
     if not pauses:
         return None
     patience = max(attempt.schedule.patience or 0.0, _LEAST_PATIENCE)

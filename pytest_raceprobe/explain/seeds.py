@@ -21,6 +21,7 @@ from pytest_raceprobe.model.schedule import NATURAL, SEED_KINDS, Schedule
 
 _LUCK = 0.01
 _LEAST_CONTROLS = 3
+_HOPELESS = 7  # fresh seeds that all fail too
 _MOST_WITH_SEEDS = 2
 
 
@@ -84,6 +85,8 @@ def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
                 result.control_runs += 1
                 result.control_failures += lab.shows(attempt)
                 control_seconds += attempt.seconds
+                if result.control_failures == result.control_runs == _HOPELESS:
+                    return False
     return _luck(result) < _LUCK
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.trace import Access, Event
+from pytest_raceprobe.model.trace import Access, Event, Trace
 from pytest_raceprobe.search import awaits
-from pytest_raceprobe.search.conflicts import Conflict
+from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
+from pytest_raceprobe.search.flips import promise
 
 _MOST_STEPS = 6
 _VERBS = {"read": "reads", "write": "writes", "lock": "takes"}
@@ -54,6 +55,9 @@ def tell(attempt: Attempt) -> Story:
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
             context += [undone.first.event, undone.second.event]
+    if told and (early := _too_early(attempt.trace, needed)) is not None:
+        needed += [early.first.event, early.second.event]
+        told.append((early.first.access.label, _sentence(early)))
     steps: dict[object, Event] = {}
     for event in (*needed, *context):
         steps.setdefault((event.strand, attempt.trace.point(event.site)[:3]), event)
@@ -61,6 +65,21 @@ def tell(attempt: Attempt) -> Story:
     resource = next((label for label, _ in reversed(told) if label), None)
     sentences = dict.fromkeys(sentence for _, sentence in told[:3])
     return Story(tuple(ordered), resource, ", and ".join(sentences))
+
+
+def _too_early(trace: Trace, needed: list[Event]) -> Conflict | None:
+    """The failing line's own race, if it read what a held actor had yet to write."""
+    failing = trace.failing
+    if failing is None or any(_is_part_of(event, failing) for event in needed):
+        return None
+    held = {wait.strand for wait in trace.waits}
+    conflicts = [
+        one
+        for one in find_conflicts(trace)
+        if one.first.event == failing and one.second.event.strand in held
+        if one.first.access.mode == "read" and not one.second.access.is_weak
+    ]
+    return max(conflicts, key=lambda one: promise(one, trace), default=None)
 
 
 def _with_threads_apart(attempt: Attempt) -> Attempt:
@@ -80,7 +99,9 @@ def _with_threads_apart(attempt: Attempt) -> Attempt:
             strands[event.actor].append(event.strand)
     events = [event._replace(actor=name(event.actor, event.strand)) for event in trace.events]
     waits = [wait._replace(actor=name(wait.actor, wait.strand)) for wait in trace.waits]
-    return replace(attempt, trace=replace(trace, events=events, waits=waits))
+    if (failing := trace.failing) is not None:
+        failing = failing._replace(actor=name(failing.actor, failing.strand))
+    return replace(attempt, trace=replace(trace, events=events, waits=waits, failing=failing))
 
 
 def _awaited(window: Window, pause: Pause) -> Event | None:
@@ -91,6 +112,10 @@ def _awaited(window: Window, pause: Pause) -> Event | None:
     if not named and window.overtaking:
         strand = max(window.overtaking, key=window.promise).first.event.strand
         others = [event for event in others if event.strand == strand]
+    # It may have been held only once the other had failed.
+    failing = window.trace.failing
+    if failing and failing.strand != window.held.strand and failing.time < window.ended:
+        others = others or [failing]
     return next(iter(named), None) or next(reversed(others), None)
 
 
@@ -106,21 +131,22 @@ def _early_use(window: Window) -> tuple[Event | None, str | None]:
 
 
 def _is_part_of(event: Event, statement: Event | None) -> bool:
-    is_same_strand = statement is not None and event.strand == statement.strand
-    return is_same_strand and statement is not None and statement.place in (event.place, event.via)
+    if statement is None:
+        return False
+    return event.strand == statement.strand and statement.place in (event.place, event.via)
 
 
 def _deciding(window: Window, conflicts: list[Conflict], awaited: Event | None) -> Conflict | None:
     """The conflict that lies nearest to the two statements whose swap decides the outcome."""
 
-    def nearness(conflict: Conflict) -> tuple[int, float]:
+    def nearness(conflict: Conflict) -> tuple[int, int, float]:
         events = (conflict.first.event, conflict.second.event)
         sides = sum(
             any(_is_part_of(event, statement) for event in events)
             for statement in (awaited, window.held)
         )
-        sides -= conflict.first.access.is_weak or conflict.second.access.is_weak
-        return sides, window.promise(conflict)
+        is_weak = conflict.first.access.is_weak or conflict.second.access.is_weak
+        return sides - is_weak, sides, window.promise(conflict)
 
     best = max(conflicts, key=nearness, default=None)
     return best if best is not None and nearness(best)[0] > 0 else None

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.attempt import Attempt
-from pytest_raceprobe.model.trace import Event, Place, Trace, Wait
+from pytest_raceprobe.model.trace import STEADY_VISITS, Event, Place, Trace, Wait
 from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.flips import promise
 
-_STEADY_VISITS = 10
 _MOST_STATEMENTS = 16  # past this, the runs are spent on those with a conflict
 
 
@@ -40,7 +39,7 @@ class Window:
         if tasks.is_task(wait.actor):
             ended = awaits.resumed(wait, is_await, trace)
         own = [event for event in trace.events if event.strand == wait.strand and event.site]
-        line = Place(sites.without_call(wait.site)[0], wait.visit)
+        line = Place(sites.without_moment(wait.site)[0], wait.visit)
         # The process may have died before the statement could run.
         held = next((event for event in own if event.place == line), None)
         if held is None:
@@ -57,6 +56,8 @@ class Window:
         overtaking, overtaken = [], []
         for conflict in find_conflicts(trace):
             first, second = conflict.first.event, conflict.second.event
+            if is_await and awaits.are_machinery(first, second):
+                continue
             if second.strand == wait.strand and first.time <= ended <= second.time:
                 overtaking += [conflict] if first.time >= began else []
             elif first.strand == wait.strand and first.time <= began <= second.time <= ended:
@@ -93,7 +94,7 @@ class Window:
         if len(crowd) > 2:
             statements = [one for one in statements if one.actor not in crowd] or statements
         # How often an actor goes round while it polls differs from run to run.
-        statements = [one for one in statements if one.visit <= _STEADY_VISITS] or statements
+        statements = [one for one in statements if one.visit <= STEADY_VISITS] or statements
         if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
             statements = self._one_of_each_step(statements)
         ends = _ends(self.trace, statements)
@@ -167,4 +168,7 @@ def _ends(trace: Trace, statements: list[Event]) -> dict[tuple[int, Place], floa
             current[event.strand, event.frame] = event
             if event.site.endswith(sites.RETURN_TEXT) or not trace.point(event.site).file:
                 ends[event.strand, event.place] = event.time
+    if (failing := trace.failing) is not None:  # which was passed as it raised
+        own = (one.time for one in trace.events if one.strand == failing.strand and one.site)
+        ends[failing.strand, failing.place] = max(own)
     return ends

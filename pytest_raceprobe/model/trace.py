@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from pytest_raceprobe.model import sites
 
 STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
+STEADY_VISITS = 10  # up to this many of an actor's visits to a line are all recorded
+ITERATES = "iterates over"  # the verb of each round of a loop
 
 Mode = Literal[
     "read",
@@ -118,9 +120,10 @@ class Trace:
     points: dict[str, Point] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     on_cuda: set[str] = field(default_factory=set)  # processes
+    failing: Event | None = None  # the statement that raised the trial's failure
 
     def point(self, site: str) -> Point:
-        return self.points.get(sites.without_call(site)[0]) or Point("", 0, site, "", True)
+        return self.points.get(sites.without_moment(site)[0]) or Point("", 0, site, "", True)
 
     def reached(self) -> set[int]:
         """The rules whose actors came to their sites."""

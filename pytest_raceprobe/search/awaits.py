@@ -18,9 +18,12 @@ def share_a_loop(one: Event, other: Event) -> bool:
     return is_task and tasks.thread_of(one.actor) == tasks.thread_of(other.actor)
 
 
+def are_machinery(*events: Event) -> bool:
+    return tasks.MACHINERY.issuperset(sites.split(event.site)[0] for event in events)
+
+
 def is_bookkeeping(one: Event, other: Event) -> bool:
-    modules = (sites.split(event.site)[0] for event in (one, other))
-    return share_a_loop(one, other) and tasks.MACHINERY.issuperset(modules)
+    return share_a_loop(one, other) and are_machinery(one, other)
 
 
 def steps(trace: Trace) -> Iterator[tuple[Event, Wake | None]]:
@@ -39,15 +42,19 @@ def overtaken(trace: Trace) -> Iterator[Wake]:
                 yield Wake._make(access.resource)
 
 
-def wake_before(event: Event, trace: Trace) -> Wake | None:
-    """The last arrival without which a task couldn't have come to `event`."""
-    found = None
-    for step, wake in steps(trace) if tasks.is_task(event.actor) else ():
-        if step.time > event.time:
-            break
-        if step.strand == event.strand and wake and (found is None or wake.time > found.time):
-            found = wake
-    return found
+def wake_before(event: Event, rival: Event, trace: Trace) -> Wake | None:
+    """The last arrival without which a loop couldn't have come to `event`, other than `rival`'s."""
+    wakes = [(step, wake) for step, wake in steps(trace) if wake and step.time <= event.time]
+    if tasks.is_task(event.actor):
+        found = [wake for step, wake in wakes if step.strand == event.strand]
+        return max(found, key=lambda wake: wake.time, default=None)
+    # A plain callback, which most likely follows from the latest step of another task.
+    found = [
+        wake
+        for step, wake in wakes
+        if step.strand != rival.strand and tasks.thread_of(wake.actor) == event.actor
+    ]
+    return next(reversed(found), None)
 
 
 def holding(wake: Wake) -> Pause:
@@ -93,5 +100,5 @@ def resumed(wait: Wait, is_held_at_await: bool, trace: Trace) -> float:
 
 def is_await(actor: str, site: str, trace: Trace) -> bool:
     """Whether a pause there holds back an arrival. Anywhere else it stops the whole loop."""
-    is_line = not sites.without_call(site)[1]
+    is_line = not sites.without_moment(site)[1]
     return tasks.is_task(actor) and is_line and trace.point(site).awaits

@@ -8,7 +8,7 @@ a receive can't be matched with its send for certain. Both are tracked with vect
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from pytest_raceprobe.model.trace import Access, Event, Trace
+from pytest_raceprobe.model.trace import ITERATES, Access, Event, Trace
 from pytest_raceprobe.search import awaits
 
 # The work is quadratic in the accesses to one resource. The first and the last say the most.
@@ -33,6 +33,7 @@ class Conflict(NamedTuple):
     second: Use
     is_synchronised: bool  # a message or a collective seems to order them
     follows_own_use: bool  # the first's strand had used the resource before, as in check-then-act
+    is_mid_loop: bool  # the first is a later round of a loop over the resource
 
     @property
     def lines(self) -> frozenset[str]:
@@ -84,11 +85,11 @@ def _uses(trace: Trace) -> dict[Hashable, list[_Stamped]]:
 def _pairs(uses: list[_Stamped]) -> Iterator[Conflict]:
     if len(uses) > _FIRST_USES + _LAST_USES:
         uses = uses[:_FIRST_USES] + uses[-_LAST_USES:]
-    users: set[int] = set()
+    latest: dict[int, Access] = {}  # by strand
     for index, (first, _, _) in enumerate(uses):
         strand, time = first.event.strand, first.event.time
-        is_again = strand in users
-        users.add(strand)
+        before, latest[strand] = latest.get(strand), first.access
+        is_mid_loop = before is not None and before.verb == first.access.verb == ITERATES
         met: set[tuple[int, str]] = set()
         for second, certain, likely in uses[index + 1 :]:
             event = second.event
@@ -98,7 +99,8 @@ def _pairs(uses: list[_Stamped]) -> Iterator[Conflict]:
                 continue
             if certain.get(strand, 0.0) < time and (event.strand, event.site) not in met:
                 met.add((event.strand, event.site))
-                yield Conflict(first, second, likely.get(strand, 0.0) >= time, is_again)
+                is_synchronised = likely.get(strand, 0.0) >= time
+                yield Conflict(first, second, is_synchronised, before is not None, is_mid_loop)
 
 
 def find_conflicts(trace: Trace) -> list[Conflict]:

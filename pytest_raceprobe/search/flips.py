@@ -1,11 +1,11 @@
 """The ways to turn each conflict round, and how promising each is."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from pytest_raceprobe.model import tasks
+from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.trace import Event, Place, Trace
 from pytest_raceprobe.search import awaits, orders
@@ -44,6 +44,7 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value *= 0.4
     value *= _TELLING.get(later.verb, 1.0)
     value *= 1.0 if first.visit == 1 else 0.85
+    value *= 3.0 if conflict.is_mid_loop else 1.0
     value *= 2.0 if conflict.follows_own_use else 1.0
     value *= 0.05 if conflict.is_synchronised else 1.0
     return value / (1 + math.log1p((second.time - first.time) / _NEAR_SECONDS))
@@ -77,7 +78,24 @@ def _outside_locks(conflict: Conflict, trace: Trace) -> Place | None:
         if event.strand == second.strand and first.time <= event.time <= second.time
         for lock, _ in event.locks
     }
-    return next((place for lock, place in first.locks if lock in needed), None)
+    return _outermost(first, needed)
+
+
+def _outermost(event: Event, locks: Container[Hashable]) -> Place | None:
+    return next((place for lock, place in event.locks if lock in locks), None)
+
+
+def keeping(conflict: Conflict, trace: Trace) -> Pause | None:
+    """The opposite of a flip: a pause that makes the conflict come out as it did."""
+    first, second = conflict.first.event, conflict.second.event
+    if awaits.share_a_loop(first, second):
+        if (wake := awaits.wake_before(second, first, trace)) is None:
+            return None
+        hold = awaits.holding(wake)
+    else:
+        outside = _outermost(second, dict(first.locks))
+        hold = orders.giving_way(second.actor, outside or orders.place_before(second, trace))
+    return orders.waiting_for(hold, second, first, trace)
 
 
 def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
@@ -114,7 +132,7 @@ def _pauses(
     conflict: Conflict, first: Event, second: Event, trace: Trace
 ) -> Iterator[tuple[Pause, float]]:
     if awaits.share_a_loop(first, second):
-        if (wake := awaits.wake_before(first, trace)) is not None:
+        if (wake := awaits.wake_before(first, second, trace)) is not None:
             yield awaits.holding(wake), 1.0
             yield orders.waiting_for(awaits.holding(wake), first, second, trace), 0.9
             if late := awaits.starting_late(wake, second.time - first.time, trace):
@@ -131,5 +149,7 @@ def _pauses(
         # A line that reads a resource and then changes it has a window of its own.
         resource = conflict.first.access.resource
         modes = {access.mode for access in first.accesses if access.resource == resource}
+        if len(modes) > 1 and conflict.first.access.is_external:
+            yield replace(loose, at=sites.moment(first.site, sites.STORE)), 2.0
         for site in reversed(trace.point(first.site).inside[:-1][-3:]):
             yield replace(loose, at=site), 1.6 if len(modes) > 1 else 0.1

@@ -220,7 +220,9 @@ class Simulator:
                 return attempt
         return None
 
-    def explain(self, attempt, runs=2000):
+    def lab(self, attempt, runs=2000):
         last = len(self.origins) + runs
-        lab = Experiments(self, attempt.failure, lambda: NEVER if len(self.origins) < last else 0)
-        return explain(lab, [attempt])
+        return Experiments(self, attempt.failure, lambda: NEVER if len(self.origins) < last else 0)
+
+    def explain(self, attempt, **limits):
+        return explain(self.lab(attempt, **limits), [attempt])

@@ -154,6 +154,29 @@ def test_a_path_is_a_resource_across_processes_and_a_library_step_shows_the_user
     assert {(step["via"] or step)["file"] for step in finding["order"]} == {"test_it.py"}
 
 
+def test_a_race_that_fails_left_alone_is_told_by_the_order_that_passes(project):
+    probed = project.run(
+        """
+        import threading, time, types
+
+        def test_it():
+            box = types.SimpleNamespace(value=0)
+            def fill():
+                time.sleep(0.1)
+                box.value = 1
+            thread = threading.Thread(target=fill)
+            thread.start()
+            try:
+                assert box.value
+            finally:
+                thread.join()
+        """,
+        *("--race-trials=20", "-x", "--race-seed=1"),
+    )
+    steps = [step["text"] for step in probed.finding["order"]]
+    assert (steps[0], steps[-1]) == ("assert box.value", "box.value = 1")
+
+
 def test_an_unknown_strategy_is_a_usage_error_that_lists_the_names(project):
     probed = project.run("def test_it(): pass", "--race-strategy=revers")
     assert probed.result.ret == pytest.ExitCode.USAGE_ERROR

@@ -5,6 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulator import Simulator, join, read, release, sleep, start, take, write
 
+from pytest_raceprobe.explain.contrast import IN_TURNS
+from pytest_raceprobe.explain.explainer import explain_by_contrast
 from pytest_raceprobe.explain.story import tell
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.search.conflicts import find_conflicts
@@ -156,6 +158,37 @@ def test_a_failure_that_owed_everything_to_luck_is_explained_from_its_trace():
     result = simulator.explain(lucky)
     assert result.is_reliable
     assert result.schedule.pauses
+
+
+def test_a_race_that_always_fails_is_explained_by_the_order_that_passes():
+    def store():
+        yield sleep(0.02)
+        yield write("value", 1)
+
+    def main():
+        thread = yield start(store)
+        value = yield read("value")
+        yield join(thread)
+        assert value
+
+    simulator = Simulator(main)
+    failed = simulator(IN_TURNS)
+    result = explain_by_contrast(simulator.lab(failed), failed)
+    assert (result.passes_otherwise, result.is_reliable, result.control_rate) == (True, True, 1)
+    assert tell(result.attempt).resource == "value"
+
+
+def test_a_failure_that_no_order_prevents_is_blamed_on_none():
+    def check():
+        assert (yield read("value")) == 2
+
+    def store():
+        yield write("value", 1)
+
+    simulator = Simulator(together(store, store, check=check))
+    failed = simulator(IN_TURNS)
+    assert explain_by_contrast(simulator.lab(failed), failed) is None
+    assert "contrast" in simulator.origins
 
 
 def test_explaining_stops_when_its_time_is_up():

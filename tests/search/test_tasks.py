@@ -142,7 +142,7 @@ def test_a_held_task_is_overtaken(project):
 
 
 SEARCHED = """
-import asyncio, socket
+import asyncio, math, socket
 
 async def read():
     ours, theirs = socket.socketpair()
@@ -180,6 +180,7 @@ def test_promised():
                 order.append(number)
 
         tasks = [asyncio.create_task(work(number)) for number in range(3)]
+        loop.call_later(math.inf, order.clear)
         loop.call_later(0.001, ready.set)
         await asyncio.gather(*tasks)
         assert order == [0, 1, 2]
@@ -200,7 +201,7 @@ def test_the_search_names_both_tasks_and_breaks_no_promise(project):
 
 IMPATIENT = """
 import asyncio
-import pytest
+import anyio, pytest
 from pytest_raceprobe import Pause
 
 async def work():
@@ -217,11 +218,16 @@ async def with_wait():
     done, _ = await asyncio.wait([asyncio.create_task(work())], timeout=0.2)
     assert done
 
+async def with_scope():
+    with anyio.move_on_after(0.2) as scope:
+        await work()
+    assert not scope.cancelled_caught
+
 @pytest.mark.raceprobe(
     trials=1,
     pauses=[Pause(actor="*task:*", at="test_it::work::await asyncio.to_thread(int)", ms=500)],
 )
-@pytest.mark.parametrize("main", [with_wait_for, with_timeout, with_wait])
+@pytest.mark.parametrize("main", [with_wait_for, with_timeout, with_wait, with_scope])
 def test_it(main):
     asyncio.run(main())
 """
@@ -230,7 +236,28 @@ def test_it(main):
 def test_a_timeout_that_a_hold_uses_up_is_only_timing(project):
     probed = project.run(IMPATIENT)
     kinds = [[one["kind"] for one in entry["findings"]] for entry in probed.report["tests"]]
-    assert kinds == [["timing"]] * 3, probed.out
+    assert kinds == [["timing"]] * 4, probed.out
+
+
+def test_a_deadline_of_trio_that_a_pause_uses_up_is_only_timing(project):
+    pytest.importorskip("trio")
+    probed = project.run(
+        """
+        import pytest, trio
+        from pytest_raceprobe import Pause, jitter
+
+        async def main():
+            with trio.move_on_after(0.1) as scope:
+                jitter("working")
+                await trio.sleep(0.001)
+            assert not scope.cancelled_caught
+
+        @pytest.mark.raceprobe(1, pauses=[Pause(actor="main", at="working", ms=300)])
+        def test_it():
+            trio.run(main)
+        """
+    )
+    assert probed.finding["kind"] == "timing"
 
 
 def test_another_kind_of_loop_is_named(project):

@@ -1,0 +1,43 @@
+"""Explains a race that mostly fails left alone, where any pause at all would seem its cause.
+
+There an order is believed only if the test passes without it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_raceprobe.explain.experiments import Experiments
+from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
+from pytest_raceprobe.search.flips import flips, keeping, promise
+
+# A test that fails more than half of the time passes so many in a row once in 64, at most.
+PASSING_RUNS = 6
+_MOST_CONFLICTS = 5
+IN_TURNS = Schedule(records="all")
+
+
+def passes(lab: Experiments, schedule: Schedule) -> bool:
+    lab.origin, lab.reserve = "contrast", 0
+    return all(lab.run(schedule).failure is None for _ in range(PASSING_RUNS))
+
+
+def deciding_orders(lab: Experiments, attempt: Attempt) -> Iterator[Attempt]:
+    """A failing run for each conflict of this trace that passes when it's turned round."""
+    trace = attempt.trace
+    for conflict in _likeliest(attempt):
+        flip, kept = next(flips([conflict], trace), None), keeping(conflict, trace)
+        if flip and kept and passes(lab, Schedule((flip.pause,))):
+            lab.origin = "enforce"
+            if again := lab.reproduce(replace(IN_TURNS, pauses=(kept,))):
+                yield again
+
+
+def _likeliest(attempt: Attempt) -> list[Conflict]:
+    """One for each pair of lines."""
+    conflicts = [one for one in find_conflicts(attempt.trace) if not one.is_synchronised]
+    by_lines: dict[frozenset[str], Conflict] = {}
+    for conflict in sorted(conflicts, key=lambda one: -promise(one, attempt.trace)):
+        by_lines.setdefault(conflict.lines, conflict)
+    return list(by_lines.values())[:_MOST_CONFLICTS]
