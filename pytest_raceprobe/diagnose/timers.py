@@ -130,13 +130,21 @@ def _timeout_of_task(own: list[Event], trace: Trace, incident: Incident) -> _Tim
     return None
 
 
-def _timeout_of_scope(heads: list[Event], trace: Trace) -> _Timer | None:
+def _timeout_of_scope(sources: list[Event], trace: Trace) -> _Timer | None:
     """`with move_on_after(...) as scope` raises nothing, and is asked afterwards."""
-    head = min(heads, key=lambda event: event.time)
-    for event in trace.events:
-        is_within = event.strand == head.strand and event.time > head.time
-        if is_within and any(access.mode == "expire" for access in event.accesses):
-            return _Timer(head.time, event.time, is_wait=True, is_block=True)
+    leaving = sources[0]
+    before = [
+        event
+        for event in trace.events
+        if event.strand == leaving.strand and event.time < leaving.time
+    ]
+    expiry = None
+    # Python comes to the head of a `with` twice: to enter the block, and to leave it.
+    for event in reversed(before):
+        if any(access.mode == "expire" for access in event.accesses):
+            expiry = expiry or event
+        elif event.site == leaving.site and event.phase == "start":
+            return expiry and _Timer(event.time, expiry.time, is_wait=True, is_block=True)
     return None
 
 
