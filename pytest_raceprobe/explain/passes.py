@@ -276,7 +276,10 @@ def anchored(attempt: Attempt) -> Schedule | None:
             continue
         place = change.locks[0][1] if change.locks else change.place
         hold = orders.giving_way(change.actor, place)
-        pauses += (orders.waiting_for(hold, change, check, attempt.trace),)
+        # Held in the middle of its check, an actor passes that line only after the change.
+        if check.place != window.held.place:
+            hold = orders.waiting_for(hold, change, check, attempt.trace)
+        pauses += (hold,)
     return replace(attempt.schedule, pauses=pauses) if pauses != attempt.schedule.pauses else None
 
 

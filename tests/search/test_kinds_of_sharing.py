@@ -1,5 +1,7 @@
 """What two actors share isn't always a variable that a line names and then stores."""
 
+import json
+
 SHARED = """
 import multiprocessing, threading
 
@@ -43,18 +45,24 @@ def test_loop():
 """
 
 
-def test_shared_memory_a_managers_objects_and_a_loop_over_a_container(project):
-    options = ("--race-trials=100", "--race-stop-after=1", "--race-seed=1")
-    probed = project.run(SHARED, *options, "--race-strategy=reverse,build_on")
+def test_shared_memory_and_a_managers_objects_are_conflicts(project):
+    debug = project.path / "debug.jsonl"
+    options = ("--race-trials=12", "--race-strategy=reverse", "--race-explain=0")
+    project.run(SHARED, *options, f"--race-debug={debug}", "-k", "not loop")
+    held = {
+        pause["at"]
+        for line in debug.read_text().splitlines()
+        for pause in json.loads(line)["schedule"]["pauses"]
+    }
+    assert "test_it::bump::counter.value += 1 <before store>" in held
+    assert 'test_it::count::table["hits"] += 1 <before store>' in held
 
-    def cause(name):
-        order = probed[name]["findings"][0]["order"]
-        assert len({step["actor"] for step in order}) == 2, probed.out
-        return {step["text"] for step in order}
 
-    assert "counter.value += 1" in cause("test_shared_value")
-    assert 'table["hits"] += 1' in cause("test_managed_dict")
-    assert 'table["d"] = None' in cause("test_loop")
+def test_a_loop_over_a_container_conflicts_with_a_change_of_it(project):
+    options = ("--race-trials=100", "--race-strategy=reverse,build_on", "-x")
+    order = project.run(SHARED, *options, "-k", "loop").finding["order"]
+    assert {step["actor"] for step in order} == {"main", "main/add"}
+    assert 'table["d"] = None' in {step["text"] for step in order}
 
 
 def test_a_pin_before_a_store_loses_an_update_between_processes(project):
