@@ -32,7 +32,7 @@ FOLDER = "scratch/residents"
 NO_TRIAL = "0"
 
 _LONGEST_ADDRESS = 8192
-_TICKET = "_raceprobe_dormant_ticket"
+_TICKETS = "_raceprobe_dormant_tickets"
 _patches = Patches()  # for the life of the process
 
 
@@ -61,13 +61,23 @@ def read_address(root: str, pid: int) -> str:
     return address if address.endswith(f"|{root}") else ""
 
 
+def trial_address(epoch: int, parents_rank: str, name: str, root: str) -> str:
+    """What calls a resident to a trial, or with epoch 0, away from one."""
+    return f"{epoch}|child|{parents_rank}|{name}|{root}"
+
+
 class _Listener:
     """The handler of WAKE_SIGNAL."""
 
     def __init__(self, root: str, join: Callable[[str], None]) -> None:
         self.root, self._join = root, join
-        self._heeded = ""
+        self._heeded = self._first_call = ""
         self._calls = 0
+
+    def anticipate(self, address: str) -> None:
+        """Join now, as the supervisor can write and signal only once this process is running."""
+        self._first_call = address
+        self()
 
     def __call__(self, *details: object) -> None:
         self._calls += 1
@@ -83,6 +93,9 @@ class _Listener:
             self._calls = 0
 
     def _heed(self, address: str) -> None:
+        first_call, self._first_call = self._first_call, ""
+        if first_call and address.partition("|")[0] in ("", NO_TRIAL):
+            address = first_call
         if address and address != self._heeded:
             self._heeded = address
             self._join(naming.with_rank_of_group(address))
@@ -99,6 +112,11 @@ def listen(root: str, join: Callable[[str], None]) -> None:
         return  # not the main thread
     # A worker that waits for a task goes on waiting, and joins only if it's given one.
     siginterrupt(WAKE_SIGNAL, False)
+
+
+def _anticipate(address: str) -> None:
+    if isinstance(handler := getsignal(WAKE_SIGNAL), _Listener):
+        handler.anticipate(address)
 
 
 def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
@@ -154,6 +172,10 @@ class Starts:
         """The owner and name of a multiprocessing child."""
         return self.owner, naming.rank_of_process(process) or self._name(target_name(process)[0])
 
+    def trial_for(self, owner: str) -> int:
+        """The epoch of a trial under way that this owner's new child is to join, or else 0."""
+        return 0
+
     def started(self, pid: int, address: str) -> None:
         write_address(self._root(), pid, address, replace=False)
 
@@ -172,20 +194,24 @@ class Starts:
         if not self._is_for_us(process):
             start(process)
             return
-        address = self._address(*self.identify(process))
-        process.__dict__[_TICKET] = follow.Ticket(self._join, address)
+        owner, name = self.identify(process)
+        address = self._address(owner, name)
+        tickets = process.__dict__[_TICKETS] = [follow.Ticket(self._join, address)]
+        if epoch := self.trial_for(owner):
+            call = trial_address(epoch, *address.split("|", 4)[2:])
+            tickets.append(follow.Ticket(_anticipate, call))
         try:
             start(process)
         finally:
-            process.__dict__.pop(_TICKET, None)
+            process.__dict__.pop(_TICKETS, None)
         self.started(process.pid, address)
 
     def _around_process(
         self, bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any
     ) -> int:
-        ticket = process.__dict__.pop(_TICKET, None)
-        if ticket is not None:  # a fork, where nothing is unpickled
-            self._join(ticket.address)
+        for ticket in process.__dict__.pop(_TICKETS, ()):
+            if ticket is not None:  # a fork, where nothing is unpickled
+                ticket.join(ticket.address)
         return bootstrap(process, *args, **kwargs)
 
     def _around_popen(self, execute: Callable[..., None], popen: Any, *args: Any) -> None:

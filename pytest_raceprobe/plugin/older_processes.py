@@ -53,11 +53,15 @@ class OlderProcesses:
         if self._stopped is not None:
             return Result(skipped=self._stopped)
         self._trial, self._workspace, self._called = trial, trial.workspace, {}
+        if self._residents is not None:
+            self._residents.trial_under_way = (trial.epoch, self._owners)
         self._call()
         try:
             return self._body(trial)
         finally:
             self._trial = None
+            if self._residents is not None:
+                self._residents.trial_under_way = (0, ())
             if self._residents is not None and self._called:
                 # Or a worker that a pool starts just now would pass for the trial's leftover.
                 environ.unmark(os.environ)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from dataclasses import dataclass
 from io import FileIO
 from multiprocessing.pool import Pool
@@ -61,6 +61,7 @@ class Residents(resident.Starts):
         self.definitions: dict[str, Any] = {}  # of the wide fixtures, by name
         self.after_fixture: Callable[[str], None] | None = None
         self.after_start: Callable[[], None] | None = None
+        self.trial_under_way: tuple[int, Container[str]] = (0, ())  # its epoch and its fixtures
         self.broken: list[str] = []  # what a test broke for good, in words
         self.enter(STARTUP, STARTUP)
 
@@ -119,6 +120,10 @@ class Residents(resident.Starts):
         __tracebackhide__ = True
         with self._lock if self._is_for_us(process) else contextlib.nullcontext():
             super()._around_process_start(start, process)
+
+    def trial_for(self, owner: str) -> int:
+        epoch, owners = self.trial_under_way
+        return epoch if owner in owners and not self.owner else 0  # not in a fixture's setup
 
     def started(self, pid: int, address: str) -> None:
         super().started(pid, address)
@@ -182,7 +187,7 @@ class Residents(resident.Starts):
         pid, root = one.process.pid, self._open_folder()
         if self._called.get(pid, 0) != epoch and not _minds_a_signal(one.process):
             self._called[pid] = epoch
-            address = f"{epoch}|child|{one.parents_rank}|{one.name}|{root}"
+            address = resident.trial_address(epoch, one.parents_rank, one.name, root)
             resident.write_address(root, pid, address, replace=True)
             with contextlib.suppress(psutil.Error):
                 one.process.send_signal(resident.WAKE_SIGNAL)

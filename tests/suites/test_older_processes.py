@@ -121,6 +121,27 @@ def test_dormant_again(pool): assert pool.apply(traces) == (None, 1, False)
         assert [name for name in entry["unprobed"] if "thread" not in name.lower()] == []
 
 
+def test_a_worker_started_during_a_trial_is_paused_from_its_first_task(project):
+    probed = project.run(
+        PRELUDE
+        + """
+# The new worker takes its task before the thread that forked it goes on.
+os.register_at_fork(after_in_parent=lambda: time.sleep(0.2))
+
+@pytest.fixture(scope="module")
+def renewed():
+    with fork.Pool(1, maxtasksperchild=1) as pool:
+        yield pool
+
+@reach("renewed/pool")
+def test_it(renewed):
+    assert renewed.apply(work) >= 0.04
+    assert renewed.apply(work) >= 0.04
+"""
+    )
+    probed.result.assert_outcomes(passed=1)
+
+
 def test_a_failure_that_breaks_them_has_their_fixture_set_up_anew(project):
     probed = project.run(
         PRELUDE
