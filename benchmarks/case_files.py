@@ -37,10 +37,11 @@ class Case:
     def pins(self, key):
         return [pin for line in self.labels(key) for pin in line.split() if pin != "none"]
 
-    def import_path(self, test):
+    def import_path(self, test, *, in_site_packages=False):
         """The folders with the packages for the "racy" or the "fixed" test."""
         wanted = [(self.pins(test.title()), ()), (self.pins("Needs"), ("--no-deps",))]
-        return [install(pins, *options) for pins, options in wanted if pins]
+        folders = [install(pins, *options) for pins, options in wanted if pins]
+        return [as_site_packages(folder) for folder in folders] if in_site_packages else folders
 
     def is_window(self, place):
         """Whether a step, a `via` or a pause of the JSON report is on a `Window:` line."""
@@ -69,6 +70,14 @@ def read_case(path):
     names += [node.module or "" for node in ast.walk(module) if isinstance(node, ast.ImportFrom)]
     imports = {name.partition(".")[0] for name in names}
     return Case(path, ast.get_docstring(module) or "", tests, imports)
+
+
+def as_site_packages(folder):
+    link = folder.with_name(f"{folder.name}.link") / "site-packages"
+    if not link.exists():
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(folder)
+    return link
 
 
 def install(pins, *options):

@@ -79,7 +79,7 @@ def busy_core():
 
 def run_options(case, test, label, options):
     return {
-        "import_path": case.import_path(test),
+        "import_path": case.import_path(test, in_site_packages=options.site_packages),
         "keep": options.keep and options.keep / f"{case.name}-{label}",
         "limit": options.limit,
         "launcher": TORCHRUN if case.labels("Launch") == ["torchrun"] else (),
@@ -281,6 +281,11 @@ def parse_options(argv):
         choices=["auto", "random", "repeat"],
         default="auto",
         help="a jitter, or pytest-repeat",
+    )
+    add(
+        "--site-packages",
+        action="store_true",
+        help="put a case's packages where they count as libraries, which are searched less closely",
     )
     add("--busy", action="store_true", help="keep another core busy during each replay")
     add("--no-racy", dest="racy", action="store_false", help="skip test_racy")

@@ -41,6 +41,11 @@ class Function:
         return function
 
     @cached_property
+    def is_by_user(self) -> bool:
+        """A vendored package is searched as closely as their own code, but they didn't write it."""
+        return self.is_own and not source.is_vendored(self.file)
+
+    @cached_property
     def lines(self) -> list[int]:
         return sorted({line for _, _, line in self.code.co_lines() if line}) if self.code else []
 

@@ -75,8 +75,8 @@ class Activation:
         self.on_return: Callable[[Any], None] | None = None
 
     def via(self) -> tuple[str, int] | None:
-        caller = None if self.function.is_own else self.caller
-        while caller is not None and not (caller.function.is_own and caller.visit):
+        caller = None if self.function.is_by_user else self.caller
+        while caller is not None and not (caller.function.is_by_user and caller.visit):
             caller = caller.caller
         return (caller.function.site(caller.position), caller.visit) if caller else None
 

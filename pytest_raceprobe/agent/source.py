@@ -25,6 +25,7 @@ _HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
 _MOST_FILES = 2000
 
 _modules: dict[str, str] = {}
+_installed: dict[str, frozenset[str]] = {}
 _lines: dict[str, list[str]] = {}
 
 
@@ -52,6 +53,31 @@ def _folder() -> str:
 
 def is_installed(file: str) -> bool:
     return file.startswith((_STDLIB, _SCRIPTS)) or any(folder in file for folder in _INSTALL_DIRS)
+
+
+def is_vendored(file: str) -> bool:
+    """Of a package that was installed into some other folder, as with `pip install --target`."""
+    folders = (f"{entry.rstrip('/')}/" for entry in sys.path if type(entry) is str and entry)
+    return any(
+        file.removeprefix(folder).partition("/")[0] in _installed_in(folder)
+        for folder in folders
+        if file.startswith(folder)
+    )
+
+
+def _installed_in(folder: str) -> frozenset[str]:
+    """The top-level names that an installer put there."""
+    names = _installed.get(folder)
+    if names is None:
+        try:
+            entries = os.listdir(folder)
+        except OSError:
+            entries = []
+        records = (f"{folder}{name}/RECORD" for name in entries if name.endswith(".dist-info"))
+        paths = (line.partition(",")[0] for record in records for line in _read_lines(record))
+        names = frozenset(path.partition("/")[0] for path in paths if path)
+        _remember(_installed, folder, names)
+    return names
 
 
 def is_harness(file: str) -> bool:
@@ -108,13 +134,17 @@ def source_lines(file: str) -> list[str]:
     any I/O lets go of the GIL, which changes the very order that a replay depends on."""
     lines = _lines.get(file)
     if lines is None:
-        try:
-            with FileIO(file) as stream:  # tests mock builtins.open
-                lines = stream.read().decode(errors="replace").lstrip("\ufeff").split("\n")
-        except (OSError, ValueError):
-            lines = []  # deleted with its trial's folder, or never a file
+        lines = _read_lines(file)
         _remember(_lines, file, lines)
     return lines
+
+
+def _read_lines(file: str) -> list[str]:
+    try:
+        with FileIO(file) as stream:  # tests mock builtins.open
+            return stream.read().decode(errors="replace").lstrip("\ufeff").split("\n")
+    except (OSError, ValueError):
+        return []  # deleted with its trial's folder, or never a file
 
 
 def _remember(cache: dict[str, Any], file: str, value: object) -> None:
