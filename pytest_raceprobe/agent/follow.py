@@ -104,9 +104,24 @@ def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
             probe.enter_thread()
             call_as_test(function, args, kwargs)
 
-        probe.run_thread(actor, traced)
+        try:
+            probe.run_thread(actor, traced)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            _report_unraisable(error, function)
 
     return start(run, *args[1:])
+
+
+def _report_unraisable(error: BaseException, function: object) -> None:
+    """As CPython does for a raw thread, where it would name our wrapper."""
+    details: Any = next(
+        kind for kind in tuple.__subclasses__() if kind.__name__ == "UnraisableHookArgs"
+    )
+    words = "Exception ignored in thread started by"
+    origin = (f"{words} {function!r}", None) if sys.version_info >= (3, 13) else (words, function)
+    sys.unraisablehook(details((type(error), error, error.__traceback__, *origin)))
 
 
 def _around_process_start(start: Callable[[Any], None], process: Any) -> None:

@@ -5,6 +5,7 @@ ours, and ours is back when it sets SIG_DFL again.
 """
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import ctypes
 import threading
 from _signal import SIG_BLOCK, SIG_DFL, SIG_SETMASK, SIG_UNBLOCK, getsignal, pthread_sigmask
@@ -39,6 +40,7 @@ def claim(number: int, handler: Any, *, keep_open: bool = False) -> None:
         _patches.wrap(_signal, "getsignal", _around_get)
         _patches.wrap(_signal, "signal", _around_set)
         _patches.wrap(_signal, "pthread_sigmask", _around_mask)
+        _patches.wrap(_thread, "interrupt_main", _around_interrupt)
     _claimed[number] = handler
     if isinstance(handler, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         _in_c.add(number)
@@ -91,6 +93,13 @@ def _around_set(original: Callable[[int, Any], Any], number: int, handler: Any) 
     __tracebackhide__ = True
     is_ours = handler is SIG_DFL and number in _claimed
     return _hidden(number, _put_in_place(number) if is_ours else original(number, handler))
+
+
+def _around_interrupt(original: Callable[..., None], *args: Any) -> None:
+    """To simulate a signal that has no handler does nothing."""
+    __tracebackhide__ = True
+    if not (len(args) == 1 and isinstance(args[0], int) and is_in_place(args[0])):
+        original(*args)
 
 
 def _around_mask(original: Callable[..., set[int]], how: int, mask: Iterable[int]) -> set[int]:

@@ -223,3 +223,33 @@ def test_exceptions_in_threads(project):
     [finding] = probed["test_only_when_provoked"]["findings"]
     assert finding["count"] == 8
     assert finding["summary"].startswith("ZeroDivisionError in main/lambda at test_it.py:")
+
+
+def test_raw_threads_and_simulated_signals_act_as_they_do_unprobed(project):
+    probed = project.run(
+        """
+        import _thread, queue, signal, sys
+        import pytest
+
+        def task():
+            raise ValueError("failed")
+
+        def what_the_hook_sees():
+            seen, earlier = queue.SimpleQueue(), sys.unraisablehook
+            sys.unraisablehook = seen.put
+            try:
+                _thread.start_new_thread(task, ())
+                details = seen.get()
+            finally:
+                sys.unraisablehook = earlier
+            return type(details), details.exc_value.args, details.err_msg, details.object
+
+        UNPROBED = what_the_hook_sees()
+
+        @pytest.mark.raceprobe(3)
+        def test_it():
+            assert what_the_hook_sees() == UNPROBED
+            _thread.interrupt_main(signal.SIGTERM)  # it has no handler, so this does nothing
+        """
+    )
+    probed.result.assert_outcomes(passed=1)

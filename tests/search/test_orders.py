@@ -154,6 +154,41 @@ def test_a_path_is_a_resource_across_processes_and_a_library_step_shows_the_user
     assert {(step["via"] or step)["file"] for step in finding["order"]} == {"test_it.py"}
 
 
+def test_a_step_in_a_package_installed_to_a_target_shows_the_users_line(project):
+    target = project.path / "packages"
+    (target / "boxes-1.0.dist-info").mkdir(parents=True)
+    (target / "boxes-1.0.dist-info" / "RECORD").write_text("boxes.py,,\n")
+    (target / "boxes.py").write_text(
+        "import time\n"
+        "class Box:\n"
+        "    def fill(self):\n"
+        "        self.value = 1\n"
+        "    def look(self):\n"
+        "        time.sleep(0.02)\n"
+        "        return self.value\n"
+    )
+    probed = project.run(
+        """
+        import threading
+        from boxes import Box
+
+        def test_it():
+            box = Box()
+            def fill():
+                box.fill()
+            threading.Thread(target=fill).start()
+            assert box.look() == 1
+        """,
+        *("--race-trials=100", "-x", "--race-seed=1", f"-opythonpath={target}"),
+    )
+    steps = probed.entry["findings"][0]["order"]
+    lines = {(step["text"], step["via"]["text"]) for step in steps if step["via"]}
+    assert lines >= {
+        ("return self.value", "assert box.look() == 1"),
+        ("self.value = 1", "box.fill()"),
+    }
+
+
 def test_a_race_that_fails_left_alone_is_told_by_the_order_that_passes(project):
     probed = project.run(
         """
