@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 # Installed beside us, but loaded only by the tests that are about them.
-OTHER_PLUGINS = ("asyncio", "pytest_cov", "hypothesispytest", "xdist", "timeout")
+OTHER_PLUGINS = ("anyio", "asyncio", "fakefs", "pytest_cov", "hypothesispytest", "xdist", "timeout")
 FOREIGN_PLUGINS = ("randomly", "repeat", "rerunfailures", "flakefinder")
 
 

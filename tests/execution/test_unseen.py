@@ -161,7 +161,7 @@ def test_writes(fs_module):
 def test_hangs(fs_module):
     threading.Event().wait()
     """
-    run = project.run(source)
+    run = project.run(source, plugins=["fakefs"])
     run.result.assert_outcomes(passed=2, failed=1)
     assert run["test_hangs"]["findings"][0]["summary"].startswith("hang in main at test_it.py:16")
 

@@ -132,7 +132,7 @@ def test_a_pause_for_the_thread_stops_the_loop():
 
 def test_a_held_task_is_overtaken(project):
     pytest.importorskip("anyio")
-    probed = project.run(PINNED, plugins=("asyncio",))
+    probed = project.run(PINNED, plugins=("anyio", "asyncio"))
     results = {
         entry["nodeid"]: (entry["trials"], entry["failures"], entry["unreached"])
         for entry in probed.report["tests"]
