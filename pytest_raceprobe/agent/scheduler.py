@@ -205,7 +205,8 @@ class Scheduler:
                 self._hold(strand, function, at, visit, pause, rule, intends)
             elif moves_on:
                 self.recorder.announce(function, at)
-                self.tasks.hold(call, partial(self._wait, strand, function, at, visit, pause, rule))
+                hold = partial(self._begin_wait, strand, function, at, visit, pause, rule)
+                self.tasks.hold(call, hold)
         if moves_on:
             if strand.locks:
                 self.recorder.leave_blocks(strand, call, at)
@@ -293,13 +294,13 @@ class Scheduler:
         intends: tuple[object, ...] = (),
     ) -> None:
         """With no `pause`, it hands over to those who waited for it under `rule`."""
-        ending = self._wait(strand, function, at, visit, pause, rule, intends)
+        ending = self._begin_wait(strand, function, at, visit, pause, rule, intends)()
         if self._turns is not None and ending == "passed":
             self._turns.holder = strand.tid
         elif ending is not None:
             self._take_turn(strand)
 
-    def _wait(
+    def _begin_wait(
         self,
         strand: Strand,
         function: Function,
@@ -308,40 +309,47 @@ class Scheduler:
         pause: Pause | None,
         rule: int | None,
         intends: tuple[object, ...] = (),
-    ) -> Ending | None:
-        """For a task at an `await`, another thread does this. None if there was no wait."""
+    ) -> Callable[[], Ending | None]:
+        """Gives the wait itself, which says how it ended, or None if there was none.
+
+        For a task at an `await` another thread makes that call, and it may be slow to start.
+        """
         if rule in self.acts:
-            self.acts[rule]()
-            return None
+            return self.acts[rule]
         waiting, began = self.waiting, now()
         kind = "hand over" if pause is None else _kind(pause)
         is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
         if (kind == "cuda" and not torch_hooks.cuda_in_use()) or not (
             is_first or waiting.seconds_left()
         ):
-            return None
+            return lambda: None
         seconds = None if pause is None or pause.ms is None else pause.ms / 1000
-        is_logged = is_first or self._waits < _MOST_WAITS
+        is_logged, log = is_first or self._waits < _MOST_WAITS, self._probe.log
         self._waits += 1
         if is_logged:  # now, since the process may not live to see the wait end
             site = self.recorder.announce(function, at)
             record = (began, strand.actor.name, strand.number, site, visit, rule, kind)
-            self._probe.log.write(("wait", *record, intends))
-        if kind == "cuda":
-            torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
-            ending: Ending = "time"
-        elif kind == "collective":
-            late_collectives.delay_next(self._probe, seconds or 0.0)
-            ending = "time"
-        elif kind == "sleep":
-            ending = waiting.sleep(seconds or 0.0)
-        elif kind == "order":
-            ending = waiting.wait(AWAITS_ORDER if seconds is None else AWAITS_TIME, rule, seconds)
-        else:
-            ending = waiting.wait(GIVES_WAY, None, seconds, is_brief=pause is None)
-        if is_logged:
-            self._probe.log.write(("woke", began, now() - began, ending))
-        return ending
+            log.write(("wait", *record, intends))
+
+        def wait() -> Ending:
+            if kind == "cuda":
+                torch_hooks.stall_stream(min(seconds or 0.0, waiting.seconds_left()))
+                ending: Ending = "time"
+            elif kind == "collective":
+                late_collectives.delay_next(self._probe, seconds or 0.0)
+                ending = "time"
+            elif kind == "sleep":
+                ending = waiting.sleep(seconds or 0.0)
+            elif kind == "order":
+                state = AWAITS_ORDER if seconds is None else AWAITS_TIME
+                ending = waiting.wait(state, rule, seconds)
+            else:
+                ending = waiting.wait(GIVES_WAY, None, seconds, is_brief=pause is None)
+            if is_logged:
+                log.write(("woke", began, now() - began, ending))
+            return ending
+
+        return wait
 
 
 _GIVE_WAY = Pause(actor="*", at="anywhere", until=sites.IDLE)

@@ -12,7 +12,7 @@ from types import CoroutineType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pytest_raceprobe.agent import hurry
-from pytest_raceprobe.agent.arrivals import Arrivals, Wait, task_of, tasks_behind
+from pytest_raceprobe.agent.arrivals import Arrivals, Hold, Wait, task_of, tasks_behind
 from pytest_raceprobe.agent.participant import Participant, call_as_test
 from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
@@ -58,7 +58,7 @@ class _Task:
 
     def __init__(self, task: Any, strand: Strand) -> None:
         self.task, self.strand = ref(task), strand
-        self.holds: list[tuple[Activation, Wait]] = []  # for the statements that it's in
+        self.holds: list[tuple[Activation, Hold]] = []  # for the statements that it's in
         self.awaited: list[Strand] = []  # that have ended since its last step
 
 
@@ -92,9 +92,10 @@ class _Loop:
     def take(self, key: int) -> Wait | None:
         task = self.held.get(key)
         try:
-            return task.holds.pop()[1] if task else None
+            hold = task.holds.pop()[1] if task else None
         except IndexError:
             return None
+        return hold and hold()
 
 
 class Tasks:
@@ -154,11 +155,11 @@ class Tasks:
         running = self._running.get(get_ident())
         return running[1].running if running else None
 
-    def hold(self, call: Activation, wait: Wait) -> None:
+    def hold(self, call: Activation, hold: Hold) -> None:
         """Delay the first arrival that the running task awaits in this call's statement."""
         loop, state = self._running[get_ident()]
         assert state.running is not None
-        state.running.holds.append((call, wait))
+        state.running.holds.append((call, hold))
         state.held[id(state.running.task())] = state.running
         state.held_since = now()
         self._steer(loop)
@@ -385,11 +386,12 @@ def _nearest(calls: list[Activation]) -> Activation | None:
     return next(reversed([call for call in calls if call.function.is_own] or calls), None)
 
 
-def _late(wait: Wait, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _late(hold: Hold, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     try:
         return job(*args, **kwargs)
     finally:
+        wait = hold()
         wait()
 
 

@@ -1,5 +1,7 @@
 """An asyncio task can be made late at an `await`, and what the loop promises still holds."""
 
+import json
+
 import pytest
 
 # Each waiter's arrival comes first unless it's held.
@@ -197,6 +199,36 @@ def test_the_search_names_both_tasks_and_breaks_no_promise(project):
     assert "main/task:load" in dict(steps)
     assert (probed["test_promised"]["trials"], probed["test_promised"]["findings"]) == (15, [])
     assert "nothing ran concurrently" not in probed.out
+
+
+SLOW_TO_START = """
+import asyncio, time, types
+import pytest
+from pytest_raceprobe import Pause
+from pytest_raceprobe.agent import arrivals
+
+start = arrivals.thread.start_new_thread
+arrivals.thread = types.SimpleNamespace(
+    start_new_thread=lambda run, args: start(lambda: (time.sleep(0.1), run(*args)), ())
+)
+
+async def main():
+    await asyncio.sleep(0.001)
+
+HOLD = Pause(actor="*/task:main", at="test_it::main::await asyncio.sleep(0.001)", ms=1)
+
+@pytest.mark.raceprobe(trials=1, pauses=[HOLD])
+def test_it():
+    asyncio.run(main())
+"""
+
+
+def test_a_hold_counts_from_the_arrival_though_its_thread_is_slow_to_start(project):
+    """Or what the other tasks did meanwhile would be left out of the cause."""
+    log = project.pytester.path / "debug.jsonl"
+    project.run(SLOW_TO_START, f"--race-debug={log}")
+    [wait] = json.loads(log.read_text())["waits"]
+    assert wait["ms"] >= 100
 
 
 IMPATIENT = """
