@@ -72,6 +72,8 @@ class Warming:
             with self._starts.trial(warm=warm) as seen:
                 outcome = execute()
             self._reasons |= seen.reasons
+            if outcome.finding is None:
+                self._starts.forget_hash_seeds()
             outcome = replace(outcome, warm=seen.warm) if seen.warm else outcome
         if outcome.finding is not None and not outcome.warm:
             self._seen_cold.add(outcome.finding.id)

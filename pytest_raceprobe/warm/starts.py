@@ -14,7 +14,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing import popen_spawn_posix, util
 from typing import Any
 
@@ -75,6 +75,11 @@ class WarmStarts:
     def hash_seeds(self) -> list[int]:
         """A child that asks for another seed starts cold. Empty until there are templates."""
         return [one.hash_seed for one in self._pool.templates] if self._is_loaded else []
+
+    def forget_hash_seeds(self) -> None:
+        """Templates take the first children's seeds, which is of use only if those failed."""
+        for log, launch in self._observed.items():
+            self._observed[log] = replace(launch, our_hash_seed=None)
 
     def prepare(self) -> None:
         """Between trials. Where templates are wanted, it takes about as long as a cold start."""

@@ -109,3 +109,19 @@ def test_warm_ranks_of_mp_spawn_draw_their_own_numbers(project):
     run.result.assert_outcomes(passed=1)
     assert [one["warm"] for one in runs["test_it"]] == [0, 2, 2]
     assert len(set((project.path / "drawn").read_text().split())) == 18
+
+
+@pytest.mark.parametrize(("fails", "repeated"), [(False, 0), (True, 2)])
+def test_warm_children_repeat_the_first_hash_seeds_only_if_those_failed(project, fails, repeated):
+    source = f"""
+        import pytest
+        from children import *
+
+        @pytest.mark.raceprobe(2, explain=0)
+        def test_it():
+            assert [run(fail_if, {fails}), run(fail_if, False)] == [0, 0]
+    """
+    cold, warm = run_logged(project, source)[1]["test_it"][:2]
+    assert (cold["warm"], warm["warm"]) == (0, 2)
+    first, later = (set(one["seeds"]["hash_seed"].values()) for one in (cold, warm))
+    assert len(first & later) == repeated
