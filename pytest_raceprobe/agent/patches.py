@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # The code that our wrappers call on the test's behalf. All else that we call is our own business.
 ORIGINALS: set[object] = set()
+_INHERITED = object()
 
 
 class Patches:
@@ -23,7 +24,9 @@ class Patches:
         self._waiting: dict[str, list[Callable[[Any], None]]] = {}
 
     def set(self, owner: object, name: str, value: object) -> None:
-        original = getattr(owner, name)
+        # Looked up on its class, a method may lose what binds it, as pybind11's do.
+        is_class = isinstance(owner, type)
+        original = vars(owner).get(name, _INHERITED) if is_class else getattr(owner, name)
         setattr(owner, name, value)
         self._made.append((owner, name, original, value))
 
@@ -67,7 +70,11 @@ class Patches:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         while self._made:
             owner, name, original, value = self._made.pop()
-            if getattr(owner, name, None) is value:
+            if getattr(owner, name, None) is not value:
+                continue
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
                 setattr(owner, name, original)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

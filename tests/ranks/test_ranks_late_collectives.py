@@ -80,3 +80,24 @@ def test_a_missing_wait_shows_and_every_real_one_holds(project):
         "handles = [dist.all_reduce(first, async_op=True)]",
     ]
     assert finding["replay"]["failures"] == finding["replay"]["trials"]
+
+
+def test_ranks_that_outlive_the_trial_get_torchs_methods_back(project):
+    source = """
+        import pytest, torch, torch.distributed as dist
+        from pytest_raceprobe import Pause, jitter
+
+        def work(rank):
+            dist.barrier()
+            total = torch.ones(1)
+            jitter("issue")
+            dist.all_reduce(total, async_op=True).wait()
+            assert total.item() == 2
+
+        @pytest.mark.ranks(2, backend="gloo", start_method="fork", reuse=True)
+        @pytest.mark.raceprobe(3, pauses=[Pause(actor="rank0", at="issue", ms=20, on="collective")])
+        def test_it(ranks):
+            ranks.spawn(work)
+    """
+    test = project.run(source)["test_it"]
+    assert (test["trials"], test["findings"]) == (3, [])
