@@ -170,6 +170,8 @@ class Watchdog:
             ours = {os.getpid()} if trial.waits_for_ranks else set()
             horizon = now() + FIRST_LIMIT - elapsed
             life = signs_of_life(watched, evidence.answered, older, ours, horizon)
+        if self._trial is not trial:
+            return None  # it was idle only because it had ended
         stacks: list[ThreadStack] = []
         # A signal can cut a wait short, and walking the stack of a running thread can crash its
         # process. So not without cause.

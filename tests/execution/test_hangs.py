@@ -156,6 +156,32 @@ def test_a_timeout_is_learned_and_slow_work_is_no_hang(project):
 
 
 @pytest.mark.usefixtures("without_py_spy")
+def test_a_trial_that_ends_while_it_is_examined_is_no_hang(project):
+    run = project.run("""
+        import sys, threading, time
+        import pytest
+        from pytest_raceprobe import Pause, jitter
+        from pytest_raceprobe.execution import watchdog
+
+        is_examined, main = threading.Event(), threading.get_ident()
+
+        def idle_once_it_has_ended(*args):
+            is_examined.set()
+            while sys._current_frames()[main].f_code is not watchdog.Watchdog.release.__code__:
+                time.sleep(0.001)
+            return watchdog.Life(False, False, 0.0)
+
+        watchdog.signs_of_life = idle_once_it_has_ended
+
+        @pytest.mark.raceprobe(1, timeout=1, pauses=[Pause(actor="main", at="traced", ms=1)])
+        def test_it():
+            jitter("traced")
+            is_examined.wait()
+    """)
+    assert (run["test_it"]["trials"], run["test_it"]["findings"]) == (1, [])
+
+
+@pytest.mark.usefixtures("without_py_spy")
 def test_a_wedged_fixture_stops_the_trials(project):
     run = project.run("""
         import itertools, queue, threading
