@@ -18,7 +18,6 @@ from typing import Any
 from pytest_raceprobe.agent.unpatched import thread
 
 Wait = Callable[[], object]  # blocks its caller for as long as a pause lasts
-Hold = Callable[[], Wait]  # notes that the pause begins
 
 _TIMERS = -1  # among descriptors
 _EVENT_READ, _EVENT_WRITE = 1, 2

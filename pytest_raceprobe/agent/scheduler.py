@@ -324,7 +324,8 @@ class Scheduler:
         ):
             return lambda: None
         seconds = None if pause is None or pause.ms is None else pause.ms / 1000
-        is_logged, log = is_first or self._waits < _MOST_WAITS, self._probe.log
+        is_logged = is_first or self._waits < _MOST_WAITS
+        log = self._probe.log
         self._waits += 1
         if is_logged:  # now, since the process may not live to see the wait end
             site = self.recorder.announce(function, at)

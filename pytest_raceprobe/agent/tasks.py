@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident
-from _weakref import ref
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from types import CoroutineType, FrameType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 from pytest_raceprobe.agent import hurry
-from pytest_raceprobe.agent.arrivals import Arrivals, Hold, Wait, task_of, tasks_behind
+from pytest_raceprobe.agent.arrivals import task_of, tasks_behind
+from pytest_raceprobe.agent.asyncio_internals import (
+    MOST_DEADLINES,
+    MOST_TIMERS,
+    arrival,
+    as_if_unwrapped,
+    coroutine_name,
+    is_asyncios,
+    is_woken,
+    timer_gaps,
+)
+from pytest_raceprobe.agent.loop_state import Cause, Hold, LoopState, Notes, TaskState, Timeout
 from pytest_raceprobe.agent.participant import Participant, call_as_test
 from pytest_raceprobe.agent.recording import Activation, Recorder, Strand
 from pytest_raceprobe.agent.shared_state import now
@@ -21,81 +31,10 @@ from pytest_raceprobe.model import tasks
 from pytest_raceprobe.model.tasks import Wake
 from pytest_raceprobe.model.trace import Access
 
-_T = TypeVar("_T")
 _MOST_TASKS = 2_000  # later ones count as their thread
-_MOST_DEADLINES, _MOST_TIMERS, _MOST_OVERDUE = 3, 200, 20
+_MOST_OVERDUE = 20
 # A thread may have its answer before the task that asked has come to await it.
 _STEP_SECONDS, _POLL_SECONDS = 0.25, 0.0002
-_NEVER_SECONDS = 3600.0  # as in sleep(math.inf)
-_OUR_FRAMES = 2  # that a wrapper adds to a stack
-
-
-class _Notes(Generic[_T]):
-    """What is known of some objects, without keeping them alive or asking for their hash."""
-
-    def __init__(self) -> None:
-        self._notes: dict[int, tuple[Callable[[], object], _T]] = {}
-
-    def get(self, thing: object) -> _T | None:
-        note = self._notes.get(id(thing))
-        return note[1] if note is not None and note[0]() is thing else None
-
-    def set(self, thing: object, value: _T) -> _T:
-        self._notes[id(thing)] = (ref(thing), value)
-        return value
-
-
-class _Cause(NamedTuple):
-    """Why a callback is run."""
-
-    waker: Strand | None = None
-    time: float = 0.0
-    wake: Wake | None = None  # the latest arrival that led to it; with no actor until a task has it
-
-
-class _Task:
-    """One task in one trial."""
-
-    def __init__(self, task: Any, strand: Strand) -> None:
-        self.task, self.strand = ref(task), strand
-        self.holds: list[tuple[Activation, Hold]] = []  # for the statements that it's in
-        self.awaited: list[Strand] = []  # that have ended since its last step
-
-
-class _Timeout(NamedTuple):
-    """A timer that a task has set, other than to sleep."""
-
-    task: _Task
-    began: float
-    calls: list[Activation]  # that the task was in
-
-
-class _Loop:
-    """One event loop in one trial."""
-
-    def __init__(self) -> None:
-        self.tasks: dict[int, _Task] = {}
-        self.held: dict[int, _Task] = {}  # those with holds
-        self.held_since = 0.0  # the latest of them
-        self.strands: set[Strand] = set()  # that have run since it last stopped
-        self.running: _Task | None = None
-        self.is_the_tests = False
-        self.arrivals = Arrivals(self.claim)
-
-    def claim(self, callback: Any, args: Any) -> Wait | None:
-        """Uses up the hold of a task that this callback would wake."""
-        for key in tasks_behind(callback, args) if self.held else ():
-            if (wait := self.take(key)) is not None:
-                return wait
-        return None
-
-    def take(self, key: int) -> Wait | None:
-        task = self.held.get(key)
-        try:
-            hold = task.holds.pop()[1] if task else None
-        except IndexError:
-            return None
-        return hold and hold()
 
 
 class Tasks:
@@ -117,10 +56,10 @@ class Tasks:
     def begin(self, recorder: Recorder) -> None:
         """At first, and again in a forked child."""
         self._recorder = recorder
-        self._loops: _Notes[_Loop] = _Notes()
-        self._causes: _Notes[_Cause] = _Notes()
-        self._timeouts: _Notes[_Timeout] = _Notes()
-        self._running: dict[int, tuple[Any, _Loop]] = {}  # by thread
+        self._loops: Notes[LoopState] = Notes()
+        self._causes: Notes[Cause] = Notes()
+        self._timeouts: Notes[Timeout] = Notes()
+        self._running: dict[int, tuple[Any, LoopState]] = {}  # by thread
         self._count = self._overdue = 0
 
     def install(self, *, is_hurried: bool) -> None:
@@ -151,7 +90,7 @@ class Tasks:
         deadlines = getattr(sys.modules.get("trio._core._run"), "Deadlines", None)
         self._probe.patches.wrap(deadlines, "expire", expire)
 
-    def _current(self) -> _Task | None:
+    def _current(self) -> TaskState | None:
         running = self._running.get(get_ident())
         return running[1].running if running else None
 
@@ -181,7 +120,7 @@ class Tasks:
         owner = getattr(hook, "__self__", None)
         module = getattr(hook if owner is None else type(owner), "__module__", None) or "asyncio"
         name = module.partition(".")[0]
-        if name != "asyncio" and name not in self._unsteered and not _is_asyncios(owner):
+        if name != "asyncio" and name not in self._unsteered and not is_asyncios(owner):
             self._unsteered.add(name)
             self._probe.log.write(("unprobed", f"the tasks of {name}"))
 
@@ -189,15 +128,15 @@ class Tasks:
         __tracebackhide__ = True
         thread, loop = get_ident(), handle._loop
         actor = self._probe.actors.get(thread)
-        is_ours = thread not in self._running and _is_asyncios(loop)
+        is_ours = thread not in self._running and is_asyncios(loop)
         if actor is None or not is_ours or not self._probe.is_current():
             return run(handle)
-        state = self._loops.get(loop) or self._loops.set(loop, _Loop())
+        state = self._loops.get(loop) or self._loops.set(loop, LoopState())
         is_timer = hasattr(handle, "_when")
         if is_timer and self._is_steered(loop) and state.arrivals.defers(loop, handle):
             return None
         own = self._recorder.strand(actor)
-        cause = self._causes.get(handle) or _Cause(wake=_arrival(loop, handle))
+        cause = self._causes.get(handle) or Cause(wake=arrival(loop, handle))
         task = self._task(state, task_of(handle._callback), own, cause)
         if is_timer:
             self._before_timer(loop, state, handle)
@@ -222,7 +161,7 @@ class Tasks:
     def _is_steered(self, loop: Any) -> bool:
         return type(getattr(loop, "_selector", None)) in self._selectors
 
-    def _task(self, state: _Loop, task: Any, own: Strand, cause: _Cause) -> _Task | None:
+    def _task(self, state: LoopState, task: Any, own: Strand, cause: Cause) -> TaskState | None:
         known = state.tasks.get(id(task))
         if task is None or (known is not None and known.task() is task):
             return known
@@ -231,30 +170,30 @@ class Tasks:
         self._count += 1
         if self._count == 2:
             self._probe.log.write(("tasks",))
-        actor = self._probe.namer.numbered(tasks.name(own.actor.name, _coroutine_name(task)))
+        actor = self._probe.namer.numbered(tasks.name(own.actor.name, coroutine_name(task)))
         strand = self._recorder.begin_task(actor, cause.waker or own, cause.time or now())
-        state.tasks[id(task)] = _Task(task, strand)
+        state.tasks[id(task)] = TaskState(task, strand)
         return state.tasks[id(task)]
 
-    def _before_timer(self, loop: Any, state: _Loop, timer: Any) -> None:
+    def _before_timer(self, loop: Any, state: LoopState, timer: Any) -> None:
         """Notes a timer that comes together with later ones."""
-        due = list(islice(loop._ready, _MOST_TIMERS)) if self._overdue < _MOST_OVERDUE else []
-        if not (gaps := _gaps(timer._when, due)):
+        due = list(islice(loop._ready, MOST_TIMERS)) if self._overdue < _MOST_OVERDUE else []
+        if not (gaps := timer_gaps(timer._when, due)):
             return
         self._overdue += 1
         behind = tasks_behind(timer._callback, timer._args) & state.tasks.keys()
         # If all was slow, the task that it's for may not have come to await it yet.
-        for key in behind or list(reversed(state.tasks))[:_MOST_DEADLINES]:
+        for key in behind or list(reversed(state.tasks))[:MOST_DEADLINES]:
             task = state.tasks[key]
             if (call := self._waiting_at(task)) is not None:
                 late = self._wake_at(task, call, Wake("", "", 0, now(), True, gaps))
                 self._recorder.at_await(task.strand, call, [Access(tuple(late), "overdue")])
 
-    def _after_timer(self, timer: Any, timeout: _Timeout) -> None:
+    def _after_timer(self, timer: Any, timeout: Timeout) -> None:
         """It was a timeout if it has woken or cancelled the task that set it."""
         task, began = timeout.task, timeout.began
         real = task.task()
-        if real is None or not (real.cancelling() or _is_woken(real)):
+        if real is None or not (real.cancelling() or is_woken(real)):
             return
         calls = [call for call in self._suspended(task) if call in timeout.calls]
         if (call := _nearest(calls) or self._waiting_at(task)) is not None:
@@ -263,7 +202,7 @@ class Tasks:
             found = [Access(began, "expire"), Access(tuple(late), "overdue")]
             self._recorder.at_await(task.strand, call, found)
 
-    def _before_callback(self, state: _Loop, handle: Any, cause: _Cause) -> None:
+    def _before_callback(self, state: LoopState, handle: Any, cause: Cause) -> None:
         args: Any = handle._args or ()
         ended = state.tasks.get(id(args[0])) if len(args) == 1 else None
         if ended is not None and ended.strand is cause.waker:
@@ -271,7 +210,7 @@ class Tasks:
             for key in tasks_behind(handle._callback, ()) & state.tasks.keys():
                 state.tasks[key].awaited.append(ended.strand)
 
-    def _before_step(self, task: _Task, cause: _Cause) -> _Cause:
+    def _before_step(self, task: TaskState, cause: Cause) -> Cause:
         wake, strand = cause.wake, task.strand
         if wake is not None and not wake.actor and (calls := list(self._suspended(task))):
             wake = self._wake_at(task, calls[-1], wake)
@@ -286,7 +225,13 @@ class Tasks:
         return cause._replace(waker=strand, wake=wake)
 
     def _after(
-        self, loop: Any, state: _Loop, task: _Task | None, own: Strand, cause: _Cause, queued: int
+        self,
+        loop: Any,
+        state: LoopState,
+        task: TaskState | None,
+        own: Strand,
+        cause: Cause,
+        queued: int,
     ) -> None:
         """All that the callback has added to the loop's queue is its doing."""
         passed_on = cause._replace(time=now())
@@ -304,14 +249,14 @@ class Tasks:
             self._recorder.join(own, state.strands)
             state.strands.clear()
 
-    def _wake_at(self, task: _Task, call: Activation, wake: Wake) -> Wake:
+    def _wake_at(self, task: TaskState, call: Activation, wake: Wake) -> Wake:
         site = self._recorder.announce(call.function, call.position)
         return wake._replace(actor=task.strand.actor.name, site=site, visit=call.visit)
 
-    def _waiting_at(self, task: _Task) -> Activation | None:
+    def _waiting_at(self, task: TaskState) -> Activation | None:
         return _nearest(list(self._suspended(task)))
 
-    def _suspended(self, task: _Task) -> Iterator[Activation]:
+    def _suspended(self, task: TaskState) -> Iterator[Activation]:
         """The recorded calls in which it waits, outermost first, without asyncio's own."""
         coroutine = getattr(task.task(), "_coro", None)
         while type(coroutine) is CoroutineType and coroutine.cr_frame is not None:
@@ -339,14 +284,14 @@ class Tasks:
 
     def _call_at(self, call_at: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        timer, task = _as_if_unwrapped(call_at(*args, **kwargs)), self._current()
+        timer, task = as_if_unwrapped(call_at(*args, **kwargs)), self._current()
         is_sleep = timer._callback is sys.modules["asyncio.futures"]._set_result_unless_cancelled
         if task is not None and not is_sleep:
             calls, frame = [], sys._getframe().f_back
             while frame is not None and frame.f_code is not Tasks._run.__code__:
                 calls += [call] if (call := self._find(frame)) else []
                 frame = frame.f_back
-            self._timeouts.set(timer, _Timeout(task, now(), calls))
+            self._timeouts.set(timer, Timeout(task, now(), calls))
             if self._is_hurried:
                 self._steer(timer._loop)
         return timer
@@ -358,7 +303,7 @@ class Tasks:
         __tracebackhide__ = True
         state, actor = self._loops.get(loop), self._probe.actors.get(get_ident())
         if state is None or not self._probe.is_current():
-            return _as_if_unwrapped(call(loop, *args, **kwargs))
+            return as_if_unwrapped(call(loop, *args, **kwargs))
         if state.held and args and loop._thread_id != get_ident():
             deadline, task = state.held_since + _STEP_SECONDS, state.running
             while task is not None and task.holds and state.running is task and now() < deadline:
@@ -366,8 +311,8 @@ class Tasks:
             if (wait := state.claim(args[0], args[1:])) is not None:
                 wait()
         waker = None if actor is None else self._recorder.strand(actor)
-        cause = _Cause(waker, now(), _arrival(loop, None))
-        handle = _as_if_unwrapped(call(loop, *args, **kwargs))
+        cause = Cause(waker, now(), arrival(loop, None))
+        handle = as_if_unwrapped(call(loop, *args, **kwargs))
         self._causes.set(handle, cause)
         return handle
 
@@ -393,40 +338,3 @@ def _late(hold: Hold, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     finally:
         wait = hold()
         wait()
-
-
-def _is_woken(task: Any) -> bool:
-    return task._fut_waiter is not None and bool(task._fut_waiter.done())
-
-
-def _is_asyncios(loop: object) -> bool:
-    module = sys.modules.get("asyncio.base_events")
-    return module is not None and issubclass(type(loop), module.BaseEventLoop)
-
-
-def _as_if_unwrapped(handle: Any) -> Any:
-    """In debug mode a handle says where it was made."""
-    if type(stack := getattr(handle, "_source_traceback", None)).__name__ == "StackSummary":
-        del stack[-_OUR_FRAMES:]  # type: ignore[union-attr]
-    return handle
-
-
-def _coroutine_name(task: Any) -> str:
-    coroutine = getattr(task, "_coro", None)
-    name = getattr(coroutine, "__name__", None)
-    return (name if isinstance(name, str) else type(coroutine).__name__).strip("<>")
-
-
-def _arrival(loop: Any, handle: object) -> Wake:
-    """Something has come from outside. A test may have mocked loop.time(), so it isn't called."""
-    when = getattr(handle, "_when", None)
-    gaps = _gaps(now() if when is None else when, loop._scheduled[:_MOST_TIMERS])
-    return Wake("", "", 0, now(), when is not None, gaps)
-
-
-def _gaps(time: float, handles: list[Any]) -> tuple[float, ...]:
-    """From `time` to the next few timers among these."""
-    deadlines = (getattr(one, "_when", None) for one in handles if not one._cancelled)
-    gaps = (when - time for when in deadlines if type(when) is float and when > time)
-    gaps = (gap for gap in gaps if gap < _NEVER_SECONDS)
-    return tuple(sorted(gaps)[:_MOST_DEADLINES])

@@ -225,7 +225,7 @@ def test_it():
 
 def test_a_hold_counts_from_the_arrival_though_its_thread_is_slow_to_start(project):
     """Or what the other tasks did meanwhile would be left out of the cause."""
-    log = project.pytester.path / "debug.jsonl"
+    log = project.path / "debug.jsonl"
     project.run(SLOW_TO_START, f"--race-debug={log}")
     [wait] = json.loads(log.read_text())["waits"]
     assert wait["ms"] >= 100
