@@ -26,6 +26,10 @@ from statistics import median
 
 from harness import WORKLOADS, print_header, print_row, probe, run_pytest, verdict
 
+from pytest_raceprobe import Pause
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.token import Token
+
 IN_PROCESS = WORKLOADS / "test_in_process.py"
 EMPTY = f"{IN_PROCESS}::test_empty"
 FEWEST_LAPS = 3
@@ -167,6 +171,20 @@ def empty_rows(scale):
     yield slower(work, ours, "pytest-repeat", repeat_seconds(trials), at_most=1)
 
 
+def hot_loop_rows(scale):
+    target, trials = f"{IN_PROCESS}::test_hot_loop", scaled(6, scale)
+    plain = run_trials(target, trials).lap_seconds
+    for place, text in (
+        ("in", "total += number"),
+        ("before", "total = 0"),
+        ("after", "return total"),
+    ):
+        pause = Pause(actor="main", at=f"test_in_process::add_up::{text}", visit=1, ms=1)
+        token = Token("test_in_process.py::test_hot_loop", Schedule((pause,))).encode()
+        ours = run_trials(target, trials, f"--race-replay={token}").lap_seconds
+        yield slower(f"a pause {place} a hot loop", ours, "no pause", plain, at_most=5)
+
+
 def long_rows(scale):
     target, few = f"{IN_PROCESS}::test_tmp_path", scaled(10_000, scale)
     short = run_trials(target, few)
@@ -216,6 +234,7 @@ ROWS = {
     "auto": auto_rows,
     "scale": scale_rows,
     "empty": empty_rows,
+    "hot_loop": hot_loop_rows,
     "long": long_rows,
     "xdist": xdist_rows,
     "startup": startup_rows,

@@ -60,7 +60,8 @@ class History:
         """The known findings that can be run again, by test, together with a baseline's."""
         replays = dict(beside)
         for nodeid, past in self.tests.items():
-            findings = [*beside.get(nodeid, ()), *(one.finding for one in past.known)]
+            known = [replace(one.finding, history="known") for one in past.known]
+            findings = [*known, *beside.get(nodeid, ())]
             replays[nodeid] = list({_token(one): one for one in findings if _token(one)}.values())
         return replays
 

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks.gpus import visible_gpus
-from pytest_raceprobe.report import files, terminal
+from pytest_raceprobe.report import files, terminal, words
 from pytest_raceprobe.report.environment import describe_environment
 from pytest_raceprobe.report.formats import FORMATS, github
 from pytest_raceprobe.report.model import Entry, Finding, Report, Shard
@@ -26,18 +27,26 @@ class Publisher:
         for kind, path in self._paths.items():
             files.check_writable(path, f"--race-{kind}")
         self.earlier: Sequence[Report] = ()  # oldest first; the files show them as a trend
+        self.unfinished = False
+        self.not_started: tuple[str, ...] = ()
         self.baseline = files.read_report(run.baseline) if run.baseline and writes else None
 
     def replays(self) -> dict[str, list[Finding]]:
         """The baseline's findings that can be run again, by test."""
         tests = self.baseline.tests if self.baseline else ()
-        return {entry.nodeid: list(filter(_can_be_replayed, entry.findings)) for entry in tests}
+        return {
+            entry.nodeid: [
+                replace(one, history=None) for one in entry.findings if _can_be_replayed(one)
+            ]
+            for entry in tests
+        }
 
     def report(self, entries: Sequence[Entry], *, described: bool) -> Report:
         shard = self._run.shard and Shard(*self._run.shard)
         gpus = [gpu.name for gpu in visible_gpus()] if described else []
         environment = describe_environment(self._root, gpus) if described else {}
-        return Report(self._run.seed, self._started, shard or None, environment, tuple(entries))
+        header = (self._run.seed, self._started, shard or None, environment)
+        return Report(*header, tuple(entries), self.unfinished, self.not_started)
 
     def write(self, entries: Sequence[Entry]) -> None:
         """Writes every file that it can before it raises UsageError for the others."""
@@ -59,6 +68,8 @@ class Publisher:
         lines = [f"{kind} report: {path}" for kind, path in self._paths.items()]
         if self._annotates:
             lines += github.render([report], root=self._root).splitlines()
+        if self.unfinished and self.not_started:
+            lines.append(github.defused(f"UNFINISHED: {words.unfinished(report)}"))
         if not shown:
             return lines
         report_file = str(self._paths.get("json", ""))

@@ -14,3 +14,15 @@ def test_tmp_path(tmp_path):
 
 def test_cpu_bound():
     assert sum(number * number for number in range(400_000))
+
+
+def add_up():
+    total = 0
+    for number in range(5_000_000):
+        total += number
+    return total
+
+
+def test_hot_loop():
+    lap()
+    add_up()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from binascii import crc32
+from itertools import count
+
+from pytest_raceprobe.agent.attributes import names_of, own_attributes, stored
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,20 +35,21 @@ class Actor:
 
 
 def target_name(worker: object) -> tuple[str, bool]:
-    """What a Thread or Process runs, and whether that makes it one of a pool."""
-    target = getattr(worker, "_target", None) or getattr(worker, "function", None)
-    module, name = getattr(target, "__module__", None), getattr(target, "__name__", None)
+    """Return what a Thread or Process runs, and whether that makes it one of a pool."""
+    target = stored(worker, "_target")
+    if target is None:
+        target = own_attributes(worker).get("function", worker)  # a Timer's
+    module, name = names_of(target)
     if (module, name) in _POOL_TARGETS:
         return "pool", True
     if module == "torch.multiprocessing.spawn":
-        target = getattr(worker, "_args", (target,))[0]
-    return function_name(worker if target is None else target), False
+        target = stored(worker, "_args", (target,))[0]
+    return function_name(target), False
 
 
 def function_name(function: object) -> str:
-    function = getattr(function, "func", function)  # functools.partial
-    name = getattr(function, "__name__", None)
-    return (name if isinstance(name, str) else type(function).__name__).strip("<>")
+    inner = stored(function, "func")  # functools.partial
+    return names_of(inner if callable(inner) else function)[1].strip("<>")
 
 
 class Namer:
@@ -56,8 +60,8 @@ class Namer:
         self._shared: dict[str, Actor] = {}
 
     def numbered(self, name: str) -> Actor:
-        # next() is atomic, where += is not.
-        ordinal = next(self._counters.setdefault(name, iter(range(1, 1 << 62))))
+        # A count's next() is atomic, where += is not, nor a range's on a build without the GIL.
+        ordinal = next(self._counters.setdefault(name, count(1)))
         full_name = name if ordinal == 1 else f"{name}#{ordinal}"
         return Actor(full_name, surveyed=ordinal <= _SURVEYED_COPIES)
 
@@ -66,17 +70,19 @@ class Namer:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """fnmatch's `*`, `?` and `[...]`, without importing `re` into the process under test."""
-    if not pattern:
-        return not name
-    if pattern[0] == "*":
-        return any(matches(pattern[1:], name[start:]) for start in range(len(name) + 1))
-    if not name:
-        return False
-    end = pattern.find("]", 2) if pattern[0] == "[" else -1
-    if end < 0:
-        return pattern[0] in ("?", name[0]) and matches(pattern[1:], name[1:])
-    return _in_set(pattern[1:end], name[0]) and matches(pattern[end + 1 :], name[1:])
+    """Match fnmatch's `*`, `?` and `[...]`, without importing `re` into the process under test."""
+    ends = {0}  # the lengths of the name's beginnings that the pattern so far matches
+    while pattern and ends:
+        close = pattern.find("]", 2) if pattern[0] == "[" else -1
+        rest = [end for end in ends if end < len(name)]
+        if pattern[0] == "*":
+            ends = set(range(min(ends), len(name) + 1))
+        elif close < 0:
+            ends = {end + 1 for end in rest if pattern[0] in ("?", name[end])}
+        else:
+            ends = {end + 1 for end in rest if _in_set(pattern[1:close], name[end])}
+        pattern = pattern[max(close, 0) + 1 :]
+    return len(name) in ends
 
 
 def _in_set(members: str, character: str) -> bool:

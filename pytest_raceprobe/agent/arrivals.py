@@ -15,6 +15,7 @@ from select import POLLIN, POLLOUT, poll
 from types import CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+from pytest_raceprobe.agent.attributes import class_name
 from pytest_raceprobe.agent.unpatched import thread
 
 Wait = Callable[[], object]  # blocks its caller for as long as a pause lasts
@@ -30,7 +31,7 @@ _STEP_NAMES = (None, "task_wakeup", "__step", "__wakeup")
 def task_of(callback: Any) -> Any:
     """The task that this callback resumes, or None."""
     module: Any = sys.modules["asyncio.tasks"]
-    if type(callback).__name__ not in (
+    if class_name(type(callback)) not in (
         "method",
         "builtin_function_or_method",
         "TaskStepMethWrapper",

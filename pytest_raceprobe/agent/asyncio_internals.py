@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from pytest_raceprobe.agent.attributes import attribute, names_of, own_attributes, stored
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.model.tasks import Wake
 
@@ -22,6 +23,13 @@ def is_asyncios(loop: object) -> bool:
     return module is not None and issubclass(type(loop), module.BaseEventLoop)
 
 
+def has_own_clock(loop: Any) -> bool:
+    """Whether it jumps to its next timer, as looptime's does. Nothing can be late on that one."""
+    usual = sys.modules["asyncio.base_events"].BaseEventLoop
+    is_wrapped = "select" in own_attributes(stored(loop, "_selector"))
+    return is_wrapped or attribute(loop, "time")[1] is not usual
+
+
 def as_if_unwrapped(handle: Any) -> Any:
     """In debug mode a handle says where it was made."""
     if type(stack := getattr(handle, "_source_traceback", None)).__name__ == "StackSummary":
@@ -29,10 +37,8 @@ def as_if_unwrapped(handle: Any) -> Any:
     return handle
 
 
-def coroutine_name(task: Any) -> str:
-    coroutine = getattr(task, "_coro", None)
-    name = getattr(coroutine, "__name__", None)
-    return (name if isinstance(name, str) else type(coroutine).__name__).strip("<>")
+def coroutine_name(coroutine: Any) -> str:
+    return names_of(coroutine)[1].strip("<>")
 
 
 def arrival(loop: Any, handle: object) -> Wake:

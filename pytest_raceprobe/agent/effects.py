@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_raceprobe.agent import primitives
+from pytest_raceprobe.agent.attributes import class_name
 from pytest_raceprobe.agent.resources import Resources, path_accesses
 from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.model.trace import Access, Mode
@@ -31,7 +32,7 @@ class Effects:
         if "collective" in acts or "message" in acts:
             return self._communication(acts, subject, argument)
         is_far = "far" in acts
-        label = f"the {type(subject).__name__}"
+        label = f"the {class_name(type(subject))}"
         resource = (
             primitives.across_processes(subject) if is_far else self._resources.identity(subject)
         )

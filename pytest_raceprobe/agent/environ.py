@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "RACEPROBE_TRIAL"
+NAMES = (VARIABLE, "PYTHONPATH")  # all that `mark` sets
 # For a pytest that is another's rank: the id of the one test that it's to run.
 ONLY_TEST = "RACEPROBE_ONLY_TEST"
 BOOT_DIR = os.path.join(os.path.dirname(__file__), "boot")

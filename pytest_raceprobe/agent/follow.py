@@ -8,8 +8,9 @@ import sys
 from _thread import get_ident
 from os import fsdecode
 
-from pytest_raceprobe.agent import environ, naming, postmortem, state
+from pytest_raceprobe.agent import environ, naming, postmortem, state, unpatched
 from pytest_raceprobe.agent.actors import function_name, target_name
+from pytest_raceprobe.agent.attributes import class_module, class_name, own_attributes, stored
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.participant import call_as_test
 from pytest_raceprobe.agent.shared_state import SPAWNED
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 IDENTITY = "_raceprobe_identity"
 _TICKET = "_raceprobe_ticket"
 ENV_AT = 6  # among the arguments of Popen._execute_child
+_FORK_EXEC_ENV_AT = 5
 
 
 class Ticket:
@@ -59,6 +61,11 @@ def install(patches: Patches) -> None:
     patches.wrap(_thread, "start_new_thread", _around_raw_thread)
     for name in ("system", "posix_spawn", "posix_spawnp"):
         patches.wrap(os, name, _around_other_spawn)
+    patches.wrap(os, "execv", _around_execv)
+    patches.wrap(os, "execve", _around_other_spawn)
+    patches.when_imported(
+        "_posixsubprocess", lambda module: patches.wrap(module, "fork_exec", _around_fork_exec)
+    )
 
 
 def _probe_of_this_thread() -> Participant | None:
@@ -70,7 +77,7 @@ def _probe_of_this_thread() -> Participant | None:
 
 def is_followed(child: object) -> bool:
     """Whether a Process or Popen that this thread starts is a trial's, or our own."""
-    return hasattr(child, IDENTITY) or _probe_of_this_thread() is not None
+    return IDENTITY in own_attributes(child) or _probe_of_this_thread() is not None
 
 
 def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
@@ -89,7 +96,8 @@ def _around_thread(bootstrap: Callable[[Any], None], thread: Any) -> None:
     if probe is None:
         bootstrap(thread)
     else:
-        probe.run_thread(probe.starting.pop(id(thread), None), lambda: bootstrap(thread))
+        actor = probe.starting.pop(id(thread), None)
+        probe.run_thread(actor, lambda: bootstrap(thread), id(thread))
 
 
 def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
@@ -130,7 +138,7 @@ def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
     if probe is None:
         start(process)
         return
-    identity = getattr(process, IDENTITY, None)
+    identity = stored(process, IDENTITY)
     rank = naming.rank_of_process(process)
     name, role = identity or (probe.name_child(target_name(process)[0], rank), "child")
     address = probe.address(name, role)
@@ -149,7 +157,7 @@ def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
 def _around_process(bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
     process.__dict__.pop(_TICKET, None)
     probe = state.probe
-    if probe is not None and not hasattr(process, IDENTITY):
+    if probe is not None and stored(process, IDENTITY) is None:
         run = process.run
 
         def run_and_record() -> None:
@@ -183,10 +191,10 @@ def _outermost_owner(part: object) -> str:
         owner for holder in holders if type(holder) is dict for owner in gc.get_referrers(holder)
     ]
     for holder in holders:
-        module = type(holder).__module__
+        module = class_module(type(holder))
         if module.endswith(("multiprocessing.synchronize", ".queues", ".sharedctypes")):
             return _outermost_owner(holder)
-    name = type(part).__name__
+    name = class_name(type(part))
     return {"Synchronized": "Value"}.get(name, name.removeprefix("Synchronized"))
 
 
@@ -210,7 +218,7 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     command, words = command_words(args[0])
     is_python = environ.runs_python(words)
     env = args[ENV_AT]
-    identity = getattr(popen, IDENTITY, None)
+    identity = stored(popen, IDENTITY)
     name, role = identity or (
         probe.name_child(environ.program_name(words)),
         "child" if env is None else "hidden",
@@ -229,8 +237,45 @@ def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
     probe.adopt(popen, popen.pid, name, is_python=is_python)
 
 
+def _variables_for(command: Any, env: Any) -> dict[str, str] | None:
+    """Return the environment in which a Python command joins the trial, if `env` won't do."""
+    probe = _probe_of_this_thread()
+    if probe is None or not isinstance(command, str | bytes | list | tuple):
+        return None
+    words = command_words(command)[1]
+    is_marked = environ.VARIABLE in map(fsdecode, os.environ if env is None else env)
+    # multiprocessing's children join as they unpickle their Process, and its servers never do.
+    if is_marked or not environ.runs_python(words) or "from multiprocessing." in " ".join(words):
+        return None
+    return environ.for_child(env, probe.address(f"{probe.process}/python", "hidden"))
+
+
 def _around_other_spawn(spawn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For os.system(command), and those that take a path, a command and an environment."""
     __tracebackhide__ = True
     if state.probe is not None:
         state.probe.shared.counters[SPAWNED] = 1
+    if len(args) == 3 and (env := _variables_for(*args[1:])):
+        args = (*args[:2], env)
+    elif len(args) == 1 and type(args[0]) is str and (env := _variables_for(args[0], None)):
+        quoted = {name: env[name].replace("'", "'\\''") for name in environ.NAMES}
+        args = ("".join(f"{name}='{text}' " for name, text in quoted.items()) + args[0],)
     return spawn(*args, **kwargs)
+
+
+def _around_execv(execv: Callable[..., Any], *args: Any) -> Any:
+    __tracebackhide__ = True
+    if len(args) == 2 and (env := _variables_for(args[1], None)):
+        return unpatched.os.execve(args[0], args[1], env)
+    return execv(*args)
+
+
+def _around_fork_exec(fork_exec: Callable[..., int], *args: Any) -> int:
+    """loky calls this itself. Its environment is None, or a list of NAME=VALUE."""
+    __tracebackhide__ = True
+    given = args[_FORK_EXEC_ENV_AT]
+    pairs = None if given is None else dict(fsdecode(one).partition("=")[::2] for one in given)
+    if (env := _variables_for(args[0], pairs)) is None:
+        return fork_exec(*args)
+    entries = [os.fsencode(f"{name}={value}") for name, value in env.items()]
+    return fork_exec(*args[:_FORK_EXEC_ENV_AT], entries, *args[_FORK_EXEC_ENV_AT + 1 :])

@@ -88,6 +88,16 @@ class Function:
             call_line = line if name in _CALLS else None
         return found
 
+    @cached_property
+    def _line_at(self) -> list[int | None]:
+        assert self.code is not None
+        return [line for line, *_ in self.code.co_positions()]
+
+    def line_of_both(self, offset: int, other: int) -> int | None:
+        """Return the line of two instructions, if they share one."""
+        line = self._line_at[offset // 2]
+        return line if line == self._line_at[other // 2] else None
+
     def line_of(self, position: int) -> int:
         if position <= INSIDE:
             return self.moments[INSIDE - position][0]

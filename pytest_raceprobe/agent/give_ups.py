@@ -9,6 +9,7 @@ import sys
 from _weakref import ref
 from io import FileIO
 
+from pytest_raceprobe.agent.attributes import class_name, lineage, stored
 from pytest_raceprobe.agent.unpatched import os, thread, time
 
 TYPE_CHECKING = False
@@ -60,9 +61,9 @@ def _is_patient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _is_at_work(worker: Any) -> bool:
     """Without is_alive(), which reaps a child and is the test's to call."""
-    if (popen := getattr(worker, "_popen", None)) is not None:
+    if (popen := stored(worker, "_popen")) is not None:
         return popen.returncode is None
-    return getattr(worker, "_ident", None) in sys._current_frames()
+    return stored(worker, "_ident") in sys._current_frames()
 
 
 def _around_join(join: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
@@ -85,7 +86,7 @@ def _around_wait(wait: Callable[..., bool], event: Any, *args: Any, **kwargs: An
 
 
 def _is_timeout(error: BaseException | None) -> bool:
-    return any(kind.__name__ in _TIMEOUTS for kind in type(error).__mro__)
+    return any(class_name(kind) in _TIMEOUTS for kind in lineage(type(error)))
 
 
 def _waits_in_vain() -> bool:

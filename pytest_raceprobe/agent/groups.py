@@ -103,7 +103,7 @@ def _around_tensor_check(original: Callable[..., None], tensor: Any, *args: Any)
     original(tensor, *args)
     probe, caller = state.probe, sys._getframe(2)
     if probe is not None and not probe.supervises and caller.f_code.co_name in SAME_SHAPE_OPS:
-        if (group := torch_hooks.group_of_call(caller)) is None:
+        if (group := torch_hooks.gloo_group_of_call(caller, tensor)) is None:
             return
         call = f"{group}:{caller.f_code.co_name}"
         count = _shapes_noted[1] + 1 if _shapes_noted[0] is probe.log else 1

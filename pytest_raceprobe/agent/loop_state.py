@@ -40,8 +40,9 @@ class Cause(NamedTuple):
 class TaskState:
     """One task in one trial."""
 
-    def __init__(self, task: Any, strand: Strand) -> None:
-        self.task, self.strand = ref(task), strand
+    def __init__(self, strand: Strand) -> None:
+        self.strand = strand
+        self.task: Callable[[], Any] = lambda: None  # an eager one runs before it's known
         self.holds: list[tuple[Activation, Hold]] = []  # for the statements that it's in
         self.awaited: list[Strand] = []  # that have ended since its last step
 
@@ -65,6 +66,12 @@ class LoopState:
         self.running: TaskState | None = None
         self.is_the_tests = False
         self.arrivals = Arrivals(self.claim)
+
+    def bind(self, state: TaskState, task: Any) -> TaskState:
+        state.task, self.tasks[id(task)] = ref(task), state
+        if state.holds:
+            self.held[id(task)] = state
+        return state
 
     def claim(self, callback: Any, args: Any) -> Wait | None:
         """Uses up the hold of a task that this callback would wake."""

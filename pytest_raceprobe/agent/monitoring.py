@@ -25,10 +25,12 @@ class Tracer:
         self._probe, self._scheduler = probe, scheduler
         self._tool: int | None = None
         self._instrumented: dict[int, CodeType] = {}
+        self._has_dropped = False  # a line of a function that a rule names
         events = _monitoring.events
         self._callbacks = {
             events.PY_START: self._on_start,
             events.LINE: self._on_line,
+            events.JUMP: self._on_jump,
             events.INSTRUCTION: self._on_instruction,
             events.PY_RETURN: self._on_return,
             events.PY_UNWIND: self._on_unwind,
@@ -39,6 +41,7 @@ class Tracer:
         if self._tool is None:
             self._probe.log.write(("note", "not reached: other tools hold every sys.monitoring id"))
             return
+        torch_hooks.hide_from_compiler(self._probe.patches, self._callbacks.values())
         _monitoring.use_tool_id(self._tool, "raceprobe")
         for event, callback in self._callbacks.items():
             _monitoring.register_callback(self._tool, event, callback)
@@ -72,13 +75,13 @@ class Tracer:
         scheduler, tool, events = self._scheduler, self._tool, _monitoring.events
         known = scheduler.watchlist.watched
         watched = known[id(code)] if id(code) in known else scheduler.watchlist.inspect(code)
-        if watched is None or not watched.is_wanted or tool is None:
+        if watched is None or watched.is_hot or not watched.is_wanted or tool is None:
             return False
         if id(code) not in self._instrumented:
             self._instrumented[id(code)] = code
             has_lines = watched.is_named or watched.primitive is None
-            wanted = events.PY_RETURN | events.LINE * has_lines
-            wanted |= events.INSTRUCTION * watched.has_inside_sites
+            wanted = events.PY_RETURN | (events.LINE | events.JUMP) * has_lines
+            wanted |= events.INSTRUCTION * bool(watched.lines_with_inside_sites)
             _monitoring.set_local_events(tool, code, wanted)
         return True
 
@@ -99,6 +102,15 @@ class Tracer:
         except RecursionError:
             return None
 
+    def _on_jump(self, code: CodeType, origin: int, target: int) -> object:
+        """A loop that fits in one line, as a comprehension does, gives no event for that line."""
+        watched = self._scheduler.watchlist.watched.get(id(code))
+        try:
+            line = watched and target < origin and watched.function.line_of_both(origin, target)
+            return self._arrive(code, line, _getframe(1)) if line else _monitoring.DISABLE
+        except RecursionError:
+            return None
+
     def _on_instruction(self, code: CodeType, offset: int) -> object:
         watched = self._scheduler.watchlist.watched.get(id(code))
         try:
@@ -116,11 +128,17 @@ class Tracer:
         if thread in probe.outsiders:
             return None
         actor = probe.actors.get(thread) or probe.native_actor(torch_hooks.thread_role(frame))
+        if self._has_dropped and not actor.events:
+            self._has_dropped = False
+            _monitoring.restart_events()  # a rule may be for this newcomer
         call = scheduler.enter(watched, frame)
         if call is None or position is None:
             return None
-        is_worth_it = scheduler.arrive(actor, watched, call, position, frame)
-        return None if is_worth_it or watched.is_named else _monitoring.DISABLE
+        drop = scheduler.arrive(actor, watched, call, position, frame)
+        if drop is None or not scheduler.may_drop_for_all(actor, watched, position):
+            return None
+        self._has_dropped |= watched.is_named
+        return _monitoring.DISABLE
 
     def _on_return(self, code: CodeType, offset: int, value: object) -> None:
         try:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from types import FunctionType, MethodType
 
 from pytest_raceprobe.agent import environ, torch_hooks
+from pytest_raceprobe.agent.attributes import names_of, stored
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,30 +26,30 @@ def is_rank(actor: str) -> bool:
 
 
 def _from_arguments(function: Any, args: Any, kwargs: Any) -> str | None:
-    while hasattr(function, "func") and hasattr(function, "keywords"):  # functools.partial
-        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
-        function = function.func
-    code = getattr(function, "__code__", None)
-    if code is None:
+    while type(keywords := stored(function, "keywords")) is dict:  # functools.partial
+        args, kwargs = (*stored(function, "args"), *args), {**keywords, **kwargs}
+        function = stored(function, "func")
+    is_bound = type(function) is MethodType
+    function = function.__func__ if is_bound else function
+    if type(function) is not FunctionType:
         return None
-    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount]
+    names = function.__code__.co_varnames[is_bound : function.__code__.co_argcount]
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     return next((rank_name(given[name]) for name in _RANK_PARAMETERS if name in given), None)
 
 
 def _module_of_target(worker: Any) -> str:
-    module = getattr(getattr(worker, "_target", None), "__module__", None)
-    return module if isinstance(module, str) else ""
+    return names_of(stored(worker, "_target"))[0]
 
 
 def rank_of_process(process: Any) -> str | None:
     """For a Process that torch's spawn starts, or whose target is given a `rank`."""
     try:
         if _module_of_target(process) == "torch.multiprocessing.spawn":
-            return rank_name(process._args[1])
-        return _from_arguments(process._target, process._args, process._kwargs)
-    except Exception:
-        return None  # a subclass with other attributes, or a target that is a mock
+            return rank_name(stored(process, "_args")[1])
+        return _from_arguments(*(stored(process, name) for name in ("_target", "_args", "_kwargs")))
+    except (TypeError, LookupError):
+        return None  # a subclass with other attributes
 
 
 def rank_of_thread(thread: Any) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.actors import target_name
+from pytest_raceprobe.agent.attributes import names_of, stored
 from pytest_raceprobe.agent.participant import Participant
 
 # A thread that is blocked can't be given a tracer from outside. Most soon call one of these.
@@ -51,8 +52,8 @@ def open_doors(probe: Participant, enter: Callable[[], None]) -> Callable[[], No
 
     def name_the_rest() -> None:
         for ident, thread in list(threads.items()):
-            target = getattr(thread, "_target", None) or type(thread)
-            is_plumbing = str(getattr(target, "__module__", "")).startswith(_PLUMBING)
+            target = stored(thread, "_target")
+            is_plumbing = names_of(thread if target is None else target)[0].startswith(_PLUMBING)
             if not is_plumbing and _cpu_seconds(probe, thread) - before[ident] > _WORK_SECONDS:
                 probe.log.write(("unprobed", f"thread {thread.name}"))
         threads.clear()

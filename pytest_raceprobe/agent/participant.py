@@ -49,6 +49,7 @@ class Participant:
         self.outsiders = set(sys._current_frames()) - {get_ident()}
         self.starting: dict[int, Actor] = {}
         self.running: dict[int, Actor] = {}
+        self.thread_handles: dict[int, int] = {}
         self.forking: dict[int, tuple[str, bool]] = {}
         self.handles: dict[int, Callable[[], Any]] = {}
         self.thread_errors: list[str] = []
@@ -136,13 +137,15 @@ class Participant:
         except OSError:
             return  # the test has used up its descriptors, or the run is over
 
-    def run_thread(self, actor: Actor | None, run: Callable[[], None]) -> None:
+    def run_thread(self, actor: Actor | None, run: Callable[[], None], handle: int = 0) -> None:
+        """Run a thread's whole life. `handle` is the id of its Thread, if it has one."""
         thread = get_ident()
         if actor is None:
             self.outsiders.add(thread)
             run()
             return
         self.outsiders.discard(thread)
+        self.thread_handles[thread] = handle
         self.actors[thread] = self.running[thread] = actor
         self.shared.set_actor(get_native_id())
         self.log.write(("thread", actor.name, thread, now()))
@@ -151,6 +154,7 @@ class Participant:
         finally:
             self.actors.pop(thread, None)
             self.running.pop(thread, None)
+            self.thread_handles.pop(thread, None)
             self.log.write(("end", actor.name, now()))
 
     def native_actor(self, role: str | None) -> Actor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Patches:
         """Have `around(original, *args, **kwargs)` called in place of a function or method."""
         original = getattr(owner, name, None)
         # A test's own patch, undone after ours, puts our wrapper back. Once is enough.
-        if original is None or getattr(original, "_raceprobe_around", None) is around:
+        if original is None or _is_wrapped(original, around):
             return
 
         ORIGINALS.add(getattr(original, "__code__", None))
@@ -87,6 +88,14 @@ class Patches:
                     spec.loader = _NotifyingLoader(spec.loader, self._waiting)  # type: ignore[assignment]
                     return spec
         return None
+
+
+def _is_wrapped(function: Any, around: Callable[..., Any]) -> bool:
+    while type(function) is FunctionType and "_raceprobe_around" in function.__dict__:
+        if function.__dict__["_raceprobe_around"] is around:
+            return True
+        function = function.__dict__["__wrapped__"]
+    return False
 
 
 class _NotifyingLoader:

@@ -1,4 +1,4 @@
-"""Reads variables and attributes without running any of the test's code, or leaving a mark.
+"""Reads a frame's variables without running any of the test's code, or leaving a mark.
 
 `frame.f_locals` won't do before Python 3.13. It keeps every local alive, and under a trace function
 CPython writes the snapshot back, which undoes what other threads wrote to shared cells meanwhile.
@@ -10,15 +10,15 @@ import ctypes
 import sys
 from collections import deque
 from gc import get_referents
-from types import FrameType, GeneratorType, GetSetDescriptorType, MemberDescriptorType
+from types import FrameType, GeneratorType
 from typing import Any
 
-MISSING: Any = object()
+from pytest_raceprobe.agent.attributes import MISSING
 
-_class_dict = type.__dict__["__dict__"].__get__
-lineage = type.__dict__["__mro__"].__get__
 _ITERABLES: tuple[Any, ...] = ([], set(), deque(), {}, {}.values(), {}.items(), enumerate(()))
 _ITERATORS = frozenset(id(type(iter(one))) for one in _ITERABLES)
+# From Python 3.15 a generator expression is given what it goes through, and not an iterator.
+_VIEWS = frozenset(map(id, map(type, ({0: 0}.keys(), {0: 0}.values(), {0: 0}.items()))))
 
 if sys.version_info >= (3, 12):
     _get_variable = ctypes.pythonapi["PyFrame_GetVar"]
@@ -50,57 +50,20 @@ else:
             return MISSING, 0  # not bound yet
 
 
-def in_class(kind: type, name: str) -> tuple[Any, type | None]:
-    """A class's attribute as it is stored, and the class that stores it."""
-    for base in lineage(kind):
-        value = _class_dict(base).get(name, MISSING)
-        if value is not MISSING:
-            return value, base
-    return MISSING, None
-
-
-def own_attributes(owner: Any) -> dict[str, Any]:
-    descriptor = in_class(type(owner), "__dict__")[0]
-    if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
-        try:
-            found = descriptor.__get__(owner)
-        except (TypeError, AttributeError):
-            return {}  # as for a mixin's descriptor, beside a base in C that has its own dict
-        if type(found) is dict:
-            return found
-    return {}
-
-
-def attribute(owner: Any, name: str) -> tuple[Any, type | None]:
-    """Its value, and the class that it came from, if any. A property is given as it is."""
-    if issubclass(type(owner), type):
-        return in_class(owner, name)
-    value = own_attributes(owner).get(name, MISSING)
-    if value is not MISSING:
-        return value, None
-    value, home = in_class(type(owner), name)
-    if type(value) is not MemberDescriptorType:
-        return value, home
-    try:
-        return value.__get__(owner), None
-    except (AttributeError, TypeError):
-        return MISSING, None
-
-
 def iterated(iterator: Any) -> Any:
     """What an iterator goes through, if it's the interpreter's own or an `__iter__` that yields."""
     if type(iterator) is GeneratorType and iterator.gi_code.co_name == "__iter__":
         frame = iterator.gi_frame
         return MISSING if frame is None else local(frame, "self", 0, False)[0]
-    if id(type(iterator)) not in _ITERATORS:
+    if id(type(iterator)) not in _ITERATORS and id(type(iterator)) not in _VIEWS:
         return iterator
     parts = (one for one in get_referents(iterator) if type(one) is not tuple)
     return iterated(next((one for one in parts if type(one) is not type), MISSING))
 
 
 def item(owner: Any, key: Any) -> Any:
-    if issubclass(type(owner), dict) and type(key) in (str, int):
+    if issubclass(type(owner), dict) and (type(key) is str or type(key) is int):
         return dict.get(owner, key, MISSING)
-    if type(owner) in (list, tuple) and type(key) is int and 0 <= key < len(owner):
+    if (type(owner) is list or type(owner) is tuple) and type(key) is int and 0 <= key < len(owner):
         return owner[key]
     return MISSING

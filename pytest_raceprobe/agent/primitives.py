@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from pytest_raceprobe.agent import peek
+from pytest_raceprobe.agent import attributes
 from pytest_raceprobe.agent.resources import path_accesses
 from pytest_raceprobe.agent.torch_hooks import C10D
 from pytest_raceprobe.agent.unpatched import os
@@ -137,8 +137,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 def across_processes(thing: Any) -> Hashable:
     """What a multiprocessing queue or event is known by in every process. Pipes are all one."""
-    parts = peek.own_attributes(thing)
-    semaphore = peek.own_attributes(parts.get("_rlock") or parts.get("_flag")).get("_semlock")
+    parts = attributes.own_attributes(thing)
+    semaphore = attributes.own_attributes(parts.get("_rlock") or parts.get("_flag")).get("_semlock")
     return ("semaphore", semaphore.name or semaphore.handle) if semaphore else PIPE
 
 

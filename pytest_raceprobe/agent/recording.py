@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 from collections.abc import Callable, Hashable, Iterable
+from itertools import count
+from opcode import opmap
 from types import FrameType
 from typing import Any
 
-from pytest_raceprobe.agent import peek, primitives
+from pytest_raceprobe.agent import attributes, primitives, torch_hooks
 from pytest_raceprobe.agent.actors import Actor
 from pytest_raceprobe.agent.effects import Effects
 from pytest_raceprobe.agent.functions import LABEL, Function
@@ -89,8 +91,8 @@ class Recorder:
         self._probe, self._find = probe, find
         self._resources = Resources()
         self._threads = thread._local()
-        self._numbers = iter(range(1 << STRAND_BITS))
-        self._frame_numbers = iter(range(1, 1 << 62))
+        self._numbers = count()
+        self._frame_numbers = count(1)
         self._announced: set[str] = set()
         self._starters: dict[int, tuple[int, float]] = {}  # by the id of a thread or job
         self._strands: dict[int, list[int]] = {}  # by the id of a thread
@@ -104,6 +106,8 @@ class Recorder:
         """An audit hook can't be removed, so ours is added once and does nothing between trials."""
         global _on_audit, _has_audit_hook
         _on_audit = self._audit if is_on else None
+        if is_on:
+            torch_hooks.hide_from_compiler(self._probe.patches, [_audit_hook])
         if is_on and not _has_audit_hook:
             _has_audit_hook = True
             sys.addaudithook(_audit_hook)
@@ -153,12 +157,14 @@ class Recorder:
         return Access(self._resources.identity(task), "read", "the task", "resumes")
 
     def _begin_strand(self, actor: Actor, job: object) -> Strand:
-        owner = getattr(sys.modules.get("threading"), "_active", {}).get(get_ident())
+        owner = self._probe.thread_handles.get(get_ident())
+        if owner is None:  # it's older than the trial
+            owner = id(getattr(sys.modules.get("threading"), "_active", {}).get(get_ident()))
         was_new = getattr(getattr(self._threads, "strand", None), "is_new", False)
         strand = self._threads.strand = Strand(actor, self._number(self._probe.pid, self._numbers))
-        strand.is_new = id(owner) in self._starters or (job is not None and was_new)
-        self._strands.setdefault(id(owner), []).append(strand.number)
-        if (starter := self._starters.pop(id(owner if job is None else job), None)) is not None:
+        strand.is_new = owner in self._starters or (job is not None and was_new)
+        self._strands.setdefault(owner, []).append(strand.number)
+        if (starter := self._starters.pop(owner if job is None else id(job), None)) is not None:
             self._follow(strand.number, *starter)
         self.has_threads |= actor.name != self._probe.process
         self._is_shared |= self.has_threads
@@ -359,8 +365,8 @@ class Recorder:
     def _note_worker(
         self, strand: Strand, acts: list[str], worker: Any, began: float, found: list[Access]
     ) -> None:
-        process = peek.own_attributes(worker).get("_popen") or worker
-        pid = peek.own_attributes(process).get("pid")
+        process = attributes.own_attributes(worker).get("_popen") or worker
+        pid = attributes.own_attributes(process).get("pid")
         numbers = [self._number(pid)] if type(pid) is int else self._strands.get(id(worker), [])
         if "join" in acts:
             found += [Access(number, "follow") for number in numbers]
@@ -376,6 +382,20 @@ class Recorder:
                 self._write(strand, call.caller, [Access(began, "expire")], "within")
 
 
+def _without_thread_switch(hook: Any) -> Any:
+    """Keep a function from letting go of the GIL as it starts, on Python 3.11.
+
+    There sys.settrace fails while another thread is inside it, which it can be only if an audit
+    hook has let the GIL go. coverage.py calls it all the time. A RESUME whose argument is 2 or more
+    doesn't look whether another thread is waiting.
+    """
+    code = hook.__code__.co_code
+    if sys.version_info[:2] == (3, 11) and code[0] == opmap["RESUME"]:
+        hook.__code__ = hook.__code__.replace(co_code=code[:1] + b"\2" + code[2:])
+    return hook
+
+
+@_without_thread_switch
 def _audit_hook(event: str, args: tuple[Any, ...]) -> None:
     if event in primitives.AUDITED and (listener := _on_audit) is not None:
         try:

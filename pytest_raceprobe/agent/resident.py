@@ -32,6 +32,8 @@ FOLDER = "scratch/residents"
 NO_TRIAL = "0"
 
 _LONGEST_ADDRESS = 8192
+# These look at which signal woke them, and pass over one that isn't theirs.
+_CHECK_THE_SIGNAL = ("asyncio", "trio", "uvloop")
 _TICKETS = "_raceprobe_dormant_tickets"
 _patches = Patches()  # for the life of the process
 
@@ -112,6 +114,19 @@ def listen(root: str, join: Callable[[str], None]) -> None:
         return  # not the main thread
     # A worker that waits for a task goes on waiting, and joins only if it's given one.
     siginterrupt(WAKE_SIGNAL, False)
+    for module in filter(None, map(sys.modules.get, ("_signal", "signal"))):
+        if not hasattr(module.set_wakeup_fd, "__wrapped__"):
+            _patches.wrap(module, "set_wakeup_fd", _around_wakeup_descriptor)
+
+
+def _around_wakeup_descriptor(set_fd: Callable[..., int], fd: int, /, **kwargs: Any) -> int:
+    """Python writes each signal that has a handler to that descriptor, so ours gives up its own."""
+    __tracebackhide__ = True
+    earlier = set_fd(fd, **kwargs)
+    caller = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    if fd >= 0 and caller not in _CHECK_THE_SIGNAL and type(getsignal(WAKE_SIGNAL)) is _Listener:
+        signal(WAKE_SIGNAL, SIG_DFL)
+    return earlier
 
 
 def _anticipate(address: str) -> None:

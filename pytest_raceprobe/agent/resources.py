@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
+from _weakref import ref
+from collections.abc import Callable, Hashable
 from sys import getrefcount
 from types import FrameType, ModuleType
 from typing import Any, cast
 
-from pytest_raceprobe.agent import peek
+from pytest_raceprobe.agent import attributes, peek
+from pytest_raceprobe.agent.attributes import MISSING
 from pytest_raceprobe.agent.functions import Function
-from pytest_raceprobe.agent.peek import MISSING
 from pytest_raceprobe.agent.statements import ITERATOR, Path, Touch, Variable
 from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.model.trace import ITERATES, Access, Mode
@@ -65,7 +66,7 @@ _SOLE_OWNER = _count_references()
 
 def path_accesses(given: Any, mode: Mode, verb: str = "") -> list[Access]:
     """A path also depends on its folder, and a change to it shows in that folder's listing."""
-    if type(given) is not str and not type(given).__module__.startswith("pathlib"):
+    if type(given) is not str and not attributes.class_module(type(given)).startswith("pathlib"):
         return []
     path = os.fspath(given)
     try:
@@ -92,7 +93,7 @@ class Resources:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._kinds: dict[int, tuple[str, type]] = {}
+        self._kinds: dict[int, tuple[str, Callable[[], type | None]]] = {}
         self._births: dict[int, int] = {}
         self._lent: dict[int, Access] = {}
 
@@ -110,15 +111,15 @@ class Resources:
     def kind(self, thing: Any) -> str:
         cls = type(thing)
         known = self._kinds.get(id(cls))
-        if known is None:
-            kinds = (_KINDS.get(base.__name__) for base in peek.lineage(cls))
-            kind = next(filter(None, kinds), "object")
-            is_native = cls.__module__ in ("_io", "_queue") or str(cls.__module__)[:5] == "torch"
+        if known is None or known[1]() is not cls:
+            kinds = (_KINDS.get(attributes.class_name(base)) for base in attributes.lineage(cls))
+            kind, module = next(filter(None, kinds), "object"), attributes.class_module(cls)
+            is_native = module in ("_io", "_queue") or module[:5] == "torch"
             if kind in ("file", "queue", "store") and not is_native:
                 kind = "object"
-            if kind == "future" and not str(cls.__module__).lstrip("_").startswith("asyncio"):
+            if kind == "future" and not module.lstrip("_").startswith("asyncio"):
                 kind = "object"
-            known = self._kinds[id(cls)] = (kind, cls)
+            known = self._kinds[id(cls)] = (kind, ref(cls))
         return known[0]
 
     def variable(self, frame: FrameType, function: Function, name: str) -> Any:
@@ -200,13 +201,13 @@ class Resources:
         if kind == "tensor":
             self._add_use(found, owner, path[:-1], "", function)
             return MISSING
-        value, home = peek.attribute(owner, name)
-        is_method = home is not None and peek.in_class(type(value), "__get__")[1] is not None
+        value, home = attributes.attribute(owner, name)
+        is_method = home is not None and attributes.in_class(type(value), "__get__")[1] is not None
         if is_method or (mode == "read" and self.kind(value) == "code"):
             return MISSING if is_method else value
         resource: Hashable = (*self.identity(owner), name)
         if issubclass(type(owner), ModuleType):
-            resource = (self._pid, id(peek.own_attributes(owner)), name)
+            resource = (self._pid, id(attributes.own_attributes(owner)), name)
         is_new = mode == "write" and path[0] == "self" and function.name.endswith("__init__")
         found.append(Access(resource, mode, label, "", is_new))
         if mode == "read" and home is not None and home is not owner:
@@ -232,7 +233,7 @@ class Resources:
             mode = "write" if use in _MUTATORS or use == "set" else "read"
             found.append(_shared(thing, "[…]", mode, _label(path)))
         elif kind == "lock" and use in ("enter", "acquire", "release"):
-            inner = peek.attribute(thing, "_lock")[0]  # a Condition's
+            inner = attributes.attribute(thing, "_lock")[0]  # a Condition's
             lock = self.identity(inner if self.kind(inner) == "lock" else thing)
             found.append(Access(lock, "lock", _label(path), use))
         elif kind == "queue" and use.startswith(("put", "get")):
@@ -251,7 +252,7 @@ class Resources:
 
 def _shared(thing: Any, part: str, mode: Mode, label: str) -> Access:
     """Only a manager's objects have a name that all processes know. The others count as one."""
-    name = peek.own_attributes(thing).get("_id")
+    name = attributes.own_attributes(thing).get("_id")
     return Access(("shared", name if type(name) is str else "", part), mode, label, "", False, True)
 
 

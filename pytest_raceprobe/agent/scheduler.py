@@ -5,6 +5,7 @@ from __future__ import annotations
 from _thread import get_ident
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -29,6 +30,14 @@ _EVENTS_PER_FUNCTION = 1_000
 _EVENTS_PER_ACTOR = 40_000
 _HOT_VISITS = 64
 _MOST_WAITS = 2_000
+
+
+class Drop(Enum):
+    """What a tracer may stop reporting, for one thread."""
+
+    LINE = auto()
+    CALL = auto()  # all the lines of this call
+    THREAD = auto()
 
 
 class Scheduler:
@@ -66,10 +75,43 @@ class Scheduler:
         self.recorder.listen(self._schedule.records != "nothing")
 
     def cares_for(self, actor: Actor) -> bool:
+        """Whether there's anything left to record of this thread, or to do to it."""
         return (self.watchlist.is_broad and actor.events < _EVENTS_PER_ACTOR) or any(
-            tasks.is_task(pattern) or self._is(actor, pattern)
-            for pause in self._pauses
-            for pattern in (pause.actor, *([pause.by or "*"] if pause.is_order else ()))
+            self._may_hold(actor, rule) or (pause.is_order and self._may_open(actor, rule))
+            for rule, pause in enumerate(self._pauses)
+        )
+
+    def _may_hold(self, actor: Actor, rule: int) -> bool:
+        pause = self._pauses[rule]
+        if tasks.is_task(pause.actor):
+            return True  # each task counts its own visits, and more tasks may come
+        visits = actor.visits.get(self.watchlist.pause_keys.get(rule, -1), 0)
+        is_armed = not self._schedule.disarmed and self.waiting.seconds_left() > 0
+        is_ahead = visits < (pause.visit or 1) or (pause.visit is None and is_armed)
+        return is_ahead and self._is(actor, pause.actor)
+
+    def _may_open(self, actor: Actor, rule: int) -> bool:
+        pause = self._pauses[rule]
+        if tasks.is_task(pause.by or ""):
+            return True
+        visits = actor.visits.get(self.watchlist.gate_keys.get(rule, -1), 0)
+        is_ahead = visits < (pause.until_visit or 1)
+        is_ahead |= pause.until_visit is None and not self.waiting.has_passed(rule)
+        return is_ahead and self._is(actor, pause.by or "*")
+
+    def _is_awaited(self, actor: Actor, watched: Watched, at: int) -> bool:
+        """Whether a rule may yet fire as this thread comes to this position."""
+        return any(self._may_hold(actor, rule) for rule in watched.pauses.get(at, ())) or any(
+            self._may_open(actor, rule) for rule in watched.gates.get(at, ())
+        )
+
+    def may_drop_for_all(self, hot: Actor, watched: Watched, at: int) -> bool:
+        """Whether no thread's rule needs this line, or another of the loop that `hot` is in."""
+        return not any(
+            self._is_awaited(actor, watched, position)
+            for position in (*watched.pauses, *watched.gates)
+            if position == at or hot.visits.get(watched.function.key + position, 0) >= _HOT_VISITS
+            for actor in list(self._probe.actors.values())
         )
 
     def _is(self, actor: Actor, pattern: str) -> bool:
@@ -131,29 +173,40 @@ class Scheduler:
 
     def arrive(
         self, actor: Actor, watched: Watched, call: Activation, at: int, frame: FrameType | None
-    ) -> bool:
-        """At a position in a function. Returns whether this thread is still worth tracing."""
+    ) -> Drop | None:
+        """Note a thread at a position in a function. Returns what needs no more tracing."""
         if not self._probe.is_current():
-            return False
+            return Drop.THREAD
         actor.events += 1
-        if watched.events > _EVENTS_PER_FUNCTION and self._is_spent(actor, watched, call, at):
-            return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
-        strand = self.recorder.strand(actor)
-        was_ours, strand.is_ours = strand.is_ours, True
-        try:
-            self._arrive(actor, strand, watched, call, at, frame)
-        finally:
-            strand.is_ours = was_ours
-        self._cool(watched)
-        return actor.events < _EVENTS_PER_ACTOR or self.cares_for(actor)
+        is_spent = watched.events > _EVENTS_PER_FUNCTION and self._is_spent(
+            actor, watched, call, at
+        )
+        if not is_spent:
+            strand = self.recorder.strand(actor)
+            was_ours, strand.is_ours = strand.is_ours, True
+            try:
+                self._arrive(actor, strand, watched, call, at, frame)
+            finally:
+                strand.is_ours = was_ours
+            self._cool(watched)
+        if actor.events < _EVENTS_PER_ACTOR or call.gates:
+            return None
+        if not self.cares_for(actor):
+            return Drop.THREAD
+        if not is_spent:
+            return None
+        named = (*watched.pauses, *watched.gates)
+        is_needed = any(self._is_awaited(actor, watched, position) for position in named)
+        return Drop.LINE if is_needed else Drop.CALL
 
-    @staticmethod
-    def _is_spent(actor: Actor, watched: Watched, call: Activation, at: int) -> bool:
-        """In a hot function, only lines that a rule names or that are outside its loop matter."""
-        if call.is_recorded or call.gates or at in watched.pauses or at in watched.gates:
+    def _is_spent(self, actor: Actor, watched: Watched, call: Activation, at: int) -> bool:
+        """In a hot function, only lines that a rule awaits or that are outside its loop matter."""
+        if call.is_recorded or call.gates:
             return False
         visits = actor.visits.get(watched.function.key + at, 0)
-        return visits >= (_EVENTS_PER_FUNCTION if watched.scatters else _HOT_VISITS)
+        if visits < (_EVENTS_PER_FUNCTION if watched.scatters else _HOT_VISITS):
+            return False
+        return not (watched.is_named and self._is_awaited(actor, watched, at))
 
     def _arrive(
         self,
@@ -314,6 +367,8 @@ class Scheduler:
 
         For a task at an `await` another thread makes that call, and it may be slow to start.
         """
+        if self._schedule.disarmed:
+            return lambda: None
         if rule in self.acts:
             return self.acts[rule]
         waiting, began = self.waiting, now()

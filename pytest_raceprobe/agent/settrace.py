@@ -10,14 +10,14 @@ from _thread import get_ident
 from collections.abc import Callable
 from opcode import opmap
 from sys import gettrace, settrace
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from pytest_raceprobe.agent import torch_hooks
 from pytest_raceprobe.agent.functions import INSIDE
 from pytest_raceprobe.agent.participant import Participant
 from pytest_raceprobe.agent.recording import Activation
-from pytest_raceprobe.agent.scheduler import Scheduler
+from pytest_raceprobe.agent.scheduler import Drop, Scheduler
 from pytest_raceprobe.agent.watchlist import Watched
 
 Trace = Callable[[FrameType, Any, Any], Any]
@@ -32,13 +32,12 @@ class _ThreadTracer:
     def __init__(self, tracer: Tracer, displaced: Trace | None) -> None:
         self.tracer = tracer
         self.displaced = displaced
-        self.hook: Trace = self.on_call
 
     def on_call(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
         theirs: Trace | None = None
         if self.displaced is not None:
             theirs = self.displaced(frame, event, arg)
-            settrace(self.hook)  # coverage's C tracer installs itself on every call
+            settrace(self.on_call)  # coverage's C tracer installs itself on every call
         tracer = self.tracer
         if not tracer.active:
             self.leave()
@@ -58,12 +57,12 @@ class _ThreadTracer:
         call = scheduler.enter(watched, frame)
         if call is None:
             return theirs
-        if watched.has_inside_sites:
+        if watched.lines_with_inside_sites:
             frame.f_trace_opcodes = True
         return _FrameTracer(self, watched, call, theirs).on_event
 
     def leave(self) -> None:
-        if gettrace() is self.hook:
+        if Tracer.installed() is self:
             settrace(self.displaced)
 
 
@@ -75,10 +74,15 @@ class _FrameTracer:
     ) -> None:
         self.thread, self.watched, self.call, self.theirs = thread, watched, call, theirs
         self.has_lines = watched.is_named or watched.primitive is None
+        self._dropped: set[int] = set()  # the lines of a hot loop
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
+        """To return None leaves the frame's trace function as it is."""
         if self.theirs is not None and event != "opcode":
             self.theirs = self.theirs(frame, event, arg) or self.theirs
+            frame.f_trace = self.on_event
+        if event == "line" and frame.f_lineno in self._dropped:
+            return None
         tracer, watched = self.thread.tracer, self.watched
         if not (tracer.active and watched.is_wanted):
             tracer.scheduler.forget(frame)
@@ -95,13 +99,23 @@ class _FrameTracer:
                     tracer.scheduler.leave(watched, frame, arg, returns=operation == _RETURN_VALUE)
         except RecursionError:
             pass
-        return self.on_event
+        return None
 
     def _arrive(self, frame: FrameType, position: int) -> None:
-        tracer = self.thread.tracer
+        tracer, watched = self.thread.tracer, self.watched
         actor = tracer.probe.actors.get(get_ident())
-        if actor and not tracer.scheduler.arrive(actor, self.watched, self.call, position, frame):
+        drop = actor and tracer.scheduler.arrive(actor, watched, self.call, position, frame)
+        is_on_named_line = position <= INSIDE or position in watched.lines_with_inside_sites
+        if watched.lines_with_inside_sites:
+            frame.f_trace_opcodes = is_on_named_line or drop is None
+        if drop is None:
+            self._dropped.clear()  # the next line may pass a gate
+        elif drop is Drop.THREAD:
             self.thread.leave()
+        elif drop is Drop.CALL and self.theirs is None:
+            frame.f_trace_lines = frame.f_trace_opcodes = False
+        elif not is_on_named_line:
+            self._dropped.add(position)
 
 
 class Tracer:
@@ -114,6 +128,8 @@ class Tracer:
 
     def start(self) -> None:
         self.active = True
+        callbacks = (_ThreadTracer.on_call, _FrameTracer.on_event)
+        torch_hooks.hide_from_compiler(self.probe.patches, callbacks)
         self.probe.patches.when_imported("threading", self._hook_threads)
         torch_hooks.enter_native_threads(self.probe.patches, self._run_on_native_thread)
         self.enter_thread()
@@ -121,22 +137,23 @@ class Tracer:
     def stop(self) -> None:
         """Other threads leave at their next event."""
         self.active = False
-        if (thread := self._installed()) is not None:
+        if (thread := self.installed()) is not None:
             thread.leave()
 
     @staticmethod
-    def _installed() -> _ThreadTracer | None:
-        owner = getattr(gettrace(), "__self__", None)
-        return owner if isinstance(owner, _ThreadTracer) else None
+    def installed() -> _ThreadTracer | None:
+        hook = gettrace()
+        owner = hook.__self__ if type(hook) is MethodType else None
+        return owner if type(owner) is _ThreadTracer else None
 
     def enter_thread(self) -> _ThreadTracer | None:
-        if (stale := self._installed()) is not None:
+        if (stale := self.installed()) is not None:
             stale.leave()
         actor = self.probe.actors.get(get_ident())
         if not self.active or actor is None or not self.scheduler.cares_for(actor):
             return None
         thread = _ThreadTracer(self, gettrace())
-        settrace(thread.hook)
+        settrace(thread.on_call)
         return thread
 
     def enter_running_thread(self) -> None:
@@ -153,7 +170,7 @@ class Tracer:
             earlier = getattr(frame.f_trace, "__self__", None)
             theirs = earlier.theirs if isinstance(earlier, _FrameTracer) else frame.f_trace
             frame.f_trace = thread.follow(frame, theirs)
-        settrace(thread.hook)
+        settrace(thread.on_call)
 
     def _hook_threads(self, threading: Any) -> None:
         earlier = threading.gettrace()
@@ -167,7 +184,7 @@ class Tracer:
         self.probe.patches.set(threading, "_trace_hook", first_event)
 
     def _run_on_native_thread(self, role: str, run: Callable[[], Any]) -> Any:
-        if not self.active or self._installed() is not None:
+        if not self.active or self.installed() is not None:
             return run()
         if get_ident() not in self.probe.actors:
             self.probe.native_actor(role)

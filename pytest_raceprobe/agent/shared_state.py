@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import marshal
 import mmap
-from time import CLOCK_MONOTONIC, clock_gettime
 
-from pytest_raceprobe.agent.unpatched import os
+from pytest_raceprobe.agent.unpatched import os, time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +27,14 @@ _ORDERS_AT = _ACTORS_AT + 8 * _ACTOR_SLOTS
 _RUNTIME_BYTES = 1 << 17
 _SIZE = 1 << 20
 _BLANK = bytes(_ORDERS_AT - _TABLES_AT)
+# The clock behind time.monotonic, since asyncio's deadlines are compared with ours. Only macOS has
+# the first. time-machine replaces time.monotonic itself, in every copy of the module.
+_CLOCK: int = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
 
 
 def now() -> float:
-    """A clock that all processes share, and that freezegun and mocks leave alone."""
-    return clock_gettime(CLOCK_MONOTONIC)
+    """Read a clock that all processes share, and that freezegun and mocks leave alone."""
+    return time.clock_gettime(_CLOCK)
 
 
 def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:

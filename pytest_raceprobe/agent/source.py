@@ -55,6 +55,12 @@ def is_installed(file: str) -> bool:
     return file.startswith((_STDLIB, _SCRIPTS)) or any(folder in file for folder in _INSTALL_DIRS)
 
 
+def is_standard(file: str) -> bool:
+    """Whether it's of the standard library, or a wrapper of ours around that."""
+    is_within = file.startswith(_STDLIB) and not any(folder in file for folder in _INSTALL_DIRS)
+    return is_within or file.startswith(PACKAGE_DIR)
+
+
 def is_vendored(file: str) -> bool:
     """Of a package that was installed into some other folder, as with `pip install --target`."""
     folders = (f"{entry.rstrip('/')}/" for entry in sys.path if type(entry) is str and entry)

@@ -18,6 +18,7 @@ from pytest_raceprobe.agent.asyncio_internals import (
     arrival,
     as_if_unwrapped,
     coroutine_name,
+    has_own_clock,
     is_asyncios,
     is_woken,
     timer_gaps,
@@ -68,6 +69,8 @@ class Tasks:
 
         def patch(asyncio: Any) -> None:
             patches.wrap(asyncio.Handle, "_run", self._run)
+            if sys.version_info >= (3, 12):
+                patches.wrap(asyncio.BaseEventLoop, "create_task", self._create_task)
             patches.wrap(asyncio.BaseEventLoop, "call_at", self._call_at)
             patches.wrap(asyncio.BaseEventLoop, "call_soon_threadsafe", self._call_from_thread)
             patches.when_imported(
@@ -99,7 +102,8 @@ class Tasks:
         loop, state = self._running[get_ident()]
         assert state.running is not None
         state.running.holds.append((call, hold))
-        state.held[id(state.running.task())] = state.running
+        if (task := state.running.task()) is not None:
+            state.held[id(task)] = state.running
         state.held_since = now()
         self._steer(loop)
 
@@ -159,21 +163,48 @@ class Tasks:
             self._after(loop, state, task, own, cause, queued)
 
     def _is_steered(self, loop: Any) -> bool:
-        return type(getattr(loop, "_selector", None)) in self._selectors
+        return type(getattr(loop, "_selector", None)) in self._selectors and not has_own_clock(loop)
 
     def _task(self, state: LoopState, task: Any, own: Strand, cause: Cause) -> TaskState | None:
         known = state.tasks.get(id(task))
         if task is None or (known is not None and known.task() is task):
             return known
+        new = self._begin_task(getattr(task, "_coro", None), own, cause)
+        return new and state.bind(new, task)
+
+    def _begin_task(self, coroutine: Any, own: Strand, cause: Cause) -> TaskState | None:
         if self._count >= _MOST_TASKS:
             return None
         self._count += 1
         if self._count == 2:
             self._probe.log.write(("tasks",))
-        actor = self._probe.namer.numbered(tasks.name(own.actor.name, coroutine_name(task)))
-        strand = self._recorder.begin_task(actor, cause.waker or own, cause.time or now())
-        state.tasks[id(task)] = TaskState(task, strand)
-        return state.tasks[id(task)]
+        thread = tasks.thread_of(own.actor.name)
+        actor = self._probe.namer.numbered(tasks.name(thread, coroutine_name(coroutine)))
+        return TaskState(self._recorder.begin_task(actor, cause.waker or own, cause.time or now()))
+
+    def _create_task(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An eager task takes its first step in here, and not in a callback of its own."""
+        __tracebackhide__ = True
+        running, actor = self._running.get(get_ident()), self._probe.actors.get(get_ident())
+        if running is None or actor is None or len(args) < 2 or args[0] is not running[0]:
+            return create(*args, **kwargs)
+        loop, state = running
+        if loop._task_factory is None and not kwargs.get("eager_start"):
+            return create(*args, **kwargs)
+        creator, own, queued = state.running, self._recorder.strand(actor), len(loop._ready)
+        if (task := self._begin_task(args[1], own, Cause())) is None:
+            return create(*args, **kwargs)
+        state.running = task
+        self._recorder.switch(task.strand)
+        try:
+            made = create(*args, **kwargs)
+        finally:
+            state.running = creator
+            self._recorder.switch(creator.strand if creator else None)
+        # Its first step is certain to come before the rest of its creator's.
+        self._recorder.join(own, [task.strand])
+        self._after(loop, state, state.bind(task, made), own, Cause(task.strand), queued)
+        return made
 
     def _before_timer(self, loop: Any, state: LoopState, timer: Any) -> None:
         """Notes a timer that comes together with later ones."""
@@ -245,7 +276,7 @@ class Tasks:
             state.strands.add(task.strand)
             if not task.holds:
                 state.held.pop(id(task.task()), None)
-        if loop._stopping:
+        if loop._stopping and state.running is None:
             self._recorder.join(own, state.strands)
             state.strands.clear()
 
@@ -270,7 +301,7 @@ class Tasks:
         __tracebackhide__ = True
         loop = sys.modules["asyncio.events"]._get_running_loop()
         state = self._loops.get(loop)
-        if state is None or getattr(loop, "_selector", None) is not selector:
+        if state is None or getattr(loop, "_selector", None) is not selector or has_own_clock(loop):
             return select(selector, timeout)
         poll = partial(state.arrivals.select, loop, partial(select, selector))
         is_long = self._is_hurried and timeout is not None and timeout >= hurry.LEAST_SECONDS

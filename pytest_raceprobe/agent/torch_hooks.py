@@ -10,7 +10,7 @@ from pytest_raceprobe.agent.patches import ORIGINALS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from types import FrameType
     from typing import Any
 
@@ -21,6 +21,7 @@ C10D = "torch.distributed.distributed_c10d"
 _ENTRY_POINTS = (
     ("torch.distributed.rpc.internal", "_run_function", "rpc"),
     ("torch.autograd.function", "BackwardCFunction.apply", "autograd"),
+    ("torch.autograd.function", "BackwardCFunction.apply_boxed", "autograd"),  # a compiled one
 )
 _FALLBACK_CLOCK_KHZ = 1_500_000
 # Flight Recorder's size, as named from torch 2.8 and before that. From 2.11 it has this default.
@@ -65,18 +66,51 @@ def enter_native_threads(patches: Patches, enter: Callable[[str, Callable[[], An
         patches.when_imported(module, lambda found, p=path, r=role: patch(found, p, r))  # type: ignore[misc]
 
 
+def hide_from_compiler(patches: Patches, callbacks: Iterable[Any]) -> None:
+    """Keep torch.compile from compiling our callbacks, or anything that they call.
+
+    It takes each frame that starts while it's on, and a tracer's starts before the test's own.
+    """
+    codes = [callback.__code__ for callback in callbacks]
+
+    def hide(torch: Any) -> None:
+        frames: Any = getattr(getattr(getattr(torch, "_C", None), "_dynamo", None), "eval_frame", 0)
+        for code in codes:
+            if hasattr(frames, "set_code_exec_strategy"):
+                skip = frames._FrameAction.SKIP
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+            elif hasattr(frames, "skip_code"):  # before torch 2.7
+                frames.skip_code(code)
+
+    patches.when_imported("torch", hide)
+
+
 def cuda_in_use() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
 
 
 def stall_stream(seconds: float) -> None:
+    """Stall this thread's current stream on each GPU that the process has put tensors on.
+
+    Not on the current device alone, which is GPU 0 unless set_device was called.
+    """
     cuda = sys.modules["torch.cuda"]
-    try:
+
+    def stall() -> None:
         # A stall inside a graph capture would be replayed with the graph for ever after.
         if not cuda.is_current_stream_capturing():
             properties = cuda.get_device_properties(cuda.current_device())
             kilohertz = getattr(properties, "clock_rate", 0) or _FALLBACK_CLOCK_KHZ
             cuda._sleep(int(seconds * 1000 * kilohertz))
+
+    try:
+        count = cuda.device_count() if hasattr(cuda, "device_count") else 0
+        used = [index for index in range(count) if cuda.memory_reserved(index)]
+        for index in used:
+            with cuda.device(index):
+                stall()
+        if not used:
+            stall()
     except RuntimeError:
         return  # CUDA is broken here, and the test's own next call will say how
 
@@ -86,12 +120,16 @@ def has_group() -> bool:
     return is_initialized is not None and bool(is_initialized())
 
 
-def group_of_call(frame: FrameType) -> str | None:
-    """Of a collective in c10d. None if this rank is no member, so that the call does nothing."""
-    group = frame.f_locals.get("group")
-    if group is None or group is sys.modules[C10D].GroupMember.WORLD:
-        return "default"
-    return getattr(group, "group_name", None)
+def gloo_group_of_call(frame: FrameType, tensor: Any) -> str | None:
+    """Name the group of a collective in c10d, if this rank is a member and gloo carries it."""
+    c10d = sys.modules[C10D]
+    world, group = c10d.GroupMember.WORLD, frame.f_locals.get("group")
+    group = world if group is None else group
+    try:
+        is_gloo = group._get_backend(tensor.device).name() == "gloo"
+    except (AttributeError, RuntimeError):
+        return None  # no member, or no backend for that device
+    return None if not is_gloo else "default" if group is world else str(group.group_name)
 
 
 def enable_flight_recorder() -> None:

@@ -56,6 +56,10 @@ class Waiting:
     def is_open(self, gate: int, key: int) -> bool:
         return self._shared.gates[gate] not in (0, key)
 
+    def has_passed(self, gate: int) -> bool:
+        """Whether this thread's passing of a gate would change nothing."""
+        return self._shared.gates[gate] in (SEVERAL, thread.get_native_id())
+
     def pass_gate(self, gate: int, key: int) -> bool:
         """Returns whether that matters: it's the first to pass, or it lets somebody go."""
         shared = self._shared

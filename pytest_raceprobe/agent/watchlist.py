@@ -29,7 +29,7 @@ class Watched:
         self.is_named = False  # by a rule, which keeps it traced however hot it gets
         self.is_wanted = False
         self.is_hot = False  # so calls that are under way are followed, but no new ones
-        self.has_inside_sites = False
+        self.lines_with_inside_sites: set[int] = set()
         self.events = 0
 
 
@@ -42,7 +42,10 @@ class Watchlist:
         named = [site for pause in self._pauses for site in (pause.at, pause.until) if site]
         self._named = {sites.split(site)[1] for site in named}
         self.is_broad = schedule.records != "nothing" or schedule.scatter is not None
-        self.traces = self.is_broad or any(sites.split(site)[2] for site in named)
+        self.traces = bool(schedule.tracing)
+        # By rule: under which key an actor counts its visits to the pause's site, and the gate's.
+        self.pause_keys: dict[int, int] = {}
+        self.gate_keys: dict[int, int] = {}
         self._kinds: dict[str, tuple[str, int]] = {}
         # By id, since hashing a code object is slow; _kept stops the ids being reused.
         self.watched: dict[int, Watched | None] = {}
@@ -89,10 +92,13 @@ class Watchlist:
         for rule, pause in enumerate(self._pauses if function.name in self._named else ()):
             if (position := function.position(pause.at)) is not None:
                 watched.pauses.setdefault(position, []).append(rule)
+                self.pause_keys[rule] = function.key + position
             if pause.is_order and (position := function.position(pause.until or "")) is not None:
                 watched.gates.setdefault(position, []).append(rule)
+                self.gate_keys[rule] = function.key + position
         watched.is_named = bool(watched.pauses or watched.gates)
-        watched.has_inside_sites = any(at <= INSIDE for at in (*watched.pauses, *watched.gates))
+        inside = (at for at in (*watched.pauses, *watched.gates) if at <= INSIDE)
+        watched.lines_with_inside_sites = set(map(function.line_of, inside))
         return watched
 
     def is_the_tests(self, frame: FrameType | None, traced: Container[int]) -> bool:

@@ -23,5 +23,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.handler(args))
     except UsageError as error:
-        print(f"raceprobe: {error}", file=sys.stderr)
+        reports.show([f"raceprobe: {error}"], sys.stderr)
         return 2

@@ -1,10 +1,10 @@
 """`raceprobe explain`: finishes the explanations of a report, from the schedules that it kept."""
 
 import argparse
+import contextlib
 import shlex
 import subprocess
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from pytest_raceprobe import values
 from pytest_raceprobe.cli.reports import show
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.execution import shutdown
+from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.history import find_again
 from pytest_raceprobe.report import files, terminal, words
 from pytest_raceprobe.report.model import Entry, Finding, Report
@@ -65,6 +67,7 @@ def _handle(args: argparse.Namespace) -> int:
         and args.k.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
     ]
     explained, failures, status = 0, [], 0
+    shutdown.install()
     try:
         for test, number in places:
             entry = report.tests[test]
@@ -83,6 +86,8 @@ def _handle(args: argparse.Namespace) -> int:
             show([""], stream)
     except KeyboardInterrupt:
         status = _INTERRUPTED
+    finally:
+        shutdown.uninstall()
     if places and len(failures) == len(places):
         raise UsageError(f"none of the tests could be run from {Path.cwd()}")
     if places or args.output is not None:
@@ -140,7 +145,9 @@ def _target(entry: Entry, finding: Finding, options: list[str]) -> str:
 
 
 def _run_pytest(target: str, options: list[str], seconds: float) -> Entry:
-    with tempfile.TemporaryDirectory(prefix="raceprobe-explain-") as folder:
+    # The workspace's janitor ends that pytest and removes its folder, however this process ends.
+    with contextlib.closing(Workspace()) as workspace:
+        folder = workspace.scratch("")
         command = [sys.executable, "-m", "pytest", target, *options, "--race-no-spread"]
         command += [f"--race-trials={_MOST_TRIALS}", f"--race-stop-after={_ENOUGH_FAILURES}"]
         command += [f"--race-duration={2 * seconds:g}"]
@@ -148,7 +155,9 @@ def _run_pytest(target: str, options: list[str], seconds: float) -> Entry:
         command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "html", "markdown")]
         # A file, since a child that the test leaves behind would hold a pipe open.
         with open(f"{folder}/log", "w+", errors="replace") as log:
-            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            workspace.keep_rank(process.pid)
+            process.wait()
             log.seek(0)
             said = "\n".join(log.read().strip().splitlines()[-_OUTPUT_LINES:])
         path = Path(folder, "out.json")

@@ -28,7 +28,9 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
         "-o", "--output", required=True, metavar="OUT.json", help="the joined report"
     )
     merge.add_argument(
-        "--check", action="store_true", help="exit 1 if a test failed or pytest died"
+        "--check",
+        action="store_true",
+        help="exit 1 if a test failed, or a shard didn't run to its end",
     )
     merge.set_defaults(handler=_merge)
 
@@ -56,7 +58,7 @@ def _merge(args: argparse.Namespace) -> int:
     files.write_json(merged, args.output)
     failed = [entry for entry in merged.tests if entry.outcome == "failed"]
     lines = [f"FAILED {words.one_line(entry.nodeid)} - {verdict.reason(entry)}" for entry in failed]
-    lines += [f"UNFINISHED: {words.UNFINISHED}"] if merged.unfinished else []
+    lines += [f"UNFINISHED: {words.unfinished(merged)}"] if merged.unfinished else []
     expected = shards[0].shard.count if shards[0].shard else 1
     lines.append(
         f"Merged {len(shards)} of {words.count(expected, 'shard')} into {args.output}: "
@@ -80,7 +82,7 @@ def _report(args: argparse.Namespace) -> int:
     if not paths:
         source = next((name for name, report in named if report is runs[-1]), "")
         lines = terminal.summary_lines(runs, baseline, source, verbose=args.verbose)
-        show(list(map(github.defused, lines)), sys.stdout)
+        show(lines, sys.stdout)
     return 0
 
 
@@ -98,9 +100,14 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def show(lines: Sequence[str], stream: TextIO) -> None:
-    """A test's text may hold characters that the terminal's encoding lacks."""
+    """Print lines that may hold a test's text, which no CI runner may obey."""
+    write(github.defused("\n".join(lines)), stream)
+
+
+def write(text: str, stream: TextIO) -> None:
+    """Print a text that may hold characters which the terminal's encoding lacks."""
     encoding = stream.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _read_all(paths: Sequence[str], skip: str = "") -> list[tuple[str, Report]]:

@@ -15,13 +15,14 @@ from typing import Any, NoReturn
 
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.cli.reports import show
+from pytest_raceprobe.cli.reports import show, write
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
-from pytest_raceprobe.engine.trial_loop import Brief, TrialLoop
+from pytest_raceprobe.engine import real
+from pytest_raceprobe.engine.real_executor import Subject
+from pytest_raceprobe.engine.trial_loop import Request
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution import shutdown
-from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.history import History
@@ -92,7 +93,9 @@ def _print_result(entry: Entry, publisher: Publisher) -> None:
         if not verdict.only_warns(entry, finding):
             lines += [*terminal.finding_details(finding), ""]
     lines += [verdict.reason(entry)] if entry.outcome == "skipped" else []
-    show([*lines, *publisher.summary([entry])], sys.stdout)
+    if lines:
+        show(lines, sys.stdout)
+    write("\n".join(publisher.summary([entry])), sys.stdout)
 
 
 def _probe(
@@ -103,35 +106,35 @@ def _probe(
     scripts = [os.path.abspath(path) for path in paths if path.endswith(".py")]
     sys.path[:0] = [*map(os.path.dirname, scripts), os.getcwd()]  # where the script would look
     body = functools.partial(_run_once, command)
-    subject = Subject(
-        name, body, scripts, locate_focus(settings.focus), os.getcwd(), False, _Timeout
-    )
+    subject = Subject(body, scripts, locate_focus(settings.focus), os.getcwd(), False, _Timeout)
     columns = (lambda: shutil.get_terminal_size().columns) if sys.stderr.isatty() else None
     display = Display(
         functools.partial(print, end="", file=sys.stderr, flush=True),
-        functools.partial(print, file=sys.stderr, flush=True),
+        lambda line: show([line], sys.stderr),
         columns,
     )
-    brief = Brief(
+    request = Request(
+        name,
         run.seed,
         Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part(),
         run.budget,
         replays.get(name, ()),
         lambda token: ["raceprobe", "run", f"--race-replay={token}", "--", *command],
         functools.partial(display.update, name),
-        _never_wedged,
     )
     with contextlib.ExitStack() as stack:
         if settings.gpus:
             try:
-                stack.enter_context(gpus.lease(settings.gpus))
+                stack.enter_context(
+                    gpus.lease(settings.gpus, lambda line: show([line], sys.stderr))
+                )
             except gpus.TooFewGpus as shortage:
                 raise UsageError(f"--race-gpus: this command {shortage}") from None
         shutdown.install()
         stack.callback(shutdown.uninstall)
         stack.callback(display.clear)
         workspace = stack.enter_context(contextlib.closing(Workspace()))
-        return TrialLoop(workspace, subject, settings, brief).run()
+        return real.trial_loop(workspace, subject, settings, request, _never_wedged).run()
 
 
 def _never_wedged(entry: Entry) -> NoReturn:

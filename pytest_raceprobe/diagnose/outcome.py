@@ -38,6 +38,7 @@ class Outcome:
     in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
     suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
     warm: int = 0  # how many of its children were started from a template
+    beside_templates: bool = False  # they were running, as children of the test's process
 
     @property
     def ran(self) -> bool:
@@ -45,6 +46,12 @@ class Outcome:
         result = self.result
         cut_short = (result.skipped, result.gave_up, result.interrupt) != (None, None, None)
         return result.error is None and (self.finding is not None or not cut_short)
+
+    @property
+    def was_provoked(self) -> bool:
+        """Whether anything was really done to it. A survey only watches."""
+        schedule, trace = self.schedule, self.evidence.trace
+        return bool(trace.waits or trace.faults or schedule.switch_interval or schedule.one_cpu)
 
     def attempt(self) -> Attempt:
         failure = self.finding.id if self.finding else None

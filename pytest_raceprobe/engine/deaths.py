@@ -9,6 +9,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.schedule import Schedule
 
@@ -42,7 +43,7 @@ def _has_struck(outcome: Outcome) -> bool:
 class Deaths:
     """Remembers what each kill's controls did to one test."""
 
-    def __init__(self, run: Callable[[Schedule, str], Outcome]) -> None:
+    def __init__(self, run: Callable[[Schedule, Errand], Outcome]) -> None:
         self._run = run
         self._rounds: dict[Kill, list[_Harm]] = {}
 
@@ -65,7 +66,9 @@ class Deaths:
         harms: list[_Harm] = []
         for place in kill.controls:
             control = {"killed": Kill(kill.actor, "", place).plain()}
-            outcome = self._run(replace(schedule, conditions=control), "death")
+            outcome = self._run(
+                replace(schedule, conditions=control), Errand(Purpose.CHECK, "death")
+            )
             harms += [_harm(outcome)] if _has_struck(outcome) else []
             if _Harm.STUCK in harms:
                 break

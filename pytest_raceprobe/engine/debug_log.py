@@ -6,17 +6,17 @@ from pathlib import Path
 from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.model.attempt import Errand
 
 
-def append(path: Path, test: str, trial: int | None, origin: str, outcome: Outcome) -> None:
-    """`trial` is None for a run that isn't counted. `origin` is the strategy or the pass."""
+def append(path: Path, test: str, errand: Errand, outcome: Outcome) -> None:
     trace, finding = outcome.evidence.trace, outcome.finding
     began = min((process.began for process in outcome.evidence.processes.values()), default=0.0)
     verdict = "timing" if outcome.timer else "failed" if finding else "passed"
     line = {
         "test": test,
-        "trial": trial,
-        "by": origin,
+        "trial": errand.trial,
+        "by": errand.by,
         "schedule": outcome.schedule.plain(),
         "seeds": outcome.attempt().seeds,
         "waits": [

@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from pytest_raceprobe.agent import hurry
-from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes, wording
+from pytest_raceprobe.engine.counting import Counting
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.explain.confirmation import Confirmation
@@ -18,7 +18,7 @@ from pytest_raceprobe.explain.contrast import IN_TURNS, PASSING_RUNS
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
 from pytest_raceprobe.explain.explainer import explain, explain_by_contrast
 from pytest_raceprobe.explain.passes import trimmed
-from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.sites import IDLE
 from pytest_raceprobe.model.tasks import thread_of
@@ -29,6 +29,8 @@ from pytest_raceprobe.search.portfolio import Portfolio
 from pytest_raceprobe.settings import Settings
 
 _ALWAYS = 0.8
+# Of the time that is left, for a finding that others are waiting behind.
+_FIRST_SHARE = 0.6
 _PLAIN_RUNS = 6
 _SEARCH_RUNS = 40
 # For a failure that came only in the first trial, which has no seed to show.
@@ -43,28 +45,60 @@ class Explaining:
 
     test: str
     settings: Settings
-    runner: Runner
+    counting: Counting
     knowledge: Knowledge
     portfolio: Portfolio
     tally: Tally
     command: Callable[[str], Sequence[str]]  # the words that replay a token
     rng: Random
+    _doubted: set[str] = field(default_factory=set)  # ids of findings
+
+    @property
+    def runner(self) -> Runner:
+        return self.counting.runner
+
+    def _now(self) -> float:
+        return self.runner.executor.now()
 
     def explain_new(self, seconds: float) -> None:
-        """Spend up to `seconds` on the findings that are new."""
-        waiting = [group for group in self.tally.groups.values() if not group.is_explained]
-        waiting.sort(key=lambda group: (group.is_timing, -group.count))
-        deadline = now() + seconds
-        for group in waiting:
+        """Spend up to `seconds` on the findings that are new, and on those that come meanwhile."""
+        deadline, done = self._now() + seconds, set[str]()
+        while waiting := [
+            group
+            for key, group in self.tally.groups.items()
+            if not group.is_explained and key not in done
+        ]:
+            group = min(waiting, key=lambda group: (group.is_timing, -group.count))
+            done.add(group.finding.id)
             if group.is_timing and seconds > 0:
                 self._try_without_waiting(group)
             if group.is_timing or group.same_as is not None:
                 continue
             group.is_explained = True
-            share = (deadline - now()) * (1.0 if group is waiting[-1] else 0.6)
+            share = (deadline - self._now()) * (1.0 if len(waiting) == 1 else _FIRST_SHARE)
             with self._quick_hangs(group):
-                explanation = self._explain(group, now() + share)
+                explanation = self._explain(group, self._now() + share)
             group.finding = replace(group.finding, explanation=explanation)
+
+    def _run(self, schedule: Schedule, errand: Errand, group: Group) -> Outcome:
+        """Make one run for `group`, and keep any other failure that it has."""
+        outcome = self.counting.run(schedule, errand)
+        found = outcome.finding
+        if found is None or found.id == group.finding.id or found.id in self._doubted:
+            return outcome
+        again, limit = outcome, self.runner.executor.limit
+        if outcome.evidence.was_hurried or (outcome.hung and limit.fixed != self.settings.timeout):
+            # Our own impatience may have failed it, so it has to come without that.
+            self._doubted.add(found.id)
+            short, limit.fixed = limit.fixed, self.settings.timeout
+            try:
+                patient = replace(outcome.attempt().seeded_schedule, hurried=False)
+                again = self.counting.run(patient, Errand(Purpose.CHECK, "other failure"))
+            finally:
+                limit.fixed = short
+        if again.finding is not None and not again.timer and not self.counting.is_our_doing(again):
+            self.tally.add_uncounted(again, again.finding)
+        return outcome
 
     def keep_schedule(self, group: Group) -> None:
         provoked = [sample for sample in group.samples if sample.schedule.provoked]
@@ -85,7 +119,8 @@ class Explaining:
         pauses = tuple(
             replace(one, ms=None, until=one.until or IDLE, on="host") for one in schedule.pauses
         )
-        outcome = self.runner.run(replace(schedule, pauses=pauses, patience=0.002), "triage")
+        schedule = replace(schedule, pauses=pauses, patience=0.002)
+        outcome = self._run(schedule, Errand(Purpose.SIMPLIFY, "triage"), group)
         if outcome.finding and outcome.finding.id == group.finding.id and not outcome.timer:
             group.add_sample(outcome)
 
@@ -105,9 +140,9 @@ class Explaining:
         """Fills in the finding, and returns what's left to say."""
         confirming: list[Outcome] = []  # the latest to show it
 
-        def execute(schedule: Schedule, origin: str) -> Attempt:
-            outcome = self.runner.run(schedule, origin)
-            if origin == "confirm" and (finding := outcome.finding) is not None:
+        def execute(schedule: Schedule, errand: Errand) -> Attempt:
+            outcome = self._run(schedule, errand, group)
+            if errand.purpose is Purpose.CONFIRM and (finding := outcome.finding) is not None:
                 group.symptoms.append(finding.id)
                 confirming[:] = [outcome] if finding.id == group.finding.id else confirming
             return outcome.attempt()
@@ -115,7 +150,7 @@ class Explaining:
         lab = Experiments(
             execute,
             group.finding.id,
-            lambda: deadline - now(),
+            lambda: deadline - self._now(),
             group.natural / max(2, self.tally.natural),
             hurried=any(map(_waited_out_a_timeout, group.samples)),
         )
@@ -150,13 +185,13 @@ class Explaining:
         return "; ".join(filter(None, remarks))
 
     def _is_unbroken(self, group: Group) -> bool:
-        return group.count == self.tally.trials - group.first + 1
+        return not group.uncounted and group.count == self.tally.trials - group.first + 1
 
     def _whatever_runs_first(self, group: Group, lab: Experiments) -> Attempt | None:
         """A failing run, if it fails with no pause every time, also when threads take turns."""
         if not self._is_unbroken(group) and group.natural < _ALWAYS * max(2, self.tally.natural):
             return None
-        lab.origin = "control"
+        lab.begin("control", Purpose.CONTROL)
         schedules = [NATURAL] * (1 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS)
         if self.runner.is_concurrent:
             schedules += [Schedule(scatter=Scatter(1.0), patience=0.004), IN_TURNS]
@@ -181,7 +216,7 @@ class Explaining:
     def _provoke(self, lab: Experiments) -> Iterator[Attempt]:
         """More failures to start from, if those of the trials were natural or needed luck."""
         for _ in range(_SEARCH_RUNS):
-            lab.origin, lab.reserve = "search", _PLAIN_RUNS
+            lab.begin("search", reserve=_PLAIN_RUNS)
             attempt = lab.run(self.portfolio.propose(self.rng)[0])
             self.portfolio.observe(attempt)
             if not self.runner.is_concurrent:
@@ -189,13 +224,12 @@ class Explaining:
             if lab.shows(attempt):
                 yield attempt
 
-    @staticmethod
-    def _draw_again(group: Group, lab: Experiments) -> Iterator[Attempt]:
+    def _draw_again(self, group: Group, lab: Experiments) -> Iterator[Attempt]:
         has_seed = any("random_seed" in sample.seeds for sample in group.samples)
-        deadline = now() + _DRAW_SECONDS
+        deadline = self._now() + _DRAW_SECONDS
         for _ in range(0 if has_seed else _DRAW_RUNS):
-            lab.origin, lab.reserve = "draw_again", _PLAIN_RUNS
-            if now() + lab.run_seconds > deadline:
+            lab.begin("draw_again", reserve=_PLAIN_RUNS)
+            if self._now() + lab.run_seconds > deadline:
                 return
             if lab.shows(attempt := lab.run(NATURAL)):
                 yield attempt
@@ -220,7 +254,7 @@ class Explaining:
             replay=Replay(text, result.runs, result.failures, control, command, pinned),
             timeline=(outcome.finding or group.finding).timeline or group.finding.timeline,
         )
-        locator = self.runner.executor.diagnostician.locator
+        locator = self.runner.executor.locator
         group.finding = wording.with_cause(finding, result, outcome.cause, locator)
         if not result.control_failures:
             self._join_twins(group)

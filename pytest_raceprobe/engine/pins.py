@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 
-from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.engine.runner import Runner
+from pytest_raceprobe.engine.counting import Counting
+from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.explain.confirmation import MOST_RUNS
 from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Finding, Recheck
 
 # A slow replay that has failed this often, and never passed, needs no more runs.
 _DECISIVE, _PATIENT_SECONDS = 5, 10.0
+# By which a replay may overrun its test's time, so that a tight budget still runs the usual ones.
+_SLACK_SECONDS = 5.0
+_LONGEST_UNASKED_SECONDS = 60.0
 
 
 class PinRecord:
@@ -45,24 +49,51 @@ def _text(site: str) -> str:
     return sites.split(site)[2] or site
 
 
-def recheck(finding: Finding, runner: Runner) -> Recheck | None:
-    """None if the test didn't run."""
+def _refuse_if_unwelcome(
+    token: Token, finding: Finding, seconds_left: float, faults: Sequence[str]
+) -> None:
+    """Raise UsageError for a replay that doesn't fit, or that a history may not run unasked."""
+    seconds = sum(pause.ms or 0 for pause in token.pauses if not pause.is_order) / 1000
+    if seconds > max(0.0, seconds_left) + _SLACK_SECONDS:
+        raise UsageError("its pauses are longer than the time that is left for this test")
+    if finding.history is None:
+        return
+    if "killed" in token.schedule.conditions and "kill" not in faults:
+        raise UsageError("it kills a child, which a history may do only under --race-faults=kill")
+    if sum(pause.ms or 0 for pause in token.pauses) / 1000 > _LONGEST_UNASKED_SECONDS:
+        raise UsageError(
+            f"it pauses for over {_LONGEST_UNASKED_SECONDS:g} s, which a history may not do. "
+            "Run it with --race-replay"
+        )
+
+
+def recheck(finding: Finding, counting: Counting, faults: Sequence[str]) -> Recheck | None:
+    """Run an earlier finding's replay. Returns None if the test didn't run."""
     assert finding.replay is not None
     token = Token.decode(finding.replay.token)
-    record, limit = PinRecord(token.pauses), runner.executor.limit
+    _refuse_if_unwelcome(token, finding, counting.runner.seconds_left(), faults)
+    executor = counting.runner.executor
+    record, limit, now = PinRecord(token.pauses), executor.limit, executor.now
     fixed, limit.fixed = limit.fixed, limit.fixed or token.timeout
     runs, began = 0, now()
     failures: list[Finding] = []
+    failed: Outcome | None = None
     try:
         while runs < MOST_RUNS:
+            if runs and counting.runner.seconds_left() <= 0:
+                break
             if runs == len(failures) >= _DECISIVE and now() > began + _PATIENT_SECONDS:
                 break
-            outcome = runner.run(token.schedule, "recheck")
+            outcome = counting.run(token.schedule, Errand(Purpose.RECHECK, "recheck"))
             if not outcome.ran and not runs:
                 return None
             runs += 1
             record.add(outcome)
-            failures += [outcome.finding] if outcome.finding and not outcome.timer else []
+            if outcome.finding and not outcome.timer:
+                failures.append(outcome.finding)
+                failed = outcome
+        if failed is not None and counting.is_our_doing(failed):
+            return recheck(finding, counting, faults)
     finally:
         limit.fixed = fixed
     is_expected = all(failure.expected for failure in failures)

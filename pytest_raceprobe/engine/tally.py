@@ -20,6 +20,7 @@ class Group:
     first: int
     count: int = 0
     natural: int = 0
+    uncounted: int = 0  # the runs outside the trials that had it, if no trial did
     expected: bool = True
     hung: bool = False
     limit: float | None = None  # that a hang ran into
@@ -56,7 +57,7 @@ class Tally:
 
     def __init__(self, *, timing_fails: bool) -> None:
         self._timing_fails = timing_fails
-        self.natural = self.provoked = 0
+        self.natural = self.provoked = self._unpaused = 0
         self.groups: dict[str, Group] = {}
         self._tolerated: set[str] = set()
         self._strip: list[tuple[bool, str | None]] = []
@@ -68,20 +69,30 @@ class Tally:
 
     @property
     def failures(self) -> int:
-        return sum(group.count for group in self.groups.values() if self._fails(group))
+        return sum(group.count for group in self.groups.values() if self.fails(group))
 
-    def _fails(self, group: Group) -> bool:
+    def fails(self, group: Group) -> bool:
         return self._timing_fails or not group.is_timing
 
     def add(self, outcome: Outcome) -> None:
         provoked = outcome.schedule.provoked
         self.provoked += provoked
         self.natural += not provoked
+        self._unpaused += provoked and not outcome.was_provoked
         self._times[math.floor(4 * math.log2(max(outcome.seconds * 1000, 0.01)))] += 1
         if len(self._strip) < STRIP_LIMIT:
             self._strip.append((provoked, outcome.finding.id if outcome.finding else None))
         if outcome.finding is not None:
             self._add_failure(outcome, outcome.finding)
+
+    def add_uncounted(self, outcome: Outcome, finding: Finding) -> None:
+        """Keep a failure that came while another was explained. It enters no rate."""
+        group = self.groups.setdefault(finding.id, Group(finding, first=self.trials))
+        if not group.count:
+            group.uncounted += 1
+            group.expected &= finding.expected
+            group.hung |= outcome.hung
+            group.add_sample(outcome)
 
     def tolerate(self, identities: Set[str]) -> None:
         """These exceptions in threads are the test's habit, so they fail no trial."""
@@ -109,13 +120,14 @@ class Tally:
         group.add_sample(outcome)
 
     def fill(self, entry: Entry) -> Entry:
-        failing = [group for group in self.groups.values() if self._fails(group)]
+        failing = [group for group in self.groups.values() if self.fails(group)]
         natural_failures = sum(group.natural for group in failing)
         return replace(
             entry,
             natural=Counts(self.natural, natural_failures),
             provoked=Counts(self.provoked, self.failures - natural_failures),
-            first_failure=min((group.first for group in failing), default=None),
+            unpaused=min(self._unpaused, self.provoked),
+            first_failure=min((group.first for group in failing if group.count), default=None),
             findings=self._findings(),
             tolerated=tuple(sorted(self._tolerated)),
             strip="".join(self._mark(*trial) for trial in self._strip),
@@ -126,13 +138,17 @@ class Tally:
         group = self.groups.get(identity or "")
         if group is None:
             return ".,"[provoked]
-        return "Ff"[provoked] if self._fails(group) else "t"
+        return "Ff"[provoked] if self.fails(group) else "t"
 
     def _findings(self) -> tuple[Finding, ...]:
         findings: dict[str, Finding] = {}
         for group in sorted(self.groups.values(), key=lambda group: group.same_as is not None):
             finding = replace(
-                group.finding, count=group.count, natural=group.natural, expected=group.expected
+                group.finding,
+                count=group.count,
+                natural=group.natural,
+                uncounted=0 if group.count else group.uncounted,
+                expected=group.expected,
             )
             if group.is_timing:
                 explanation = f"the pause only outlasts {group.timer}"
@@ -143,6 +159,7 @@ class Tally:
                     twin,
                     count=twin.count + finding.count,
                     natural=twin.natural + finding.natural,
+                    uncounted=0 if finding.count else twin.uncounted,
                     expected=twin.expected and finding.expected,
                     notes=(*twin.notes, f"the same cause also shows as: {finding.summary}"),
                 )

@@ -1,4 +1,4 @@
-"""All the trials of one test, or of one worker's share of them."""
+"""Runs all the trials of one test, or of one worker's share of them."""
 
 import contextlib
 import itertools
@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes
+from pytest_raceprobe.engine.counting import Counting, FixtureWedged
+from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.explaining import Explaining
+from pytest_raceprobe.engine.natural_share import NaturalShare
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.tally import Tally
-from pytest_raceprobe.engine.warming import Warming
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.execution.executor import Executor, Subject
 from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
-from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
 from pytest_raceprobe.progress import Progress
@@ -32,25 +32,21 @@ from pytest_raceprobe.settings import Settings
 
 # Of a test's time, once it has a finding. The rest is for explaining that.
 _TRIALS_SHARE = 0.75
-_FLUKE = 1e-3
-_STREAKS = range(3, 11)
 # Under a budget, a test that has started nothing in this many trials hands its time on.
 _TRIALS_IF_ALONE = 10
-# Natural runs that tell whether an exception in a thread is the test's habit.
-_HABIT_RUNS = 4
 
 
 @dataclass(frozen=True)
-class Brief:
+class Request:
     """What the run as a whole asks of one test."""
 
+    test: str
     seed: int
     part: Part
-    budget: float | None
-    rechecks: Sequence[Finding]
-    command: Callable[[str], Sequence[str]]
-    on_progress: Callable[[Callable[[], Progress]], None]
-    on_wedged: Callable[[Entry], NoReturn]
+    budget: float | None = None
+    rechecks: Sequence[Finding] = ()
+    command: Callable[[str], Sequence[str]] = lambda token: [token]  # the words that replay one
+    on_progress: Callable[[Callable[[], Progress]], None] = lambda progress: None
     has_wide_fixtures: bool = False
 
 
@@ -61,64 +57,59 @@ class _Stop(Exception):
 class TrialLoop:
     """Runs and counts the trials, and has their failures explained."""
 
-    def __init__(
-        self, workspace: Workspace, subject: Subject, settings: Settings, brief: Brief
-    ) -> None:
-        self._subject, self._settings, self._brief = subject, settings, brief
-        self._executor = Executor(workspace, subject, settings.timeout, self._wedged)
+    def __init__(self, executor: Executor, settings: Settings, request: Request) -> None:
+        self._executor, self._settings, self._request = executor, settings, request
+        test, seed, part = request.test, request.seed, request.part
         self._knowledge = Knowledge(settings.max_pause)
         self._portfolio = Portfolio(self._knowledge, settings.strategy, settings.faults)
-        self._warming = Warming(workspace, subject.own_files, settings)
-        self._seeding = Seeding(seed_for(brief.seed, subject.name, "draws", brief.part.number))
+        self._seeding = Seeding(seed_for(seed, test, "draws", part.number))
         self._runner = Runner(
-            subject.name,
-            self._executor,
-            self._warming,
-            self._seeding,
-            settings,
-            self._knowledge,
-            settings.debug,
-            self._after_run,
+            test, executor, self._seeding, settings, self._knowledge, lambda: self._seconds_left(1)
         )
         self._tally = Tally(timing_fails=settings.timing == "fail")
-        # The rest are for trials that take the place of void ones.
-        self._indexes = itertools.chain(*map(brief.part.indexes, (settings.trials, None)))
-        self._entry = Entry(
-            subject.name,
-            settings=settings.for_report(),
-            requested=brief.part.size(settings.trials),
-            planned=settings.trials,
-        )
-        self._began = now()
-        self._spent_seconds = 0.0
-        self._is_counting = False
-        self._pins = PinRecord(settings.pauses)
-        self._habits_checked: set[str] = set()
-        self._streak: list[Outcome] = []
-        self.interrupt: BaseException | None = None
-        self._explaining = Explaining(
-            subject.name,
-            settings,
+        self._counting = Counting(
             self._runner,
+            self._tally,
+            settings,
+            self._after_run,
+            has_wide_fixtures=request.has_wide_fixtures,
+        )
+        self._explaining = Explaining(
+            test,
+            settings,
+            self._counting,
             self._knowledge,
             self._portfolio,
             self._tally,
-            brief.command,
-            random.Random(seed_for(brief.seed, subject.name, "explain")),
+            request.command,
+            random.Random(seed_for(seed, test, "explain")),
         )
+        # The rest are for trials that take the place of those that didn't count.
+        self._indexes = itertools.chain(*map(part.indexes, (settings.trials, None)))
+        self._entry = Entry(
+            test,
+            settings=settings.for_report(),
+            requested=part.size(settings.trials),
+            planned=settings.trials,
+        )
+        self._began = executor.now()
+        self._spent_seconds = 0.0
+        self._is_in_trials = False
+        self._natural_share = NaturalShare()
+        self._pins = PinRecord(settings.pauses)
+        self.interrupt: BaseException | None = None
 
     def run(self) -> Entry:
-        """After a Ctrl-C too, which is then left in `interrupt`."""
+        """Return the test's result. After a Ctrl-C too, which is then left in `interrupt`."""
         try:
-            with (
-                self._executor,
-                contextlib.closing(self._warming),
-                contextlib.closing(self._seeding),
-            ):
+            with contextlib.closing(self._executor), contextlib.closing(self._seeding):
                 self._recheck()
                 self._run_and_explain()
         except _Stop:
             pass
+        except FixtureWedged as wedged:
+            self._entry = replace(self._entry, stopped_by="failures")
+            self._note(str(wedged))
         except KeyboardInterrupt as interrupt:
             self.interrupt = interrupt
         except Exception as error:
@@ -126,21 +117,36 @@ class TrialLoop:
         return self._finish()
 
     def so_far(self) -> Entry:
-        return replace(self._tally.fill(self._entry), seconds=round(now() - self._began, 3))
+        return replace(self._tally.fill(self._entry), seconds=self._elapsed())
+
+    def end_at(self, hang: Outcome) -> Entry:
+        """Return the result of a test whose own thread is stuck for good, in this last trial."""
+        self._counting.release_held_back()
+        self._tally.add(hang)
+        advice = (
+            f"the test's own thread is stuck beyond reach, so the run ends here. {ISOLATE_ADVICE}"
+        )
+        self._entry = replace(self._entry, stopped_by="failures", error=advice)
+        self._is_in_trials = False
+        return self._finish()
+
+    def _elapsed(self) -> float:
+        return round(self._executor.now() - self._began, 3)
 
     def _run_and_explain(self) -> None:
+        now = self._executor.now
         seconds = self._settings.explain if self._settings.explains else 0.0
         while True:
-            self._is_counting = True
+            self._is_in_trials = True
             stopped_by = self._run_trials()
-            self._is_counting = False
+            self._is_in_trials = False
             self._entry = replace(self._entry, stopped_by=stopped_by)
             if self._settings.explains:
                 began = now()
                 self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
                 seconds -= now() - began
                 self._spent_seconds += now() - began
-            if self._warming.confirm(self._tally, self._runner.run):
+            if self._counting.drop_warm_failures():
                 continue
             # The failure that stopped the trials may have turned out to be none.
             if stopped_by != "failures" or self._has_failed_enough():
@@ -153,94 +159,82 @@ class TrialLoop:
         if share is None:
             share = _TRIALS_SHARE if self._tally.failures and self._settings.explains else 1.0
         left = share * (self._settings.duration or math.inf) - self._spent_seconds
-        if (budget := self._brief.budget) is not None:
-            left = min(left, self._began + budget * share - now())
+        if (budget := self._request.budget) is not None:
+            left = min(left, self._began + budget * share - self._executor.now())
         return left
 
     def _run_trials(self) -> StoppedBy:
-        requested, tally = self._entry.requested, self._tally
-        while tally.trials + len(self._streak) != requested:
+        requested, tally, counting = self._entry.requested, self._tally, self._counting
+        while (done := tally.trials + len(counting.held_back)) != requested:
             if self._has_failed_enough():
                 return "failures"
             if tally.trials and self._seconds_left() <= 0:
                 return "time"
-            may_stop = self._brief.budget is not None and requested is None and not tally.groups
+            may_stop = self._request.budget is not None and requested is None and not tally.groups
             may_stop &= self._settings.jitter != "off"
             if may_stop and tally.trials >= _TRIALS_IF_ALONE and self._is_alone():
                 return "trials"
-            began = now()
-            outcome = self._run_trial(next(self._indexes))
-            self._count(outcome)
-            self._check_habits(outcome)
-            if outcome.warm and outcome.finding is not None:
-                self._warming.confirm(tally, self._runner.run, only_unbroken=True)
-            self._spent_seconds += now() - began - outcome.suspended
-            self._brief.on_progress(self._progress)
+            began = self._executor.now()
+            outcome = self._run_trial(next(self._indexes), done + 1)
+            self._spent_seconds += self._executor.now() - began - outcome.suspended
+            self._request.on_progress(self._progress)
         return "trials"
 
     def _is_alone(self) -> bool:
         return not self._runner.is_concurrent and not self._executor.has_older_actors
 
     def _choose(self, index: int) -> tuple[Schedule, str]:
-        settings, seed, name = self._settings, self._brief.seed, self._subject.name
+        settings, seed, test = self._settings, self._request.seed, self._request.test
         if settings.jitter == "pinned":
             replay = settings.replay
             return replay.schedule if replay else Schedule(settings.pauses), "pinned"
-        if settings.jitter == "off" or self._warming.is_natural(is_natural(seed, name, index)):
+        if settings.jitter == "off" or self._natural_share.is_due(is_natural(seed, test, index)):
             return NATURAL, "natural"
-        rng = random.Random(seed_for(seed, name, index))
+        rng = random.Random(seed_for(seed, test, index))
         if settings.jitter == "random":
             return random_sleeps(rng), "random"
         return self._portfolio.propose(rng)
 
-    def _run_trial(self, index: int) -> Outcome:
-        number = self._tally.trials + len(self._streak) + 1
-        schedule, origin = self._choose(index)
-        outcome = self._runner.run(schedule, origin, number)
-        if self._is_provoked_skip(outcome):
-            outcome = self._runner.run(NATURAL, "natural", number)
+    def _run_trial(self, index: int, number: int) -> Outcome:
+        schedule, strategy = self._choose(index)
+        began = self._executor.now()
+        outcome = self._counting.run(schedule, Errand(Purpose.TRIAL, strategy, number))
+        self._natural_share.add(outcome, self._executor.now() - began - outcome.suspended)
+        try:
+            if self._counting.is_our_doing(outcome):
+                return outcome
+        except BaseException:
+            self._count(outcome)  # the run ends before it could be told, and nothing may be lost
+            raise
         if self._settings.jitter == "auto" or not outcome.schedule.provoked:
             self._portfolio.observe(outcome.attempt())
+        self._count(outcome)
+        self._counting.review(outcome)
         return outcome
 
-    def _check_habits(self, outcome: Outcome) -> None:
-        """One natural trial can't tell whether an exception in a thread is usual."""
-        new = set(outcome.in_threads) - self._habits_checked
-        if new and self._settings.jitter != "off":
-            self._habits_checked |= new
-            self._is_counting = False
-            for _ in range(_HABIT_RUNS):
-                self._runner.run(NATURAL, "habit")
-            self._is_counting = True
-        self._tally.tolerate(self._executor.habits)
+    def _count(self, outcome: Outcome) -> None:
+        if self._settings.jitter == "pinned":
+            self._pins.add(outcome)
+        self._counting.count(outcome)
 
-    def _is_provoked_skip(self, outcome: Outcome) -> bool:
-        """A skip that only a pause brings on, as for a machine that's "too slow", ends nothing."""
-        return outcome.schedule.provoked and self._tally.natural > 0 and self._is_skip(outcome)
-
-    def _after_run(self, outcome: Outcome) -> None:
-        """After any run of the test, counted or not."""
-        result = outcome.result
+    def _after_run(self, outcome: Outcome, errand: Errand) -> None:
+        """Take in what any run of the test says of it, and stop if no more can be made."""
+        result, is_trial = outcome.result, errand.purpose is Purpose.TRIAL
         if unprobed := outcome.evidence.unprobed:
             names = dict.fromkeys([*self._entry.unprobed, *unprobed])
             self._entry = replace(self._entry, unprobed=tuple(names))
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
-        if not self._is_counting:
-            self._brief.on_progress(self._progress)
-        is_over = (result.skipped, result.gave_up) != (None, None) and self._is_counting
-        is_over &= not self._is_provoked_skip(outcome)
+        if not is_trial:
+            self._request.on_progress(self._progress)
+        is_over = is_trial and (result.skipped, result.gave_up) != (None, None)
         if is_over or result.error is not None or result.interrupt is not None:
+            if outcome.ran and is_trial:
+                self._count(outcome)
             self._stop(outcome)
-
-    @staticmethod
-    def _is_skip(outcome: Outcome) -> bool:
-        return outcome.result.skipped is not None and outcome.finding is None
 
     def _stop(self, outcome: Outcome) -> NoReturn:
         result = outcome.result
-        if outcome.ran and self._is_counting:
-            self._count(outcome)
         self.interrupt = result.interrupt
         self._entry = replace(
             self._entry, skipped=result.skipped, gave_up=result.gave_up, error=result.error
@@ -252,56 +246,12 @@ class TrialLoop:
     def _note(self, note: str) -> None:
         self._entry = replace(self._entry, notes=(*self._entry.notes, note))
 
-    def _count(self, outcome: Outcome) -> None:
-        """Failures that follow a hang are held back until it's clear they aren't its echoes."""
-        is_pinned = self._settings.jitter == "pinned"
-        if is_pinned:
-            self._pins.add(outcome)
-        if self._streak and outcome.finding is not None:
-            self._streak.append(outcome)
-            if len(self._streak) >= self._telling_streak():
-                symptoms = {one.finding and one.finding.id for one in self._streak}
-                has_changed = len(symptoms) > 1 or self._tally.trials > self._tally.failures
-                if has_changed or self._executor.has_older_actors:
-                    self._stop_for_wedged_fixture()
-                self._flush_streak()  # a test that simply hangs every time
-            return
-        self._flush_streak()
-        executor = self._executor
-        shares_state = executor.has_older_actors or executor.left_stuck_threads
-        is_watchful = self._brief.has_wide_fixtures and shares_state and not is_pinned
-        if outcome.hung and is_watchful and not self._settings.stop_after:
-            self._streak.append(outcome)
-        else:
-            self._tally.add(outcome)
-
-    def _flush_streak(self) -> None:
-        streak, self._streak = self._streak, []
-        for outcome in streak:
-            self._tally.add(outcome)
-
-    def _telling_streak(self) -> int:
-        """So many failures in a row that the rate so far can't account for them."""
-        rate = (self._tally.failures + 1) / (self._tally.trials + 2)
-        return next((n for n in _STREAKS if rate ** (n - 1) < _FLUKE), _STREAKS[-1])
-
-    def _stop_for_wedged_fixture(self) -> NoReturn:
-        later = len(self._streak) - 1
-        del self._streak[1:]
-        self._entry = replace(self._entry, stopped_by="failures")
-        self._note(
-            f"trials stopped: after the hang in trial {self._tally.trials + 1}, the next {later} "
-            "all failed, so it has wedged a wider fixture or its threads or processes. Those "
-            f"{later} aren't counted. Give that fixture function scope to go on past a hang"
-        )
-        raise _Stop
-
     def _recheck(self) -> None:
-        for finding in self._brief.rechecks if self._brief.part.number == 0 else ():
+        for finding in self._request.rechecks if self._request.part.number == 0 else ():
             try:
-                result = recheck(finding, self._runner)
+                result = recheck(finding, self._counting, self._settings.faults)
             except UsageError as error:
-                self._note(f"a replay in the baseline wasn't run: {error}")
+                self._note(f"an earlier finding's replay wasn't run: {error}")
                 continue
             if result is not None:
                 self._entry = replace(self._entry, rechecks=(*self._entry.rechecks, result))
@@ -311,21 +261,11 @@ class TrialLoop:
         left = self._seconds_left()
         if requested is not None and done:
             left = min(left, (requested - done) * self._spent_seconds / done)
-        is_known = self._is_counting and math.isfinite(left)
+        is_known = self._is_in_trials and math.isfinite(left)
         return Progress(done, requested, self._tally.failures, max(0.0, left) if is_known else None)
 
-    def _wedged(self, outcome: Outcome) -> NoReturn:
-        self._flush_streak()
-        self._tally.add(outcome)
-        advice = (
-            f"the test's own thread is stuck beyond reach, so the run ends here. {ISOLATE_ADVICE}"
-        )
-        self._entry = replace(self._entry, stopped_by="failures", error=advice)
-        self._is_counting = False
-        self._brief.on_wedged(self._finish())
-
     def _finish(self) -> Entry:
-        self._flush_streak()
+        self._counting.release_held_back()
         settings, tally, knowledge = self._settings, self._tally, self._knowledge
         for group in tally.groups.values():
             self._explaining.keep_schedule(group)
@@ -333,24 +273,25 @@ class TrialLoop:
                 group.finding, is_natural=group.natural > 0, has_tried="ports" in settings.faults
             )
         entry = tally.fill(self._entry)
-        if self.interrupt is not None and (self._is_counting or not tally.trials):
+        if self.interrupt is not None and (self._is_in_trials or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
-        notes = [*entry.notes, *self._executor.notes(), *self._warming.notes(tally)]
+        notes = [*entry.notes, *self._executor.notes(), *self._counting.notes()]
         if settings.faults and settings.jitter in ("off", "random"):
             notes.append(f"no fault was tried: jitter={settings.jitter} runs no search")
-        if settings.jitter == "off":
-            notes = [note for note in notes if not note.startswith("not reached")]
         # A test that always fails may not have come as far as its threads or processes.
-        elif tally.provoked and self._is_alone() and tally.failures < tally.trials:
+        if tally.provoked and self._is_alone() and tally.failures < tally.trials:
             notes.append("nothing ran concurrently: the test started no thread and no process")
         if settings.jitter == "auto":
             pairs = (knowledge.pairs, knowledge.both_ways, knowledge.ordered)
             sites = Sites(len(knowledge.sites), len({site for _, site, _ in knowledge.held}))
             entry = replace(entry, sites=sites, pairs=Pairs(*map(len, pairs)))
+        if self._counting.is_thinly_traced:
+            entry = replace(entry, unprobed=(*entry.unprobed, "the test's own code"))
+        could_reach = tally.trials and self._runner.most_tracing
         return replace(
             entry,
-            seconds=round(now() - self._began, 3),
+            seconds=self._elapsed(),
             notes=tuple(notes),
-            unreached=self._pins.unreached() if tally.trials else (),
+            unreached=self._pins.unreached() if could_reach else (),
             ruled_out=self._pins.ruled_out() if not tally.failures else (),
         )

@@ -9,9 +9,11 @@ from pytest_raceprobe.agent.shared_state import CREDIT, SharedState, now
 # Programs don't use these. The first has a Python handler, which can raise in the main thread. The
 # second has a C handler, for a main thread that native code never lets go of. The third ends a
 # pytest that is pid 1, which SIGKILL from inside its container can't.
-INTERRUPT_SIGNAL: int = getattr(signal, "SIGRTMAX", signal.SIGXCPU + 2) - 2
-NUDGE_SIGNAL: int = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGXFSZ
-EXIT_SIGNAL: int = INTERRUPT_SIGNAL - 2
+if hasattr(signal, "SIGRTMAX"):
+    INTERRUPT_SIGNAL, NUDGE_SIGNAL, EXIT_SIGNAL = (signal.SIGRTMAX - down for down in (2, 3, 4))
+else:
+    # macOS has no real-time signals. Not SIGXFSZ or SIGPIPE, which CPython sets to be ignored.
+    INTERRUPT_SIGNAL, NUDGE_SIGNAL, EXIT_SIGNAL = signal.SIGXCPU, signal.SIGVTALRM, signal.SIGTTOU
 
 _DUE, _LAST, _PATIENT = range(3)
 

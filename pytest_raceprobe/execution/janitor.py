@@ -35,9 +35,11 @@ _POLLING_SECONDS = 0.25
 _ANSWER_SECONDS = 0.3
 # Past the last of its time: until one that's busy in native code is broken into, and given up on.
 _BREAK_IN_SECONDS, _GIVE_UP_SECONDS = 4.0, 10.0
-# It forks at once, so that a test which looks at pytest's children finds none of ours.
+# It forks at once, so that a test which looks at pytest's children finds none of ours. A session of
+# its own keeps signals to pytest's group from it. conda's and uv's posix_spawn can't make one.
 _PROGRAM = """
 import os, sys
+os.setsid()
 if pid := os.fork():
     with open(sys.argv[3] + "/janitor", "w") as file:
         file.write(str(pid))
@@ -65,7 +67,6 @@ class Janitor:
             [sys.executable, "-I", "-S", "-c", _PROGRAM, *arguments],
             os.environ,
             file_actions=[(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)],
-            setsid=True,  # out of reach of a signal to pytest's process group
         )
         with contextlib.suppress(ChildProcessError):  # the program reaps all children itself
             os.waitpid(starter, 0)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from io import FileIO
 from typing import Any
 
-from pytest_raceprobe.agent import give_ups, groups, postmortem, state
+from pytest_raceprobe.agent import give_ups, groups, postmortem, source, state
 from pytest_raceprobe.agent import provoker as provoker  # now, before a test can mock anything
 from pytest_raceprobe.agent.log import MemoryLog, read_log
 from pytest_raceprobe.agent.probe import Probe
@@ -252,6 +252,13 @@ def older_threads(probe: Probe) -> list[Any]:
         and thread is not threading.main_thread()
         and not thread.name.startswith(("Dummy-", "pytest_timeout"))
     ]
+
+
+def may_serve_the_test(thread: Any) -> bool:
+    """Whether a thread runs anything but a pytest plugin's own code."""
+    frames = postmortem.stack_frames(sys._current_frames().get(thread.ident))
+    files = [file for file, _, _ in frames if not source.is_standard(file)]
+    return not files or not all(map(source.is_harness, files))
 
 
 def is_stopped(process: psutil.Process) -> bool:

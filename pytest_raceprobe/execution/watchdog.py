@@ -38,9 +38,20 @@ _MOST_NOTES = 4
 _HEAVY_TRACING_EVENTS = 20_000
 
 
+class _Taken(BaseException):
+    """Raised in this very thread, and caught at once."""
+
+
 def raise_in_thread(ident: int, exception: type[BaseException]) -> None:
-    """Takes effect when that thread next runs Python."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(exception))
+    """Raise an exception in a thread, when that next runs Python."""
+    send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    send(ctypes.c_ulong(ident), ctypes.py_object(exception))
+    if sys.version_info < (3, 12):
+        # Python 3.11 has one flag for all threads, and each traced call spins while it's up. Taking
+        # an exception lowers it. The other thread raises it again for itself, if it ever wakes.
+        with contextlib.suppress(_Taken):
+            send(ctypes.c_ulong(thread.get_ident()), ctypes.py_object(_Taken))
+            thread.get_ident()
 
 
 class Watchdog:

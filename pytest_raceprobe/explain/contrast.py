@@ -19,23 +19,23 @@ IN_TURNS = Schedule(records="all")
 
 
 def passes(lab: Experiments, schedule: Schedule) -> bool:
-    lab.origin, lab.reserve = "contrast", 0
+    lab.begin("contrast")
     return all(lab.run(schedule).failure is None for _ in range(PASSING_RUNS))
 
 
 def deciding_orders(lab: Experiments, attempt: Attempt) -> Iterator[Attempt]:
     """A failing run for each conflict of this trace that passes when it's turned round."""
     trace = attempt.trace
-    for conflict in _likeliest(attempt):
+    for conflict in likeliest_conflicts(attempt):
         flip, kept = next(flips([conflict], trace), None), keeping(conflict, trace)
         if flip and kept and passes(lab, Schedule((flip.pause,))):
-            lab.origin = "enforce"
+            lab.begin("enforce")
             if again := lab.reproduce(replace(IN_TURNS, pauses=(kept,))):
                 yield again
 
 
-def _likeliest(attempt: Attempt) -> list[Conflict]:
-    """One for each pair of lines."""
+def likeliest_conflicts(attempt: Attempt) -> list[Conflict]:
+    """List the most promising conflicts of a trace, one for each pair of lines."""
     conflicts = [one for one in find_conflicts(attempt.trace) if not one.is_synchronised]
     by_lines: dict[frozenset[str], Conflict] = {}
     for conflict in sorted(conflicts, key=lambda one: -promise(one, attempt.trace)):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_raceprobe.model.attempt import Attempt, Executor
+from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose, Run
 from pytest_raceprobe.model.schedule import Schedule
 
 # A schedule is believed once luck alone would give its run of failures less often than this.
@@ -24,7 +24,7 @@ class Experiments:
 
     def __init__(
         self,
-        execute: Executor,
+        execute: Run,
         finding: str,
         seconds_left: Callable[[], float],
         natural_rate: float = 0.0,
@@ -33,7 +33,7 @@ class Experiments:
     ) -> None:
         self._execute, self._finding, self.seconds_left = execute, finding, seconds_left
         self.hurried = hurried
-        self.origin = "explain"
+        self._errand = Errand(Purpose.SIMPLIFY, "explain")
         self.run_seconds = 0.0  # of the latest
         self.latest_failure: Attempt | None = None  # of those that recorded everything
         self.has_run_out = False
@@ -41,13 +41,17 @@ class Experiments:
         rate = min(0.9, max(natural_rate, _LUCK))
         self.repeats = min(_MOST_REPEATS, math.ceil(math.log(_LUCK) / math.log(rate)))
 
+    def begin(self, name: str, purpose: Purpose = Purpose.SIMPLIFY, *, reserve: float = 0) -> None:
+        """Say what the next runs are for, and how many runs' time to keep back for later."""
+        self._errand, self.reserve = Errand(purpose, name), reserve
+
     def run(self, schedule: Schedule) -> Attempt:
         if self.seconds_left() <= self.run_seconds * (1 + self.reserve):
             self.has_run_out = True
             raise OutOfTime
         if self.hurried:
             schedule = replace(schedule, hurried=True, provoked=True)
-        attempt = self._execute(schedule, self.origin)
+        attempt = self._execute(schedule, self._errand)
         self.run_seconds = attempt.seconds
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt

@@ -14,9 +14,9 @@ from pytest_raceprobe.explain.confirmation import (
 )
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
 from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, overdue, repeat, trimmed
-from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.attempt import Attempt, Purpose
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
-from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Trace
 
 _MOST_SHOWN = 6
@@ -103,11 +103,12 @@ def _simplify(
 ) -> list[Attempt]:
     """Each stage that failed, the simplest first."""
     stages: list[Attempt] = []
-    lab.origin, lab.reserve = start.__name__, LEAST_RUNS
+    lab.begin(start.__name__, reserve=LEAST_RUNS)
     with contextlib.suppress(OutOfTime):
         if (again := start(lab, sample)) is not None:
             stages.append(again)
-            for lab.origin, improve in PASSES.items():
+            for name, improve in PASSES.items():
+                lab.begin(name, reserve=LEAST_RUNS)
                 if (better := improve(lab, stages[0])) is not None:
                     stages.insert(0, better)
     return [stage for stage in stages if len(stage.schedule.pauses) <= MOST_PAUSES]
@@ -164,7 +165,8 @@ def _with_time_limits(attempt: Attempt) -> Schedule:
 
 
 def _confirm(lab: Experiments, result: Confirmation) -> None:
-    lab.origin, lab.reserve, spent = "confirm", 0, 0.0
+    lab.begin("confirm", Purpose.CONFIRM)
+    spent = 0.0
     while result.runs < MOST_RUNS:
         attempt = lab.run(result.schedule)
         result.runs += 1
@@ -178,8 +180,8 @@ def _confirm(lab: Experiments, result: Confirmation) -> None:
 
 
 def _control(lab: Experiments, result: Confirmation) -> None:
-    lab.origin, lab.reserve = "control", 0
+    lab.begin("control", Purpose.CONTROL)
     with contextlib.suppress(OutOfTime):
         while result.control_runs < result.runs:
-            result.control_failures += lab.shows(lab.run(NATURAL))
+            result.control_failures += lab.shows(lab.run(result.schedule.control()))
             result.control_runs += 1

@@ -16,7 +16,7 @@ from pytest_raceprobe.explain.confirmation import (
     Confirmation,
 )
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
-from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.attempt import Attempt, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, SEED_KINDS, Schedule
 
 _LUCK = 0.01
@@ -48,7 +48,7 @@ def seeds_alone(lab: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, A
     """With no pause: each kind of seed, and then all. A race is usually let off with one run."""
     if not sample.seeds:
         return
-    lab.origin, lab.reserve = "seeds_alone", 0
+    lab.begin("seeds_alone")
     together = Schedule(records="nothing", conditions=sample.seeds)
     if not lab.shows(attempt := lab.run(together)):
         return
@@ -64,7 +64,7 @@ def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
         fresh = NATURAL
     elif "hash_seed" in result.schedule.conditions:
         fresh = replace(fresh, cold=True)  # warm children have only a few seeds among them
-    lab.reserve, seconds, control_seconds = 0, 0.0, 0.0
+    seconds = control_seconds = 0.0
     with contextlib.suppress(OutOfTime):
         while min(result.runs, result.control_runs) < MOST_RUNS:
             is_enough = result.runs >= LEAST_RUNS and result.control_runs >= _LEAST_CONTROLS
@@ -72,7 +72,7 @@ def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
                 break
             is_due = seconds <= control_seconds or result.control_runs == MOST_RUNS
             if result.runs < LEAST_RUNS or (is_due and result.runs < MOST_RUNS):
-                lab.origin = "confirm"
+                lab.begin("confirm", Purpose.CONFIRM)
                 attempt = lab.run(result.schedule)
                 result.runs += 1
                 result.failures += lab.shows(attempt)
@@ -80,7 +80,7 @@ def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
                 if result.runs - result.failures > result.runs // 10:
                     return False
             else:
-                lab.origin = "fresh_seeds"
+                lab.begin("fresh_seeds")
                 attempt = lab.run(fresh)
                 result.control_runs += 1
                 result.control_failures += lab.shows(attempt)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
 from pytest_raceprobe.model.trace import Trace
@@ -24,7 +25,26 @@ class Attempt:
         return replace(self.schedule, conditions={**self.schedule.conditions, **self.seeds})
 
 
-class Executor(Protocol):
-    """Runs the test once: for real, or in a simulator. `origin` is who asks, for --race-debug."""
+class Purpose(Enum):
+    """What a run is for. That decides its budget, its shortcuts and whether it's counted."""
 
-    def __call__(self, schedule: Schedule, origin: str) -> Attempt: ...
+    TRIAL = auto()  # it enters the rates
+    RECHECK = auto()  # an earlier report's replay
+    SIMPLIFY = auto()  # a step towards a cause
+    CONFIRM = auto()  # a replay, run as a user would paste it
+    CONTROL = auto()  # that replay without its pauses
+    CHECK = auto()  # it tells whether another run counts
+
+
+class Errand(NamedTuple):
+    """Why a run is made."""
+
+    purpose: Purpose
+    by: str  # the strategy or pass. Only --race-debug reads it
+    trial: int | None = None  # its number, if it's one
+
+
+class Run(Protocol):
+    """Runs the test once: for real, or in a simulator."""
+
+    def __call__(self, schedule: Schedule, errand: Errand) -> Attempt: ...

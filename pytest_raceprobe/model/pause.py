@@ -8,6 +8,17 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.sites import IDLE
 
 MOST_PAUSES = 64
+# Far above real use. Matching takes time, and a token may come from anybody's report.
+_MOST_STARS, _LONGEST_GLOB, _LAST_VISIT = 16, 1000, 10**9
+
+
+class PastLimit(UsageError):
+    """A value that is well formed, but past a stated limit."""
+
+
+def check_glob(what: str, glob: str) -> None:
+    if len(glob) > _LONGEST_GLOB or glob.replace("[*]", "").count("*") > _MOST_STARS:
+        raise PastLimit(f"{what} may have {_LONGEST_GLOB:,} characters, and {_MOST_STARS} stars")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -41,9 +52,13 @@ class Pause:
             is_absent = text is None and name in ("until", "by")
             if not is_absent and not (isinstance(text, str) and text.strip()):
                 raise UsageError(f"Pause({name}=...) must be some text, not {text!r}")
+        for name, glob in (("actor", self.actor), ("by", self.by or "")):
+            check_glob(f"Pause({name}=...)", glob)
         for name in ("visit", "until_visit"):
             if (given := getattr(self, name)) is not None:
-                visit = values.read(f"Pause({name}=...)", given, values.whole_number(1))
+                visit = values.read(
+                    f"Pause({name}=...)", given, values.whole_number(1, _LAST_VISIT)
+                )
                 object.__setattr__(self, name, visit)
         on = values.read("Pause(on=...)", self.on, values.one_of("host", "cuda", "collective"))
         object.__setattr__(self, "on", on)

@@ -1,15 +1,30 @@
 """What one trial is made to do: its pauses, what it records, and its conditions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
+from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 
 Recording = Literal["nothing", "own", "all"]  # "own" is the test's own code, without libraries
 ConditionValue = int | dict[str, int] | list[Any]
 # The conditions that every run has, whether or not its schedule says which.
 SEED_KINDS = ("hash_seed", "random_seed")
+
+
+class Tracing(IntEnum):
+    """How much of the code a run traces."""
+
+    NONE = 0
+    NAMED = 1  # the functions that its pauses name
+    OWN = 2
+    ALL = 3
+
+
+def _names_a_line(pause: Pause) -> bool:
+    return any(sites.split(site)[2] for site in (pause.at, pause.until) if site)
 
 
 class Scatter(NamedTuple):
@@ -39,15 +54,40 @@ class Schedule:
     provoked: bool = True
     cold: bool = False  # its children start as they would without us
     hurried: bool = False  # a timed wait of the test's expires as soon as nothing else can end it
+    disarmed: bool = False  # it's traced as for its pauses, but nobody is held
 
     @property
     def takes_turns(self) -> bool:
         """Whether each process runs one thread at a time. Sleeps leave the others as they are."""
+        if self.disarmed:
+            return False
         if self.scatter is not None:
             return not self.scatter.shortest_ms
         if self.pauses:
             return any(pause.ms is None for pause in self.pauses)
         return self.records == "all"
+
+    @property
+    def tracing(self) -> Tracing:
+        if not self.provoked:
+            return Tracing.NONE
+        if self.records != "nothing" or self.scatter is not None:
+            return Tracing.ALL if self.records == "all" else Tracing.OWN
+        return Tracing.NAMED if any(map(_names_a_line, self.pauses)) else Tracing.NONE
+
+    def tracing_at_most(self, most: Tracing) -> "Schedule":
+        if self.tracing <= most:
+            return self
+        if most is Tracing.OWN:
+            return replace(self, records="own")
+        pauses = tuple(one for one in self.pauses if most or not _names_a_line(one))
+        return replace(self, pauses=pauses, scatter=None, records="nothing")
+
+    def control(self) -> "Schedule":
+        """Return the schedule that traces as this one does, and provokes nothing."""
+        if not self.tracing:
+            return NATURAL
+        return Schedule(self.pauses, self.scatter, self.records, disarmed=True)
 
     def plain(self) -> dict[str, Any]:
         """In builtin types, to cross into another process or a token. Defaults are left out."""

@@ -11,11 +11,13 @@ from typing import get_args
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.kill import Kill
-from pytest_raceprobe.model.pause import Pause, pause_list
+from pytest_raceprobe.model.pause import PastLimit, Pause, check_glob, pause_list
 from pytest_raceprobe.model.schedule import Recording, Schedule
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
+# Far above real use, since a token may come from anybody's report.
+_LONGEST_MS, _LONGEST_SWITCH_INTERVAL, _LONGEST_TIMEOUT = 3_600_000, 1.0, 24 * 3600.0
 _CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int}
 
 
@@ -34,7 +36,10 @@ class Token:
 
     def encode(self) -> str:
         own = {"test": self.test, "timeout": self.timeout, "isolate": self.isolate}
-        schedule = replace(self.schedule, provoked=True, cold=False, hurried=False)
+        pauses = tuple(replace(one, ms=one.ms and min(one.ms, _LONGEST_MS)) for one in self.pauses)
+        schedule = replace(
+            self.schedule, pauses=pauses, provoked=True, cold=False, hurried=False, disarmed=False
+        )
         data = {name: value for name, value in own.items() if value} | schedule.plain()
         packed = zlib.compress(json.dumps(data, separators=(",", ":")).encode(), 9)
         return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
@@ -59,8 +64,10 @@ class Token:
             own = {name: data.pop(name) for name in ("test", "timeout", "isolate") if name in data}
             token = cls(schedule=Schedule.from_plain(data), **own)
             token._check()
+        except PastLimit as error:
+            raise UsageError(f"this replay token is refused: {error}") from None
         except (
-            *(ValueError, TypeError, KeyError, RecursionError),
+            *(ValueError, TypeError, KeyError, OverflowError, RecursionError),
             *(zlib.error, UsageError, values.BadValue),
         ):
             raise UsageError(
@@ -79,15 +86,27 @@ class Token:
             isinstance(self.test, str)
             and all(time is None or (_is_amount(time) and time > 0) for time in times)
             and all(map(_is_amount, amounts))
-            and (scatter is None or isinstance(scatter.actor, str))
+            and (scatter is None or (isinstance(scatter.actor, str) and type(scatter.seed) is int))
             and schedule.records in get_args(Recording)
             and isinstance(schedule.conditions, dict)
             and all(_is_condition(*pair) for pair in schedule.conditions.items())
             and isinstance(schedule.one_cpu, bool)
             and isinstance(self.isolate, bool)
             and schedule.provoked is True
+            and schedule.cold is schedule.hurried is schedule.disarmed is False
         ):
             raise ValueError("a field of the wrong type")
+        lengths = [pause.ms or 0 for pause in schedule.pauses]
+        lengths += [1000 * (schedule.budget or 0), 1000 * (schedule.patience or 0)]
+        if scatter is not None:
+            lengths += [scatter.shortest_ms, scatter.longest_ms]
+            check_glob("its actor", scatter.actor)
+        if max(lengths) > _LONGEST_MS:
+            raise PastLimit(f"it pauses for {max(lengths) / 1000:,.0f} s, and the limit is an hour")
+        if (schedule.switch_interval or 0) > _LONGEST_SWITCH_INTERVAL:
+            raise PastLimit(f"its thread switch interval is over {_LONGEST_SWITCH_INTERVAL:g} s")
+        if (self.timeout or 0) > _LONGEST_TIMEOUT:
+            raise PastLimit(f"its time limit is over {_LONGEST_TIMEOUT / 3600:g} hours")
 
 
 def _is_condition(kind: str, value: object) -> bool:

@@ -18,6 +18,7 @@ from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import signal_name
 from pytest_raceprobe.diagnose.symptom import Failure
+from pytest_raceprobe.execution import forking
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import group
 
@@ -31,7 +32,7 @@ def run_in_fork(trial: Trial, work: Callable[[], T]) -> tuple[T | None, Failure 
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     trial.probe.forking[threading.get_ident()] = ("main", True)
-    pid = os.fork()
+    pid = forking.fork()
     if pid == 0:
         _child(trial, work, path)
     code = -signal.SIGKILL

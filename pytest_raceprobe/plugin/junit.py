@@ -74,8 +74,10 @@ def _failures_in(suite: ElementTree.Element) -> Iterator[Case]:
         if tags & _TROUBLE:
             yield case
     # --dist=each repeats every test too, but counts them all, where a rerun isn't counted.
-    is_counted = len(runs) > 1 and suite.get("tests") == str(len(elements))
-    usual = min(filter(None, runs.values()), default=1) if is_counted else 1
+    # Subtests only add to that count.
+    fewest, counted = min(filter(None, runs.values()), default=1), suite.get("tests", "")
+    is_counted = len(runs) > 1 and counted.isdecimal() and int(counted) >= fewest * len(runs)
+    usual = fewest if is_counted else 1
     yield from (case for case, count in runs.items() if count > usual)
 
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_raceprobe.execution import executor
+from pytest_raceprobe.engine.real_executor import stuck_threads
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.workers import is_worker
 
@@ -56,7 +56,7 @@ def exit_past_stuck_threads(session: pytest.Session) -> None:
     """The interpreter would wait at its exit for the threads of a trial that deadlocked."""
 
     def stuck() -> bool:
-        return any(thread.is_alive() and not thread.daemon for thread in executor.stuck_threads)
+        return any(thread.is_alive() and not thread.daemon for thread in stuck_threads)
 
     def leave() -> None:
         if stuck():

@@ -1,6 +1,7 @@
 """Whether this pytest is one of a launcher's copies, and which."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -29,7 +30,10 @@ class Place:
 
 
 def of(config: pytest.Config) -> Place | None:
-    """None too for copies on several hosts, or under xdist: those can't run in lockstep."""
+    """Return this pytest's place, or None where the copies can't run in lockstep.
+
+    They can't on several hosts, under xdist, or without Linux's abstract sockets.
+    """
     if _KEY not in config.stash:
         config.stash[_KEY] = _read(config)  # once, since tests change these variables
     return config.stash[_KEY]
@@ -47,6 +51,8 @@ def _read(config: pytest.Config) -> Place | None:
     if is_nested or has_workers or not (rank.isdecimal() and size.isdecimal() and int(size) > 1):
         return None
     if "MASTER_PORT" not in os.environ or os.environ.get("LOCAL_WORLD_SIZE", size) != size:
+        return None
+    if sys.platform != "linux":
         return None
     given = os.environ.pop(STAND_IN, None)
     launch = given or "|".join(os.environ.get(name, "") for name in _LAUNCH)

@@ -95,7 +95,7 @@ class OlderProcesses:
                 if one.owner == STARTUP or (one.owner and not self._may_rebuild)
             }
 
-    def is_void(self, outcome: Outcome) -> bool:
+    def may_be_echo(self, outcome: Outcome) -> bool:
         if self._residents is None or self._stopped is not None or outcome.result.interrupt:
             return False
         took_part = self._note_processes(outcome)

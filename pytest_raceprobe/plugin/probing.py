@@ -13,9 +13,10 @@ import pytest
 from pytest_raceprobe.agent import source
 from pytest_raceprobe.agent.postmortem import clip
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
-from pytest_raceprobe.engine.trial_loop import Brief, TrialLoop
+from pytest_raceprobe.engine import real
+from pytest_raceprobe.engine.real_executor import Subject
+from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.seeds import Part
@@ -131,7 +132,7 @@ class Probing:
         older = OlderProcesses(item, self.trials, may_rebuild=not settings.isolate)
         relaunch = Relaunch(item, is_isolated=settings.isolate)
         with contextlib.closing(older), relaunch.watching():
-            entry = self._run_trials(older, older.is_void, hosts_test=not settings.isolate)
+            entry = self._run_trials(older, older.may_be_echo, hosts_test=not settings.isolate)
             self._entry = older.complete(entry, is_paused=settings.jitter != "off")
         if relaunch.needs_fork and self.interrupt is None:
             self._use(replace(settings, isolate=True))
@@ -141,7 +142,9 @@ class Probing:
 
     def _probe_in_lockstep(self, peers: copies.Copies) -> ProbeResult:
         item = self._probed.item
-        self._use(replace(self._probed.settings, isolate=False))  # stand-ins are apart already
+        lease = self.trials.resources  # the leader takes one, for all the ranks
+        # Stand-ins are apart already.
+        self._use(replace(self._probed.settings, isolate=False, gpus=0))
         trials = self.trials
         if peers.place.is_stand_in:
             with unbiased_hypothesis(item):
@@ -153,8 +156,8 @@ class Probing:
         peers.meet(item.nodeid)
         leader = None
         try:
-            leader = Leader(peers, own, trials, self._circumstances.open_workspace())
-            self._entry = self._run_trials(leader, leader.is_void, hosts_test=False)
+            leader = Leader(peers, own, trials, lease, self._circumstances.open_workspace())
+            self._entry = self._run_trials(leader, leader.may_be_echo, hosts_test=False)
         except Exception as error:
             self._entry = replace(self._entry, error=describe(error))
         if leader is not None and (trouble := leader.finish(tidily=self.interrupt is None)):
@@ -172,38 +175,43 @@ class Probing:
     def _run_trials(
         self,
         body: Callable[[Trial], Result],
-        is_void: Callable[[Outcome], bool],
+        may_be_echo: Callable[[Outcome], bool],
         *,
         hosts_test: bool,
     ) -> Entry:
         circumstances = self._circumstances
         item, settings = self._probed.item, self._probed.settings
         subject = Subject(
-            item.nodeid,
             body,
             _own_files(item),
             locate_focus(settings.focus),
             str(item.config.rootpath),
             hosts_test,
             TrialTimeout,
-            is_void=is_void,
+            may_be_echo=may_be_echo,
         )
         fixtures = internals.wide_fixtures(item).values()
-        brief = Brief(
+        request = Request(
+            item.nodeid,
             circumstances.run.seed,
             self._part,
             circumstances.budget,
             circumstances.rechecks,
             self._replay_command,
             circumstances.on_progress,
-            lambda entry: circumstances.on_wedged(self._wrap(entry)),
             any(
                 not source.is_harness(one.func.__code__.co_filename)
                 for one in fixtures
                 if hasattr(one.func, "__code__")
             ),
         )
-        loop = self._loop = TrialLoop(circumstances.open_workspace(), subject, settings, brief)
+        loop = self._loop = real.trial_loop(
+            circumstances.open_workspace(),
+            subject,
+            settings,
+            request,
+            lambda entry: circumstances.on_wedged(self._wrap(entry)),
+        )
         with contextlib.closing(self.trials), unbiased_hypothesis(item):
             self._entry = loop.run()
             self.interrupt = loop.interrupt

@@ -53,7 +53,7 @@ class RankResources:
             self.launcher, count = launcher, launcher.gpus
         if count and not self.is_ready:
             try:
-                self._held.enter_context(gpus.lease(count))
+                self._held.enter_context(gpus.lease(count, self._tell))
             except gpus.TooFewGpus as shortage:
                 if self._require_gpu:
                     raise UsageError(
@@ -63,6 +63,11 @@ class RankResources:
         if self.launcher is not None:
             self.launcher.warm_up()
         self.is_ready = True
+
+    def _tell(self, line: str) -> None:
+        capture = self._item.config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\n{line}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         with self._held:

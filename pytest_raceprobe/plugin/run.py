@@ -39,8 +39,10 @@ from pytest_raceprobe.progress import Progress
 from pytest_raceprobe.publish import Publisher
 from pytest_raceprobe.ranks import server
 from pytest_raceprobe.report import verdict
+from pytest_raceprobe.report.formats import github
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.settings import read_run
+from pytest_raceprobe.warm.pool import pool_of
 
 # How stale the counts of passed trials may be when a process dies. A failure is saved at once.
 _SAVE_SECONDS = 1.0
@@ -185,6 +187,8 @@ class Run:
     ) -> bool | None:
         probed = self._probed.get(item)
         if probed is None:
+            if self._workspace is not None:
+                pool_of(self._workspace).make_room(0)  # this test may look at pytest's children
             if rank_support.uses_ranks(item):
                 self._open_workspace()  # now, while the janitor can still inherit the real stderr
             return None
@@ -261,7 +265,8 @@ class Run:
             nextitem = None  # so that errors in tearing everything down are this test's to report
         try:
             if interrupt is None:
-                result = replace(result, teardown_error=internals.tear_down_to(test, nextitem))
+                error = internals.tear_down_to(test, nextitem) or result.teardown_error
+                result = replace(result, teardown_error=error)
         except (KeyboardInterrupt, pytest.exit.Exception) as in_teardown:
             interrupt = in_teardown
         finally:
@@ -349,6 +354,7 @@ class Run:
             was_cut_short = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldstop)
             self._controller.finish(exitstatus, was_cut_short=was_cut_short)
         self._partial = None
+        self._note_what_is_missing(session, exitstatus)
         try:
             if exitstatus != pytest.ExitCode.USAGE_ERROR:
                 self._publisher.write(self._entries)
@@ -361,6 +367,23 @@ class Run:
         if session.exitstatus == pytest.ExitCode.OK and (has_failed or self._write_error):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         last_resort.exit_past_stuck_threads(session)
+
+    def _note_what_is_missing(self, session: pytest.Session, exitstatus: int) -> None:
+        planned = [one.item.nodeid for one in self._probed.values()]
+        if self._controller is not None:
+            planned = self._controller.planned
+        done = {entry.nodeid for entry in self._entries}
+        self._publisher.not_started = tuple(
+            dict.fromkeys(one for one in planned if one not in done)
+        )
+        was_stopped = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+        was_stopped |= any(entry.stopped_by == "interrupt" for entry in self._entries)
+        # After -x or --maxfail, the tests that were left out hide nothing.
+        has_failed = any(entry.outcome == "failed" for entry in self._entries)
+        is_as_asked = has_failed and bool(session.shouldfail or session.shouldstop)
+        self._publisher.unfinished = not is_as_asked and bool(
+            was_stopped or self._publisher.not_started
+        )
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         lines = [
@@ -382,4 +405,4 @@ class Run:
                 lines.append("no test was selected, so there is nothing to probe")
         if self._history is not None:
             lines += self._history.summary(self._entries)
-        return [*lines, ""] if lines else []
+        return [*map(github.defused, lines), ""] if lines else []

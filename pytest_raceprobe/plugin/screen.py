@@ -7,6 +7,7 @@ import pytest
 
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.progress import Display
+from pytest_raceprobe.report.formats import github
 
 
 class Screen:
@@ -31,7 +32,7 @@ class Screen:
         internals.end_line(self._reporter)
         if line:
             self._has_cut_in = True
-            self._reporter.write(f"{line}\n", flush=True)
+            self._reporter.write(f"{github.defused(line)}\n", flush=True)
 
     def begin(self, test: pytest.Item) -> None:
         """In a log, the test's heading waits for its result, so that no progress parts them."""

@@ -146,6 +146,6 @@ def refuse_as_rank(config: pytest.Config, probed: Sequence[Probed]) -> None:
     command = shlex.join(["raceprobe", "run", *ours, "--", *launcher, *theirs])
     raise UsageError(
         "this pytest is itself a rank (RANK is set), and can't run in lockstep with the others: "
-        "that needs all of them on this host, WORLD_SIZE and MASTER_PORT set, and no xdist. "
+        "that needs all of them on one Linux host, WORLD_SIZE and MASTER_PORT set, and no xdist. "
         f"Probe the launcher instead:\n\n  {command}"
     )

@@ -25,8 +25,6 @@ from pytest_raceprobe.plugin.selection import Probed
 
 _FAILED_FOLDERS_KEPT = 5
 _MOST_WARNINGS = 50
-# Python 3.12 says this of our own forks, too.
-_FORK_WARNING = "is multi-threaded, use of fork"
 
 
 @dataclass
@@ -89,7 +87,7 @@ class ItemTrials:
                 self.resources.launcher.discard()
         self._retire_folder(has_failed)
         for warned in self.traces.warned:
-            if len(self._warnings) < _MOST_WARNINGS and _FORK_WARNING not in str(warned.message):
+            if len(self._warnings) < _MOST_WARNINGS:
                 key = (warned.category, warned.filename, warned.lineno, str(warned.message)[:20])
                 self._warnings.setdefault(key, warned)
         return result

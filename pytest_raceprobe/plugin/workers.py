@@ -55,6 +55,7 @@ class Worker:
         self, items: list[pytest.Item], probed: Sequence[Probed]
     ) -> dict[pytest.Item, Probed]:
         """What each item is to run. Adds to `items` where the mode lets a test be spread."""
+        self._send("planned", json.dumps([one.item.nodeid for one in probed]))
         if self._mode == "each":
             return {one.item: self._in_full(one) for one in probed}
         if self._mode not in _SPREADING_MODES:
@@ -118,6 +119,7 @@ class Controller:
         self._specs: list[Any] = []
         self._tests: int | None = None
         self.choice_lines: list[str] = []
+        self.planned: list[str] = []  # the tests to be probed
         self._dsession, self._display, self._collect = dsession, display, collect
         self._running: dict[Any, tuple[ProbeResult, int]] = {}
         self._progress: dict[Any, Progress] = {}
@@ -154,6 +156,8 @@ class Controller:
         kind, (text, pid) = nodeid.removeprefix(_ADDRESS), location
         if kind == "tests":
             self._tests = int(text)
+        elif kind == "planned":
+            self.planned = json.loads(text)
         elif kind == "choice":
             self.choice_lines = json.loads(text)
         elif kind == "start":

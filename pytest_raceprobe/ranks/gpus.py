@@ -7,9 +7,11 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import spawn
+from typing import Any, NamedTuple
 
+from pytest_raceprobe.agent.patches import Patches
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks import environment
 from pytest_raceprobe.ranks.group import GPU_COUNT_VARIABLE
@@ -17,9 +19,15 @@ from pytest_raceprobe.ranks.group import GPU_COUNT_VARIABLE
 _VISIBLE, _MIG = "CUDA_VISIBLE_DEVICES", "MIG-"
 # Not TMPDIR, which two runs on one host needn't agree on.
 _LEASE_DIR, _LEASE_DIR_VARIABLE = "/tmp/raceprobe-gpu-leases", "RACEPROBE_LEASE_DIR"
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS, _TELLING_SECONDS = 0.1, 60.0
+_LEASE_VARIABLES = (_VISIBLE, "CUDA_DEVICE_ORDER", GPU_COUNT_VARIABLE, _LEASE_DIR_VARIABLE)
 _SMI_SECONDS = 60  # with no persistence daemon it has to wake each GPU
 _NO_DEVICES = 6  # nvidia-smi's exit status when it works, and finds none
+_SET_VARIABLES = """import os
+for name, value in variables.items():
+    os.environ.pop(name, None) if value is None else os.environ.update({name: value})"""
+# From the first lease on, since a server that started under one outlives it.
+_patches = Patches()
 _UUID = re.compile(r"\(UUID: ([^)]+)\)")
 
 
@@ -188,9 +196,30 @@ def _try_lease(gpus: Sequence[Gpu], count: int, locks: contextlib.ExitStack) -> 
     return []
 
 
+def lease_variables() -> dict[str, str | None]:
+    """Return the variables by which a process knows its lease, or that it has none."""
+    return {name: os.environ.get(name) for name in _LEASE_VARIABLES}
+
+
+class _LeaseOfToday:
+    """Sets those variables as a child unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_SET_VARIABLES, {"variables": lease_variables()})
+
+
+def _around_preparation(prepare: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    """A forkserver's children would have the lease of the day that it started."""
+    __tracebackhide__ = True
+    return {"raceprobe_lease": _LeaseOfToday(), **prepare(name)}
+
+
 @contextlib.contextmanager
-def lease(count: int) -> Iterator[list[Gpu]]:
-    """All or nothing. The locks are the kernel's, so a lease dies with its holder."""
+def lease(count: int, tell: Callable[[str], object] = len) -> Iterator[list[Gpu]]:
+    """Lease all of them or none. `tell` is given a line now and then while that has to wait.
+
+    The locks are the kernel's, so a lease dies with its holder.
+    """
     gpus = usable_gpus()
     if len(gpus) < count:
         limited = f" ({_VISIBLE}={os.environ[_VISIBLE]!r})" if _VISIBLE in os.environ else ""
@@ -198,7 +227,14 @@ def lease(count: int) -> Iterator[list[Gpu]]:
         raise TooFewGpus(f"needs {count} GPU{plural}, and {len(gpus)} can be seen{limited}")
     with contextlib.ExitStack() as locks:
         try:
+            began, told = time.monotonic(), 0
             while not (leased := _try_lease(gpus, count, locks)):
+                if (waited := time.monotonic() - began) >= told * _TELLING_SECONDS:
+                    told += 1
+                    tell(
+                        f"raceprobe: waiting to lease {count} of {len(gpus)} GPUs, which other "
+                        f"runs hold ({waited:.0f} s so far; the leases are in {_lease_dir()})"
+                    )
                 time.sleep(_RETRY_SECONDS)
         except OSError as error:
             raise UsageError(
@@ -208,5 +244,6 @@ def lease(count: int) -> Iterator[list[Gpu]]:
         ours = _shown_as(leased) | {GPU_COUNT_VARIABLE: str(count)}
         # A run started under this lease shares it out, where it would else wait for it for ever.
         ours[_LEASE_DIR_VARIABLE] = f"{_lease_dir()}/within-{_file_name(leased[0])}"
+        _patches.wrap(spawn, "get_preparation_data", _around_preparation)
         with environment.changed(ours):
             yield leased

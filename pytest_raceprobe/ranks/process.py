@@ -14,6 +14,7 @@ from typing import Any
 from pytest_raceprobe.agent.follow import IDENTITY
 from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.execution import forking
 from pytest_raceprobe.ranks import server, worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
@@ -64,7 +65,8 @@ class RankProcess:
         self.stderr.hand_over()
         was_unset = multiprocessing.get_start_method(allow_none=True) is None
         try:
-            process.start()
+            with forking.without_warning() if method == "fork" else contextlib.nullcontext():
+                process.start()
         finally:
             if was_unset:
                 # Starting fixes the default, after which the test's set_start_method would raise.

@@ -50,6 +50,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         seconds=sum(part.seconds for part in parts),
         natural=add([part.natural for part in parts]),
         provoked=add([part.provoked for part in parts]),
+        unpaused=sum(part.unpaused for part in parts),
         findings=findings,
         xfail=_first(part.xfail for part in parts),
         skipped=_first(part.skipped for part in parts),
@@ -87,6 +88,7 @@ def merge_reports(reports: Sequence[Report], names: Sequence[str] = ()) -> Repor
         started=min(report.started for report in reports),
         environment=_join_environments(list(shards.values())),
         unfinished=any(report.unfinished for report in reports),
+        not_started=_distinct(test for report in reports for test in report.not_started),
         tests=tuple(_merge_shards(parts, count) for parts in by_test.values()),
     )
 
@@ -204,6 +206,7 @@ def _join_alike(group: Sequence[Finding]) -> Finding:
         best,
         count=sum(finding.count for finding in group),
         natural=sum(finding.natural for finding in group),
+        uncounted=0 if any(one.count for one in group) else sum(one.uncounted for one in group),
         expected=all(finding.expected for finding in group),
         schedule=kept.schedule,
         schedule_command=kept.schedule_command,

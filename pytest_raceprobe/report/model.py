@@ -131,6 +131,7 @@ class Finding:
     count: int
     summary: str
     natural: int = 0  # how many of `count` were natural trials
+    uncounted: int = 0  # for one that no trial had: how often it came while another was explained
     expected: bool = False  # the test's xfail covers it
     message: str = ""  # the exception's own words, or a hang's time limit
     traceback: str = ""  # this and what follows come from one sample trial
@@ -218,6 +219,7 @@ class Entry:
     seconds: float = 0.0
     natural: Counts = Counts()
     provoked: Counts = Counts()
+    unpaused: int = 0  # provoked trials that only watched, or whose pauses nobody came to
     findings: tuple[Finding, ...] = ()
     xfail: Xfail | None = None
     skipped: str | None = None  # why a trial called pytest.skip
@@ -249,7 +251,8 @@ class Entry:
     @property
     def not_probed(self) -> bool:
         """Whether it was to be provoked and never was, so that a pass says little."""
-        return self.settings.get("jitter") in ("auto", "random") and not self.provoked.trials
+        searches = self.settings.get("jitter") in ("auto", "random")
+        return searches and self.provoked.trials <= self.unpaused
 
 
 @dataclass(frozen=True)
@@ -269,4 +272,5 @@ class Report:
     shard: Shard | None = None
     environment: Mapping[str, Any] = field(default_factory=dict)
     tests: tuple[Entry, ...] = ()
-    unfinished: bool = False  # pytest died before the end, so later tests are absent
+    unfinished: bool = False  # pytest died or was stopped before the end
+    not_started: tuple[str, ...] = ()  # the tests that were to be probed, and never began

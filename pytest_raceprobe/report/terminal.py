@@ -93,12 +93,18 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = (), report_file: str = "
 
 
 def finding_lines(entry: Entry, finding: Finding, report_file: str = "") -> list[str]:
+    said = symptom_remarks(finding) + remarks.finding_remarks(entry, finding, report_file)
+    return [heading(finding), *labelled(said, indent=2, width=8)]
+
+
+def heading(finding: Finding) -> str:
+    return f"{words.one_line(finding.summary)}, {words.finding_count(finding)}"
+
+
+def symptom_remarks(finding: Finding) -> list[Remark]:
     # pytest prints no traceback for an xfailed test, so the message may be all that shows of it.
-    said = [("message", line) for line in words.gist(finding.message)]
-    said += remarks.note_remarks(finding.notes)
-    said += remarks.finding_remarks(entry, finding, report_file)
-    heading = f"{words.one_line(finding.summary)}, {words.finding_count(finding)}"
-    return [heading, *labelled(said, indent=2, width=8)]
+    message = [("message", line) for line in words.gist(finding.message)]
+    return message + remarks.note_remarks(finding.notes)
 
 
 def finding_details(finding: Finding) -> list[str]:
@@ -153,7 +159,7 @@ def summary_lines(
     if baseline:
         against = comparison_lines(baseline, runs[-1], verbose=verbose)
         lines = ["Against the baseline:", *against, "", *lines]
-    lines += [f"UNFINISHED: {words.UNFINISHED}"] if runs[-1].unfinished else []
+    lines += [f"UNFINISHED: {words.unfinished(runs[-1])}"] if runs[-1].unfinished else []
     return [*lines, f"{words.outcomes(runs[-1].tests)} ({remarks.run_description(runs)})"]
 
 

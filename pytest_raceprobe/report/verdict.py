@@ -40,7 +40,8 @@ def standing(entry: Entry) -> Standing:
         # Pauses can hide a failure, so provoked passes count only while natural trials are few.
         is_sure = natural.trials >= _ENOUGH_FOR_ALWAYS or entry.failures == entry.trials
         return "fails always" if rate(natural) == 1 and is_sure else "flaky by itself"
-    if entry.failures or any(recheck.failures for recheck in entry.rechecks):
+    has_failed_replay = any(recheck.failures for recheck in entry.rechecks)
+    if entry.failures or has_failed_replay or _fails_outside_trials(entry):
         return "fails when provoked"
     if defects(entry):
         return "incomplete"
@@ -90,10 +91,14 @@ def allowance(entry: Entry) -> str | None:
     )
 
 
+def _fails_outside_trials(entry: Entry) -> bool:
+    return any(one.uncounted and not only_warns(entry, one) for one in entry.findings)
+
+
 def _failing(entry: Entry) -> bool:
     max_rate = entry.settings.get("max_rate")
     if max_rate is None:
-        return entry.failures > 0
+        return entry.failures > 0 or _fails_outside_trials(entry)
     bounds = interval(entry.natural.failures, entry.natural.trials)
     return bounds is not None and bounds[0] > max_rate
 

@@ -14,13 +14,14 @@ from pytest_raceprobe.report.model import (
     Pairs,
     Recheck,
     Replay,
+    Report,
     Step,
 )
 from pytest_raceprobe.report.stats import interval, rate
 
 OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
 
-UNFINISHED = "pytest died before the end of this run, so later tests are absent"
+_MOST_NAMED = 10
 
 # Of a message, so that the cause below it stays on the screen.
 _FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 4, 2, 400
@@ -113,6 +114,8 @@ def tally(entry: Entry) -> str:
         clean = f"no failures in {count(entry.trials, 'trial')}"
         if any(recheck.failures for recheck in entry.rechecks):
             return f"{clean}, but an earlier replay still fails"
+        if any(finding.uncounted and finding.kind != "timing" for finding in entry.findings):
+            return f"{clean}, but one in a further run"
         if entry.not_probed:
             return f"not probed: {clean}, but none of them was provoked"
         return clean + (", but only partly probed" if entry.unprobed else "")
@@ -124,6 +127,14 @@ def outcomes(entries: Iterable[Entry]) -> str:
     tests = Counter(entry.outcome for entry in entries)
     parts = ", ".join(f"{tests[outcome]} {outcome}" for outcome in OUTCOMES if tests[outcome])
     return f"{count(tests.total(), 'test')}: {parts}" if tests else "no tests were probed"
+
+
+def unfinished(report: Report) -> str:
+    if not (absent := report.not_started):
+        return "pytest died or was stopped before the end of this run, so it may lack later tests"
+    more = f" and {len(absent) - _MOST_NAMED} more" if len(absent) > _MOST_NAMED else ""
+    names = ", ".join(map(one_line, absent[:_MOST_NAMED])) + more
+    return f"this run was stopped, and {count(len(absent), 'test')} never started: {names}"
 
 
 def cause(pause: BlamedPause) -> str:
@@ -191,6 +202,8 @@ def replay_counts(finding: Finding, replay: Replay) -> str:
 def finding_count(finding: Finding) -> str:
     natural = f" ({finding.natural} natural)" if finding.natural else ""
     history = f", {finding.history}" if finding.history else ""
+    if finding.uncounted:
+        return f"{count(finding.uncounted, 'run')} made to explain another failure{history}"
     return count(finding.count, "trial") + natural + history
 
 

@@ -8,6 +8,7 @@ import sys
 
 from pytest_raceprobe.agent import state
 from pytest_raceprobe.agent.conditions import random_seed
+from pytest_raceprobe.execution.forking import fork
 
 _MADV_COLLAPSE = 25  # Linux 6.1
 
@@ -46,7 +47,7 @@ def fork_breaks_cuda() -> bool:
     if not is_built_for_cuda():
         return False
     with state.probe.unobserved() if state.probe else contextlib.nullcontext():
-        pid = os.fork()
+        pid = fork()
         if pid == 0:
             os._exit(int(cuda._is_in_bad_fork()))
     return os.waitpid(pid, 0)[1] != 0

@@ -1,11 +1,5 @@
 """Starts a test's own `spawn` children from templates, in the trials where the engine says so.
 
-    starts = WarmStarts(workspace, own_files)
-    starts.prepare()                     # before each trial that may be warm
-    with starts.trial(warm=True) as seen:
-        ...                              # the trial
-    seen.warm, seen.cold, seen.reasons
-
 The first trial that starts such children is always cold: it shows what they import.
 """
 
@@ -14,7 +8,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from multiprocessing import popen_spawn_posix, util
 from typing import Any
 
@@ -33,6 +27,7 @@ from pytest_raceprobe.warm.template import HASH_SEED, Launch, Template
 _FEWEST_TEMPLATES, _MOST_TEMPLATES = 2, 4
 # Another is added once warm trials have run for this many times what the last took to load.
 _PAYBACK = 10
+_MOST_REASONS = 3
 _MOST_LOGS = 8  # more children than that are copies of each other
 _IGNORES_ENVIRONMENT = {"-E", "-I"}
 
@@ -43,13 +38,13 @@ class Starts:
 
     warm: int = 0
     cold: int = 0
-    reasons: set[str] = field(default_factory=set)  # why any was cold that could have been warm
+    beside_templates: bool = False
 
 
 class WarmStarts:
     """One test's use of the templates."""
 
-    def __init__(self, workspace: Workspace, own_files: Collection[str]) -> None:
+    def __init__(self, workspace: Workspace, own_files: Collection[str], *, is_on: bool) -> None:
         self._workspace, self._own_files, self._pid = workspace, own_files, os.getpid()
         self._pool = pool_of(workspace)
         self._observed: dict[str, Launch] = {}  # by the path of its log
@@ -63,13 +58,25 @@ class WarmStarts:
         self._launching: set[int] = set()  # threads
         self._turn = thread.allocate_lock()
         self._patches = Patches()
-        if sys.platform == "linux":
+        self._reasons: set[str] = set()  # why any child was cold that could have been warm
+        if is_on and sys.platform == "linux":
             self._patches.wrap(popen_spawn_posix.Popen, "_launch", self._around_launch)
             self._patches.wrap(util, "spawnv_passfds", self._around_spawn)
 
     def close(self) -> None:
         """The templates stay for the next test, and end with the workspace."""
         self._patches.undo()
+
+    def end_templates(self, *, for_good: bool) -> None:
+        self._pool.make_room(0)
+        self._is_loaded = False
+        if for_good:
+            self.close()
+            self._imports, self._observed = None, {}
+
+    def notes(self) -> list[str]:
+        reasons = sorted(self._reasons)[:_MOST_REASONS]
+        return [f"a child was started cold: {reason}" for reason in reasons]
 
     @property
     def hash_seeds(self) -> list[int]:
@@ -81,8 +88,8 @@ class WarmStarts:
         for log, launch in self._observed.items():
             self._observed[log] = replace(launch, our_hash_seed=None)
 
-    def prepare(self) -> None:
-        """Between trials. Where templates are wanted, it takes about as long as a cold start."""
+    def _prepare(self) -> None:
+        """Start the templates that are wanted, which takes about as long as a cold start."""
         if self._imports is None or self._trouble is not None:
             return
         launches = list(self._observed.values())
@@ -109,7 +116,9 @@ class WarmStarts:
 
     @contextlib.contextmanager
     def trial(self, *, warm: bool) -> Iterator[Starts]:
-        self._unused, self._seen = [], Starts()
+        if warm:
+            self._prepare()
+        self._unused, self._seen = [], Starts(beside_templates=bool(self._pool.templates))
         self._is_warm = warm and (self._is_loaded or self._trouble is not None)
         began = now()
         try:
@@ -125,7 +134,7 @@ class WarmStarts:
         __tracebackhide__ = True
         # Not our ranks, whose start method is the marker's to choose, nor a wider fixture's child.
         is_trials = state.probe is not None and thread.get_ident() in state.probe.actors
-        if is_trials and not hasattr(process, follow.IDENTITY):
+        if is_trials and follow.IDENTITY not in vars(process):
             self._launching.add(thread.get_ident())
         try:
             launch(popen, process)
@@ -183,7 +192,7 @@ class WarmStarts:
                 if not hash_seed.is_users(launch.env):
                     hash_seed.record(probe, template.hash_seed)
                 return pid
-        self._seen.reasons.add(reason)
+        self._reasons.add(reason)
         return None
 
     def _choose(self, launch: Launch) -> Template | None:

@@ -160,8 +160,8 @@ def test_natural_trials_are_neither_traced_nor_paused(project):
 
         def test_it():
             monitoring = getattr(sys, "monitoring", None)
-            assert sys.gettrace() is None and not (monitoring and monitoring.get_tool(4))
-            assert state.probe.provoker is None
+            is_traced = sys.gettrace() is not None or (monitoring and monitoring.get_tool(4))
+            assert not is_traced and state.probe.provoker is None
         """,
         *("--race-trials=20", "--race-jitter=random", "--race-explain=0", "--race-max-pause=1ms"),
     )

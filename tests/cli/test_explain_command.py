@@ -1,9 +1,16 @@
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import pytest
 
 from pytest_raceprobe import cli
+from pytest_raceprobe.execution.processes import has_pid
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report import files
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Report
 
@@ -90,3 +97,27 @@ def test_what_cannot_be_run_is_told_and_the_report_is_left_alone(project, explai
     status, out = report("test_it.py::test_it", schedule=None)
     assert (status, "Explained 0 of 1 finding" in out) == (0, True)
     assert explain("absent.json")[0] == explain(project.report_path, "--race-explain=0")[0] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_its_pytest_and_its_folder_end_with_it(project, tmp_path, number):
+    os.mkfifo(project.path / "running")
+    project.write("""
+        import os, time
+
+        def test_it():
+            with open("running", "w") as file:
+                file.write(str(os.getpid()))
+            time.sleep(600)
+    """)
+    finding = Finding("1", "error", 1, "it broke", schedule=Token("test_it.py::test_it").encode())
+    entry = Entry("test_it.py::test_it", provoked=Counts(1, 1), findings=(finding,))
+    files.write_json(Report(1, "2026-01-31T02:00:00Z", tests=(entry,)), "races.json")
+    command = [sys.executable, "-m", "pytest_raceprobe", "explain", "races.json"]
+    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as explaining:
+        pid = int((project.path / "running").read_text())
+        explaining.send_signal(number)
+    deadline = time.monotonic() + 60
+    while has_pid(pid) or list(tmp_path.glob("raceprobe-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -161,3 +161,13 @@ def test_the_command_that_the_refusal_prints_probes_torchrun(project, probe, mon
     result, entry = probe(*refusal(project, monkeypatch, "--race-trials=1", "--race-explain=0")[2:])
     assert (result.ret, entry["failures"]) == (1, 1)
     assert entry["findings"][0]["summary"] == "AssertionError in rank1 at test_it.py:4"
+
+
+def test_github_obeys_nothing_that_the_command_prints(project, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    project.write("print('::warning::mine\\nsee ##[error]mine'); raise SystemExit(1)", "noisy.py")
+    command = [*RUN, "--race-trials=1", "--race-explain=0", "--", sys.executable, "noisy.py"]
+    out = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "mine" in out
+    assert "##[" not in out
+    assert [line[:7] for line in map(str.strip, out.split("\n")) if line[:2] == "::"] == ["::error"]

@@ -154,6 +154,8 @@ def test_a_repeated_entry_is_a_rerun_unless_the_whole_suite_was_repeated(tmp_pat
     assert names(tmp_path, suite(flaky, flaky, steady, skipped, skipped)) == ["flaky"]
     assert names(tmp_path, suite(flaky, flaky, attributes='tests="1"')) == ["flaky"]
     assert names(tmp_path, suite(flaky, steady, flaky, steady, attributes='tests="4"')) == []
+    with_subtests = suite(flaky, steady, flaky, steady, flaky, attributes='tests="10"')
+    assert names(tmp_path, with_subtests) == ["flaky"]
     assert (
         names(tmp_path, f"<testsuites>{f'<testsuite>{steady}</testsuite>' * 2}</testsuites>") == []
     )

@@ -93,3 +93,40 @@ def test_a_replay_probes_its_own_test_whatever_its_marks_say(project):
     assert probed.entry["natural"]["trials"] == 0
     assert "isn't among the selected tests" in project.run(None, option, "-k", "other").out
     assert "No module named 'nonesuch'" in project.run("import nonesuch", option).out
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ({"pauses": [{"actor": "main", "at": "x", "ms": 864e6}]}, "the limit is an hour"),
+        ({"pauses": [], "scatter": [1, 1, 864e6, "*", 0]}, "the limit is an hour"),
+        ({"pauses": [], "budget": 864e3}, "the limit is an hour"),
+        ({"pauses": [{"actor": "*a" * 17, "at": "x", "ms": 1}]}, "16 stars"),
+        ({"pauses": [], "switch_interval": 100}, "switch interval"),
+        ({"pauses": [], "timeout": 1e9}, "24 hours"),
+        ({"pauses": [], "hurried": "yes"}, "damaged"),
+        ({"pauses": [], "scatter": [1, 1, 1, "*", 0.5]}, "damaged"),
+    ],
+    ids=range(8),
+)
+def test_a_token_past_a_limit_is_refused(data, said):
+    packed = base64.urlsafe_b64encode(zlib.compress(json.dumps({"test": "t", **data}).encode()))
+    with pytest.raises(UsageError, match=said):
+        Token.decode(f"rp1.{packed.decode().rstrip('=')}")
+
+
+def test_a_history_neither_kills_nor_pauses_for_long_unasked(project):
+    report = project.run("def test_it(): ...", "--race-trials=1").report
+    schedules = [
+        Schedule(conditions={"killed": ["*", "lock", ["here", 1]]}),
+        Schedule((Pause(actor="main", at="here", ms=600_000),)),
+    ]
+    report["tests"][0]["findings"] = [
+        {"id": token, "kind": "error", "count": 1, "summary": token, "schedule": token}
+        for token in (Token("test_it.py::test_it", one).encode() for one in schedules)
+    ]
+    project.write(json.dumps(report), "history/night.json")
+    entry = project.run(None, "--race-trials=1", "--race-history=history").entry
+    assert entry["rechecks"] == []
+    assert "only under --race-faults=kill" in entry["notes"][0]
+    assert "pauses for over 60 s" in entry["notes"][1]

@@ -1,18 +1,22 @@
 """Selection and leasing of GPUs, with real processes over a stand-in nvidia-smi."""
 
+import contextlib
 import multiprocessing
 import os
 import shlex
 import subprocess
 import sys
 import tempfile
+import types
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_raceprobe.agent import torch_hooks
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.ranks import gpus
+from pytest_raceprobe.ranks.ports import reserved_port
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 INSTALLED = [gpus.Gpu(uuid, "Stand-in") for uuid in UUIDS]
@@ -278,3 +282,72 @@ def test_backends_devices_and_a_fork_after_cuda(project):
     run.result.assert_outcomes(passed=4, skipped=3, errors=1, failed=2)
     assert "NCCL needs a GPU for each rank" in run.out
     run.result.stdout.fnmatch_lines(["CUDA was initialised in pytest's process*forkserver*"] * 2)
+
+
+def test_waiting_for_a_lease_is_told(holder):
+    other, told = holder(3), []
+    other.stdout.readline()
+
+    def tell(line):
+        told.append(line)
+        other.stdin.close()
+
+    with gpus.lease(1, tell):
+        assert "waiting to lease 1 of 3 GPUs" in told[0]
+
+
+def test_a_running_forkservers_children_have_the_lease_of_today(project):
+    source = """
+        import multiprocessing, os
+        import pytest
+
+        @pytest.mark.parametrize("_", [
+            *(pytest.param(n, marks=pytest.mark.raceprobe(1, gpus=n)) for n in (1, 2)), 0
+        ])
+        def test_it(_):
+            with multiprocessing.get_context("forkserver").Pool(1) as pool:
+                seen = pool.apply(os.getenv, ["CUDA_VISIBLE_DEVICES"])
+            assert seen == os.getenv("CUDA_VISIBLE_DEVICES")
+    """
+    project.run(source).result.assert_outcomes(passed=3)
+
+
+def test_copies_in_lockstep_share_one_lease(project):
+    project.write("""
+        import os
+
+        def test_it():
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1,2"
+    """)
+    with reserved_port() as port:
+        env = {**os.environ, "WORLD_SIZE": "2", "MASTER_PORT": str(port)}
+        command = project.command("--race-trials=2", "--race-gpus=3")
+        copies = [subprocess.Popen(command, env={**env, "RANK": rank}) for rank in "01"]
+        try:
+            assert [copy.wait(120) for copy in copies] == [0, 0]
+        finally:
+            for copy in copies:
+                copy.kill()
+
+
+def test_a_stall_goes_to_each_gpu_that_has_tensors(monkeypatch):
+    current, stalled = [0], []
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    cuda = types.SimpleNamespace(
+        device=device,
+        device_count=lambda: 3,
+        memory_reserved=lambda index: index > 0,
+        current_device=lambda: current[-1],
+        is_current_stream_capturing=bool,
+        get_device_properties=str,
+        _sleep=lambda cycles: stalled.append(current[-1]),
+    )
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    torch_hooks.stall_stream(0.01)
+    assert stalled == [1, 2]

@@ -1,4 +1,4 @@
-"""A report that the first release wrote in a real run."""
+"""Reports that earlier releases wrote in real runs."""
 
 import json
 from pathlib import Path
@@ -22,8 +22,11 @@ def as_far_as(new, old):
     return pytest.approx(new) if isinstance(old, float) else new
 
 
-def test_it_opens_whole():
-    assert as_far_as(codec.report_to_json(files.read_report(RELEASED)), OLD) == OLD
+@pytest.mark.parametrize("release", ["7e01217", "a214170"])
+def test_it_opens_whole(release):
+    path = RELEASED.parents[1] / release / "report.json"
+    old = json.loads(path.read_bytes())
+    assert as_far_as(codec.report_to_json(files.read_report(path)), old) == old
 
 
 @pytest.mark.parametrize("name", [*FORMATS, None])

@@ -64,3 +64,10 @@ def test_pytest_prints_them_only_under_github_actions(project, monkeypatch):
     lines = project.run(None, "--race-trials=1").result.outlines
     [(_, where, _)] = [parse(line) for line in lines if line.lstrip().startswith("::")]
     assert (where["file"], where["line"]) == ("test_it.py", "2")
+
+
+def test_the_replay_comes_before_githubs_cut(annotate):
+    long = replace(READS_EARLY, notes=("a long note " * 100,) * 10)
+    [(_, _, text)] = annotate(report(entry("0/1", "1/1", findings=(long,))))
+    assert len(text) <= 4096
+    assert READS_EARLY.replay.token in text

@@ -124,6 +124,8 @@ class Run:
         thread.is_blocked, thread.wakes_at = bool, NEVER
 
     def arrive(self, thread, place):
+        if self.schedule.disarmed:
+            return
         for rule, pause in enumerate(self.schedule.pauses):
             is_here = pause.at == place.site and pause.visit in (None, place.visit)
             if is_here and fnmatchcase(thread.name, pause.actor):
@@ -137,7 +139,7 @@ class Run:
                 yield from self.hold(thread, place, pause, None)
 
     def pass_gates(self, thread, place):
-        for rule, pause in enumerate(self.schedule.pauses):
+        for rule, pause in enumerate(() if self.schedule.disarmed else self.schedule.pauses):
             is_here = pause.until == place.site and pause.until_visit in (None, place.visit)
             if is_here and fnmatchcase(thread.name, pause.by or "*"):
                 is_first = rule not in self.gates
@@ -200,8 +202,8 @@ class Simulator:
         self.main, self.rng, self.preemption = main, random.Random(seed), preemption
         self.origins = []
 
-    def __call__(self, schedule, origin="test"):
-        self.origins.append(origin)
+    def __call__(self, schedule, errand="test"):
+        self.origins.append(getattr(errand, "by", errand))
         run = Run(schedule, self.rng, self.preemption)
         failure = run.finish(self.main)
         return Attempt(schedule, run.trace, run.time - 1.0, failure)

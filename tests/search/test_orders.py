@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 RELEASED = Path(__file__).parent.parent / "released" / "7e01217"
+LATEST = RELEASED.with_name("a214170")
 
 # The reader gives way until the writer is done or held, so that no load can change the order.
 SETTLE = """
@@ -243,4 +244,32 @@ def test_the_tokens_and_pins_of_the_first_release_still_fail_their_tests(project
         "test_released.py",
     )
     pinned = project.run(None, "test_released.py", "--race-timeout=0.5", "--race-isolate")
+    assert [entry["failures"] for entry in pinned.report["tests"]] == [1, 1, 1]
+
+
+def test_the_tokens_and_pins_of_the_latest_release_still_fail_their_tests(project):
+    source = (LATEST / "racy_programs.py").read_text()
+    project.write(source, "test_released.py")
+    entries = json.loads((LATEST / "report.json").read_text())["tests"]
+    replays = {
+        entry["nodeid"].partition("::")[2]: finding["replay"]
+        for entry in entries
+        for finding in entry["findings"]
+        if finding["replay"]
+    }
+    options = (f"--race-baseline={LATEST / 'report.json'}", "--race-trials=1", "--race-explain=0")
+    rechecked = project.run(None, "test_released.py", *options)
+    assert len(replays) == 5
+    for name in replays:
+        assert rechecked[name]["rechecks"][0]["failures"] > 0, name
+
+    source = source.replace(
+        "import pytest\n", "import pytest\nfrom pytest_raceprobe import Pause\n"
+    )
+    pins = {name: replay["pinned"] for name, replay in replays.items() if replay["pinned"]}
+    for name, pin in pins.items():
+        mark = f"@pytest.mark.raceprobe(stop_after=1, {pin})"
+        source = source.replace(f"def {name}(", f"{mark}\ndef {name}(")
+    project.write(source, "test_released.py")
+    pinned = project.run(None, "test_released.py", "-k", " or ".join(pins))
     assert [entry["failures"] for entry in pinned.report["tests"]] == [1, 1, 1]

@@ -60,12 +60,14 @@ class Trials:
 
     def __init__(self, workspace, targets):
         self.workspace, self.targets = workspace, targets
-        self.starts = WarmStarts(workspace, [targets.__file__])
+        self.starts = WarmStarts(workspace, [targets.__file__], is_on=True)
         self.describe(warm=False)
-        self.starts.prepare()
+        with self.trial():
+            pass  # which starts the templates
 
     @contextlib.contextmanager
     def trial(self, *, warm=True):
+        self.starts._reasons.clear()
         with self.starts.trial(warm=warm) as self.seen, ordinary_run(self.workspace):
             yield
 
@@ -135,9 +137,9 @@ def test_a_hash_seed_that_is_asked_for_is_given(trials, monkeypatch):
 def test_one_that_would_differ_starts_cold(trials, monkeypatch, change, reason):
     change(monkeypatch)
     [answer] = trials.describe()
-    [given] = trials.seen.reasons
+    [given] = trials.starts.notes()
     assert not answer["is_warm"]
-    assert given.startswith(reason)
+    assert given.startswith(f"a child was started cold: {reason}")
 
 
 @pytest.mark.parametrize(("how", "status"), [("exit", 3), ("thread", 3), ("killed", -9)])
@@ -164,6 +166,6 @@ def test_when_a_template_has_died_children_start_cold(trials):
     for template in trials.starts._pool.templates:
         os.kill(template.pid, signal.SIGKILL)
     [answer] = trials.describe()
-    [reason] = trials.seen.reasons
+    [reason] = trials.starts.notes()
     assert not answer["is_warm"]
-    assert reason.startswith("a template failed")
+    assert reason.startswith("a child was started cold: a template failed")

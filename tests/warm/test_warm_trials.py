@@ -78,7 +78,7 @@ def test_only_what_also_fails_cold_is_reported(project):
 
     assert (run["test_only_warm"]["trials"], run["test_only_warm"]["findings"]) == (6, [])
     assert "showed only when children were started warm" in run.out
-    warm = [one["warm"] for one in runs["test_only_warm"]]
+    warm = [one["warm"] for one in runs["test_only_warm"] if one["by"] != "presence"]
     assert warm[:4] == [0, 1, 1, 1]
     assert not any(warm[4:])
 

@@ -26,12 +26,18 @@ class PortTaken(Condition):
     """Its value says which of the ports that a process lets go. Just one, so that a retry works."""
 
     kind = "port_taken"
-    _taken: Any = None
+    # A taken port's socket is sent into this pair and never received. So it stays bound, and the
+    # test sees no descriptor come or go.
+    _pocket: tuple[Any, ...] = ()
 
     def begin(self, *, is_fork: bool) -> None:
         self.finish()  # a fork's copy would keep the port after the trial
         self._picked: dict[int, tuple[int, int, str, int]] = {}  # by the id of the socket
         self._let_go = 0
+        if self.value is not None:
+            import _socket
+
+            self._pocket = _socket.socketpair()
 
     def attach(self) -> None:
         def patch(module: Any) -> None:
@@ -43,9 +49,12 @@ class PortTaken(Condition):
             self.probe.patches.when_imported("socket", patch)
 
     def finish(self) -> None:
-        taken, self._taken = self._taken, None
-        if taken is not None:
-            taken.close()
+        pocket, self._pocket = self._pocket, ()
+        for end in pocket:
+            try:
+                end.close()
+            except OSError:
+                continue  # the program has closed every descriptor
 
     def _is_the_tests(self) -> bool:
         return self.probe.is_current() and get_ident() in self.probe.actors
@@ -75,16 +84,18 @@ class PortTaken(Condition):
 
     def _take(self, family: int, kind: int, host: str, port: int) -> None:
         """It doesn't listen, so to a client the port is still closed."""
-        ours = None
+        module, ours = sys.modules["_socket"], None
         try:
-            ours = sys.modules["_socket"].socket(family, kind)
+            ours = module.socket(family, kind)
             ours.bind((host, port))
-        except OSError:
-            pass  # the test still has it: it has passed the socket on
-        else:
             self._let_go += 1
-            if self._let_go == self.value:
-                self._taken, ours = ours, None
+            if self._let_go == self.value and self._pocket:
+                descriptor = ours.fileno().to_bytes(4, sys.byteorder)
+                rights = (module.SOL_SOCKET, module.SCM_RIGHTS, descriptor)
+                self._pocket[0].sendmsg([b"port"], [rights])
                 self.record("port_taken", f"port {port}")
-        if ours is not None:
-            ours.close()
+        except OSError:
+            return  # the test still has it: it has passed the socket on
+        finally:
+            if ours is not None:
+                ours.close()

@@ -6,6 +6,8 @@ import pickle
 from dataclasses import replace
 from multiprocessing.connection import wait
 
+import pytest
+
 from pytest_raceprobe.agent.shared_state import SPAWNED, now
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
@@ -19,8 +21,10 @@ from pytest_raceprobe.plugin.echoes import Echoes
 from pytest_raceprobe.plugin.lockstep import lines
 from pytest_raceprobe.plugin.lockstep.copies import START, STOP, Copies
 from pytest_raceprobe.plugin.lockstep.stand_in import SET_UP, TEAR_DOWN, StandIn, facts_of
+from pytest_raceprobe.plugin.rank_support import RankResources
 from pytest_raceprobe.plugin.trials import ItemTrials, Traces
-from pytest_raceprobe.ranks.ports import reserved_port
+from pytest_raceprobe.ranks import gpus
+from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
 
 # Once a rank has failed, the others get about as long as it would take to replace them.
 _GRACE_FOR_FORKS, _GRACE_FOR_INTERPRETERS = 0.5, 3.0
@@ -34,8 +38,14 @@ class Leader:
     """The body of an item's trials in rank 0's pytest."""
 
     def __init__(
-        self, copies: Copies, own: StandIn, trials: ItemTrials, workspace: Workspace
+        self,
+        copies: Copies,
+        own: StandIn,
+        trials: ItemTrials,
+        lease: RankResources,
+        workspace: Workspace,
     ) -> None:
+        self._lease = lease
         self._copies, self._own, self._trials, self._workspace = copies, own, trials, workspace
         self._grace = _GRACE_FOR_FORKS if own.forks else _GRACE_FOR_INTERPRETERS
         self._pids: dict[int, int] = {}
@@ -47,6 +57,12 @@ class Leader:
 
     def __call__(self, trial: Trial) -> Result:
         self._facts = facts_of(trial)
+        if not self._lease.is_ready:
+            try:
+                with trial.suspended():
+                    self._lease.prepare(needs_launcher=False)
+            except pytest.skip.Exception as shortage:
+                return Result(skipped=str(shortage))
         if not self._is_sound:
             with trial.suspended(at_most=FIRST_LIMIT):
                 if (trouble := self._start(trial)) is not None:
@@ -62,7 +78,7 @@ class Leader:
         trial.interruptible = False
         return self._agree(answers)
 
-    def is_void(self, outcome: Outcome) -> bool:
+    def may_be_echo(self, outcome: Outcome) -> bool:
         if outcome.result.interrupt is not None:
             return False
         is_echo = self._echoes.may_be_echo(outcome)
@@ -76,7 +92,13 @@ class Leader:
         trial.interruptible = False
         self._stop()
         port = self._port.enter_context(reserved_port())
-        self._pids = {0: self._own.start(port), **self._copies.ask(START, port)}
+        # Stand-ins meet on a port of their own, since torchrun's store has old keys.
+        variables = gpus.lease_variables() | {
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "False",
+        }
+        self._pids = {0: self._own.start(variables), **self._copies.ask(START, variables)}
         for pid in self._pids.values():
             self._workspace.keep_rank(pid)
         trial.interruptible = True
@@ -157,6 +179,7 @@ class Leader:
             return errors[0] if errors and not after_failure else None
         finally:
             self._stop()
+            self._lease.close()
 
 
 def _receive(line: lines.Line) -> tuple[Result, Traces] | None:

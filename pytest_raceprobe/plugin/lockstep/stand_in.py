@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
@@ -20,12 +20,11 @@ from pytest_raceprobe.agent import environ, probe, state
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.errors import describe
-from pytest_raceprobe.execution import live, processes
+from pytest_raceprobe.execution import forking, live, processes
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.launch_place import STAND_IN, Place
 from pytest_raceprobe.plugin.lockstep import lines
 from pytest_raceprobe.plugin.trials import ItemTrials, _save_coverage
-from pytest_raceprobe.ranks.ports import LOOPBACK
 
 # What the leader asks for, besides a trial, which it asks for by its address.
 SET_UP, TEAR_DOWN = "set up", "tear down"
@@ -43,13 +42,9 @@ class StandIn:
         self._pid = 0
         self._popen: subprocess.Popen[bytes] | None = None
 
-    def start(self, port: int) -> int:
-        """Returns its id. Stand-ins meet on a port of their own: torchrun's store has old keys."""
-        meeting = {
-            "MASTER_ADDR": LOOPBACK,
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "False",
-        }
+    def start(self, variables: Mapping[str, str | None]) -> int:
+        """Start it with these variables, where they aren't None, and return its id."""
+        meeting = {name: value for name, value in variables.items() if value is not None}
         if self.forks:
             self._pid = self._fork(meeting)
         else:
@@ -68,7 +63,7 @@ class StandIn:
     def _fork(self, meeting: dict[str, str]) -> int:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        if pid := os.fork():
+        if pid := forking.fork():
             return pid
         try:
             self._in_fork()

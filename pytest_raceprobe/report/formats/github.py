@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_raceprobe.report import terminal, verdict, words
+from pytest_raceprobe.report import remarks, terminal, verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Report
 
 # The runner undoes exactly these, so no text of a test can end its command or start another.
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
+_LONGEST_ANNOTATION, _LONGEST_HEADING = 4096, 400
 
 
 def render(runs: Sequence[Report], baseline: Report | None = None, root: Path = Path()) -> str:
@@ -25,8 +26,13 @@ def is_running_us() -> bool:
 
 
 def defused(text: str) -> str:
-    """The runner obeys any line of the log that starts with `::`, however it's indented."""
-    return re.sub(r"(?m)^(\s*)::", r"\1\\::", text) if is_running_us() else text
+    """Keep GitHub's runner from obeying a text that is to be logged.
+
+    It obeys any line that starts with `::`, however it's indented, and `##[` anywhere in a line.
+    """
+    if not is_running_us():
+        return text
+    return re.sub(r"(?m)(^|\r)(\s*)::", r"\1\2\\::", text).replace("##[", "##\\[")
 
 
 def _commands(entry: Entry, root: Path) -> Iterator[str]:
@@ -37,10 +43,20 @@ def _commands(entry: Entry, root: Path) -> Iterator[str]:
         fails = entry.outcome == "failed" and not is_excused
         is_told |= fails
         level = "error" if fails else "notice" if entry.xfail else "warning"
-        text = "\n".join(terminal.finding_lines(entry, finding))
-        yield _command(level, entry, [*_blamed_lines(finding), test_file], root, text)
+        places = [*_blamed_lines(finding), test_file]
+        yield _command(level, entry, places, root, _text(entry, finding))
     if entry.outcome == "failed" and not is_told:
         yield _command("error", entry, [test_file], root, verdict.reason(entry))
+
+
+def _text(entry: Entry, finding: Finding) -> str:
+    """Tell a finding with its replay first, since GitHub cuts a long annotation."""
+    said = remarks.replay_remarks(entry, finding) + remarks.cause_remarks(entry, finding)
+    pins = [remark for remark in said if remark[0] == "pin"]
+    said = [one for one in said if one not in pins] + terminal.symptom_remarks(finding) + pins
+    heading = words.shorten(terminal.heading(finding), _LONGEST_HEADING)
+    text = "\n".join([heading, *terminal.labelled(said, indent=2, width=8)])
+    return words.shorten(text, _LONGEST_ANNOTATION)
 
 
 def _blamed_lines(finding: Finding) -> list[tuple[str, int]]:
@@ -63,4 +79,4 @@ def _command(
         properties["file"] = words.one_line(path)
         properties |= {"line": str(place[1])} if place[1] else {}
     listed = ",".join(f"{key}={value.translate(_IN_PROPERTY)}" for key, value in properties.items())
-    return f"::{level} {listed}::{text.translate(_IN_MESSAGE)}\n"
+    return f"::{level} {listed}::{text.translate(_IN_MESSAGE)}\n".replace("##[", "##\\[")

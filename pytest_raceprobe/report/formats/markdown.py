@@ -56,7 +56,7 @@ def _heading(
     text = f"## raceprobe: {words.outcomes(latest_run(reports).tests)}\n"
     text += f"\n{_code(run_description(reports))}\n"
     if latest_run(reports).unfinished:
-        text += f"\n**Unfinished:** {words.UNFINISHED}.\n"
+        text += f"\n**Unfinished:** {_code(words.unfinished(latest_run(reports)))}\n"
     if new_flakes := sum(history.new_flake for history in tests):
         text += f"\n**{words.count(new_flakes, 'new flake')}**\n"
     if comparisons:

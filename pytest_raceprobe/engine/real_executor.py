@@ -3,29 +3,30 @@
 import sys
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import TracebackType
-from typing import NoReturn, Self
+from typing import NoReturn
 
+from pytest_raceprobe.agent import kernel
 from pytest_raceprobe.agent.actors import Actor
 from pytest_raceprobe.agent.postmortem import stack_frames
 from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.agent.unpatched import time
-from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.agent.unpatched import os, time
+from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.diagnose.symptom import Diagnostician
-from pytest_raceprobe.execution import live, processes
+from pytest_raceprobe.execution import live, processes, shutdown
 from pytest_raceprobe.execution.limit import TimeLimit
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.own_psutil import psutil
 from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
 from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.warm.starts import WarmStarts
 
 _THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
+_TRIALS_WATCHING_THREADS = 10
 
 # Left running by trials that failed. One that is deadlocked will never end.
 stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -35,7 +36,6 @@ stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 class Subject:
     """What is probed: a test, or a command."""
 
-    name: str
     body: Callable[[Trial], Result]
     own_files: Sequence[str]
     focus: Sequence[str]
@@ -43,20 +43,22 @@ class Subject:
     hosts_test: bool  # its main thread is this process's
     interrupt: type[BaseException]  # raised in `body` when it hangs
     # Sees each outcome. True if it may only echo an earlier failure, so the trial must run again.
-    is_void: Callable[[Outcome], bool] = lambda outcome: False
+    may_be_echo: Callable[[Outcome], bool] = lambda outcome: False
 
 
-class Executor:
-    """Runs the trials of one subject."""
+class RealExecutor:
+    """Runs the trials of one subject, in real threads and processes."""
 
     def __init__(
         self,
         workspace: Workspace,
         subject: Subject,
         timeout: float | None,
+        warm_starts: WarmStarts,
         on_wedged: Callable[[Outcome], NoReturn],
     ) -> None:
         self._workspace, self._subject, self._on_wedged = workspace, subject, on_wedged
+        self._starts = warm_starts
         self.limit = TimeLimit(timeout)
         self.locator = Locator(subject.own_files, subject.root)
         self.diagnostician = Diagnostician(self.locator)
@@ -65,22 +67,36 @@ class Executor:
         self.remarks: dict[str, dict[str, None]] = {}
         self.has_older_actors = False
         self.left_stuck_threads = False
-        # The exceptions in threads that at least half of the passing natural runs have had.
-        self.habits: set[str] = set()
-        self._raised: Counter[str] = Counter()
-        self._trials = self._natural_passes = 0
+        self._excused: set[str] = set()
+        self._cpu: dict[int, float] = {}  # of each older thread, after the first trial
+        self._older_processes: list[str] = []
+        self._trials = 0
 
-    def __enter__(self) -> Self:
-        return self
+    now = staticmethod(now)
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
+        self._starts.close()
         self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
 
+    def may_be_echo(self, outcome: Outcome) -> bool:
+        return self._subject.may_be_echo(outcome)
+
+    def excuse(self, identity: str, is_excused: bool) -> None:
+        (self._excused.add if is_excused else self._excused.discard)(identity)
+        self.diagnostician.excuse(identity, is_excused)
+
+    def end_templates(self, *, for_good: bool) -> None:
+        self._starts.end_templates(for_good=for_good)
+
     def run(self, schedule: Schedule, *, is_counted: bool) -> Outcome:
-        while True:
+        shutdown.check()
+        with self._starts.trial(warm=not schedule.cold) as seen:
             outcome = self._run_once(schedule, is_counted)
-            if not self._subject.is_void(outcome):
-                return outcome
+        if outcome.finding is None:
+            self._starts.forget_hash_seeds()
+        if seen.beside_templates:
+            outcome = replace(outcome, warm=seen.warm, beside_templates=True)
+        return outcome
 
     def _run_once(self, schedule: Schedule, is_counted: bool) -> Outcome:
         subject, workspace = self._subject, self._workspace
@@ -141,7 +157,11 @@ class Executor:
         if self._trials % 256 == 0:
             self._left_threads = list(filter(None, self._left_threads))
         if self._trials == 0:
-            self._remark_on_older(trial, ended | spared)
+            self._remark_on_older(ended | spared)
+        if self._older_processes and self._schedule.provoked:
+            self._remark("not reached, as they are older than the trial", self._older_processes)
+        if self._trials < _TRIALS_WATCHING_THREADS:
+            self._watch_older_threads(trial)
         self._trials += 1
         for note in evidence.notes:
             self._remark(note)
@@ -156,23 +176,21 @@ class Executor:
             raised = [one for one in evidence.incidents if one.origin == "thread"]
             in_threads = tuple(dict.fromkeys(map(diagnostician.identify, raised)))
             outcome = replace(outcome, in_threads=in_threads)
-            if not outcome.schedule.provoked:
-                self._note_habits(in_threads)
-            if not outcome.schedule.provoked or self.habits.issuperset(in_threads):
+            if not outcome.schedule.provoked or self._excused.issuperset(in_threads):
                 return outcome
         began = (trial.began, trial.began_ns)
         finding = diagnostician.diagnose(evidence, result.failure, trial.hang, trial.peers, began)
         if result.failure is None or trial.hang is not None:
             finding = replace(finding, expected=finding.expected or result.expects_anything)
-        return replace(outcome, finding=finding, hung=trial.hang is not None)
+        outcome = replace(outcome, finding=finding, hung=trial.hang is not None)
+        return replace(outcome, cause=self._first_failure(outcome))
 
-    def _note_habits(self, in_threads: Sequence[str]) -> None:
-        self._natural_passes += 1
-        self._raised.update(in_threads)
-        for identity, count in self._raised.items():
-            is_habit = 2 * count >= self._natural_passes
-            (self.habits.add if is_habit else self.habits.discard)(identity)
-            self.diagnostician.excuse(identity, is_habit)
+    def _first_failure(self, outcome: Outcome) -> Incident | None:
+        """Find the incident that the outcome's finding is named for."""
+        finding, failure = outcome.finding, outcome.result.failure
+        identify = self.diagnostician.identify
+        incidents = [*outcome.evidence.incidents, *([failure.incident] if failure else [])]
+        return next((one for one in incidents if finding and identify(one) == finding.id), None)
 
     def _wedged(self, trial: Trial) -> None:
         seconds = now() - trial.began
@@ -199,10 +217,17 @@ class Executor:
             for pid, (name, is_python) in evidence.children.items()
             if is_python and pid not in evidence.processes
         ]
-        if unreached:
+        if unreached and self._schedule.provoked:
             self._remark("not reached, as they ended too soon or ran with -I, -E or -S", unreached)
 
-    def _remark_on_older(self, trial: Trial, own: set[int]) -> None:
+    def _watch_older_threads(self, trial: Trial) -> None:
+        """One that has used no CPU since the first trial has no part in the test."""
+        for thread in filter(live.may_serve_the_test, live.older_threads(trial.probe)):
+            used = kernel.cpu_seconds(os.getpid(), thread.native_id)
+            is_unknown = not kernel.IS_AVAILABLE
+            self.has_older_actors |= is_unknown or used > self._cpu.setdefault(thread.ident, used)
+
+    def _remark_on_older(self, own: set[int]) -> None:
         names = [
             f"process {child.name()}"
             for child in psutil.Process().children()
@@ -211,9 +236,8 @@ class Executor:
             and processes.is_running(child)
             and not processes.is_helper(child)
         ]
-        self.has_older_actors = bool(names or live.older_threads(trial.probe))
-        if names:
-            self._remark("not reached, as they are older than the trial", names)
+        self.has_older_actors = bool(names)
+        self._older_processes = names
 
     def notes(self) -> tuple[str, ...]:
         deadline = now() + _THREAD_GRACE_SECONDS
@@ -222,7 +246,8 @@ class Executor:
         if any(self._left_threads):
             names = [actor.name for left in self._left_threads for actor in list(left.values())]
             self._remark("threads left running by a trial", names)
-        return tuple(_with_names(remark, list(names)) for remark, names in self.remarks.items())
+        said = (_with_names(remark, list(names)) for remark, names in self.remarks.items())
+        return (*said, *self._starts.notes())
 
 
 def _end_threads(running: dict[int, Actor]) -> None:

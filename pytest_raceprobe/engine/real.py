@@ -1,0 +1,27 @@
+"""Sets the engine to work on real threads and processes."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from pytest_raceprobe.engine.real_executor import RealExecutor, Subject
+from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.report.model import Entry
+from pytest_raceprobe.settings import Settings
+from pytest_raceprobe.warm.starts import WarmStarts
+
+
+def trial_loop(
+    workspace: Workspace,
+    subject: Subject,
+    settings: Settings,
+    request: Request,
+    on_wedged: Callable[[Entry], NoReturn],
+) -> TrialLoop:
+    """`on_wedged` is given the result, in another thread, if the test's own is stuck for good."""
+    starts = WarmStarts(workspace, subject.own_files, is_on=settings.warm)
+    executor = RealExecutor(
+        workspace, subject, settings.timeout, starts, lambda hang: on_wedged(loop.end_at(hang))
+    )
+    loop: TrialLoop = TrialLoop(executor, settings, request)
+    return loop
