@@ -18,7 +18,7 @@ from _signal import (  # type: ignore[import-not-found]
 from pytest_raceprobe.agent import environ, follow, naming, state
 from pytest_raceprobe.agent.actors import Namer, target_name
 from pytest_raceprobe.agent.patches import Patches
-from pytest_raceprobe.agent.unpatched import os
+from pytest_raceprobe.agent.unpatched import os, thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +36,25 @@ _LONGEST_ADDRESS = 8192
 _CHECK_THE_SIGNAL = ("asyncio", "trio", "uvloop")
 _TICKETS = "_raceprobe_dormant_tickets"
 _patches = Patches()  # for the life of the process
+
+
+# From Python 3.13, a process that was forked by another thread than the main one runs a signal's
+# handler only when the signal interrupts a call.
+_heeds_only_interruptions = False
+_forking_threads: set[int] = set()
+
+
+def _before_fork() -> None:
+    if sys.version_info >= (3, 13) and thread.get_native_id() != os.getpid():
+        _forking_threads.add(thread.get_ident())
+
+
+def _after_fork_in_child() -> None:
+    global _heeds_only_interruptions
+    _heeds_only_interruptions |= thread.get_ident() in _forking_threads
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def write_address(root: str, pid: int, address: str, *, replace: bool) -> None:
@@ -113,7 +132,7 @@ def listen(root: str, join: Callable[[str], None]) -> None:
     except ValueError:
         return  # not the main thread
     # A worker that waits for a task goes on waiting, and joins only if it's given one.
-    siginterrupt(WAKE_SIGNAL, False)
+    siginterrupt(WAKE_SIGNAL, _heeds_only_interruptions)
     for module in filter(None, map(sys.modules.get, ("_signal", "signal"))):
         if not hasattr(module.set_wakeup_fd, "__wrapped__"):
             _patches.wrap(module, "set_wakeup_fd", _around_wakeup_descriptor)
@@ -134,12 +153,12 @@ def _anticipate(address: str) -> None:
         handler.anticipate(address)
 
 
-def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
+def _around_thread_start(start: Callable[[Any], None], new: Any) -> None:
     """Work may now go on while the main thread waits, so the signal must end that wait."""
     __tracebackhide__ = True
     if isinstance(getsignal(WAKE_SIGNAL), _Listener):
         siginterrupt(WAKE_SIGNAL, True)
-    start(thread)
+    start(new)
 
 
 def settle(address: str, join: Callable[[str], None], wake: Callable[[str], None]) -> None:

@@ -197,8 +197,8 @@ class Trial:
         if not self.hosts_test and self.probe.supervises:
             return []
         older = {thread.ident: thread.name for thread in older_threads(self.probe)}
-        stacks = []
-        for ident, frame in (sys._current_frames() | greenlet_frames()).items():
+        stacks, tops = [], sys._current_frames() | greenlet_frames()
+        for ident, frame in tops.items():
             actor = self.probe.actors.get(ident)
             if actor or ident in older:
                 name = actor.name if actor else f"{older[ident]} (older than the trial)"
@@ -206,7 +206,9 @@ class Trial:
                 names = [function for _, _, function in frames]
                 del frames[[*names, "_on_interrupt"].index("_on_interrupt") :]
                 stacks.append(ThreadStack(name, frames, 0, ident, is_older=actor is None))
-        return stacks + task_stacks({one.ident: one.actor for one in stacks if not one.is_older})
+        return stacks + task_stacks(
+            {one.actor: tops[one.ident] for one in stacks if not one.is_older}
+        )
 
     def _ask(self, asked: set[psutil.Process], dumps: dict[int, str]) -> dict[int, str]:
         before = {process.pid: _size(dumps[process.pid]) for process in asked}

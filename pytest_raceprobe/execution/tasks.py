@@ -3,27 +3,33 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+from pytest_raceprobe.agent import peek
 from pytest_raceprobe.agent.source import real_file
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 
 _MOST_TASKS = 200
 
 
-def task_stacks(actors: Mapping[int, str]) -> list[ThreadStack]:
-    """Of the loops that these threads are running, by the threads' idents."""
-    # asyncio.all_tasks wants the loop, and no public call gives another thread's.
-    module = sys.modules.get("asyncio.tasks")
-    known = getattr(module, "_scheduled_tasks", None) or getattr(module, "_all_tasks", None)
+def task_stacks(threads: Mapping[str, FrameType]) -> list[ThreadStack]:
+    """Take the stacks of the tasks in the loops that these threads, by name, are running."""
+    asyncio: Any = sys.modules.get("asyncio")
     stacks = []
-    for reference in list(getattr(known, "data", ())):
-        task = reference()
-        actor = task and actors.get(getattr(task.get_loop(), "_thread_id", 0))
-        if actor and (awaits := list(_awaits(task.get_coro()))):
-            stacks.append(ThreadStack(f"{actor}/{awaits[0][2]}", awaits))
+    for actor, frame in threads.items() if asyncio else ():
+        for loop in _loops_below(frame, asyncio.BaseEventLoop.run_forever.__code__):
+            awaits = (list(_awaits(task.get_coro())) for task in asyncio.all_tasks(loop))
+            stacks += [ThreadStack(f"{actor}/{one[0][2]}", one) for one in awaits if one]
     return stacks[:_MOST_TASKS]
+
+
+def _loops_below(frame: FrameType | None, run_forever: CodeType) -> Iterator[Any]:
+    """No public call gives another thread's loop."""
+    while frame is not None:
+        if frame.f_code is run_forever:
+            yield peek.local(frame, "self", 0, False)[0]
+        frame = frame.f_back
 
 
 def _awaits(coroutine: Any) -> Iterator[tuple[str, int, str]]:
