@@ -6,22 +6,43 @@ warn that it's too late to rewrite this package.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pytest_raceprobe.agent.state import jitter
+    from pytest_raceprobe.agent.accesses.calls import Call
+    from pytest_raceprobe.agent.accesses.resources import Use
+    from pytest_raceprobe.agent.host import Host
+    from pytest_raceprobe.agent.session.state import jitter
     from pytest_raceprobe.model.pause import Pause
+    from pytest_raceprobe.model.trace import Access, Verb
     from pytest_raceprobe.ranks.api import Ranks
     from pytest_raceprobe.ranks.group import device
     from pytest_raceprobe.ranks.results import RankFailure, RankResult
 
-__all__ = ["Pause", "RankFailure", "RankResult", "Ranks", "device", "jitter"]
+__all__ = [
+    "Access",
+    "Call",
+    "Host",
+    "Pause",
+    "RankFailure",
+    "RankResult",
+    "Ranks",
+    "Use",
+    "Verb",
+    "device",
+    "jitter",
+]
 
 # Loaded on first use: every process under test imports this package for the agent alone.
 _HOMES = {
+    "Access": "model.trace",
+    "Call": "agent.accesses.calls",
+    "Host": "agent.host",
     "Pause": "model.pause",
     "RankFailure": "ranks.results",
     "RankResult": "ranks.results",
     "Ranks": "ranks.api",
+    "Use": "agent.accesses.resources",
+    "Verb": "model.trace",
     "device": "ranks.group",
-    "jitter": "agent.state",
+    "jitter": "agent.session.state",
 }
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_raceprobe.options import PER_RUN, PER_TEST
+from pytest_raceprobe.config.options import PER_RUN, PER_TEST
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/**/*.md")]

@@ -1,4 +1,4 @@
-"""One process's part in one trial."""
+"""Brings this process into a trial, and takes it out again."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ import sys
 from _thread import get_ident
 from time import process_time
 
-from pytest_raceprobe.agent import environ, follow, groups, harnesses, postmortem, resident, state
+from pytest_raceprobe.agent import adapters, dormant, loading
 from pytest_raceprobe.agent.conditions import Conditions
-from pytest_raceprobe.agent.log import FileLog, MemoryLog
-from pytest_raceprobe.agent.participant import Participant, call_as_test
-from pytest_raceprobe.agent.shared_state import EPOCH, SPAWNED, SharedState, now
+from pytest_raceprobe.agent.session import environ, postmortem, state
+from pytest_raceprobe.agent.session.log import FileLog, MemoryLog
+from pytest_raceprobe.agent.session.participant import Participant, Ticket, call_as_test
+from pytest_raceprobe.agent.session.shared_state import EPOCH, SPAWNED, SharedState
+from pytest_raceprobe.model import records
+from pytest_raceprobe.model.address import CHILD, HIDDEN, NO_TRIAL, RANK, Address, parse
+from pytest_raceprobe.system import patches
+from pytest_raceprobe.system.clock import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pytest_raceprobe.agent.provoker import Provoker
+    from pytest_raceprobe.model.trace import Access
 
 _shared_states: dict[str, SharedState] = {}
 _owns_crashes = False
@@ -29,18 +35,27 @@ _owns_crashes = False
 class Probe(Participant):
     """A participant with its hooks installed, which pauses as the schedule says."""
 
-    def __init__(self, shared: SharedState, orders: dict[str, Any], log: MemoryLog | None) -> None:
+    def __init__(self, shared: SharedState, plan: dict[str, Any], log: MemoryLog | None) -> None:
+        """`plan` is what the supervisor has told every process of this trial."""
         super().__init__(shared, log)
-        self.orders, self.conditions = orders, orders["conditions"]
+        self.plan, self.conditions = plan, plan["conditions"]
         self._conditions = Conditions(self)
-        self.provoker = _load_provoker()(self, orders) if orders["schedule"] else None
+        self.provoker = load_provoker()(self, plan) if plan["schedule"] else None
+        listed = [*adapters.IN_EVERY_TRIAL]
+        if self.provoker is not None:
+            self.is_hurried = self.provoker.schedule.hurried
+            listed += adapters.IN_PROVOKED_TRIALS
+            if self.provoker.schedule.tracing:
+                listed += [*adapters.IN_TRACED_TRIALS, *plan["adapters"]]
+        self._adapters = loading.Adapters(self, listed, plan["adapters_off"])
 
     def begin(self, process: str, *, supervised: bool = False, is_fork: bool = False) -> None:
         """Become `process`: at first, and again in a forked child."""
         self.become(process)
         if not self.supervises:
             self._open_files()
-        self.log.write(("begin", process, self.pid, get_ident(), now(), process_time(), supervised))
+        began = (get_ident(), now(), process_time(), supervised)
+        self.log.write(records.ProcessBegan(process, self.pid, *began))
         self._conditions.begin(is_fork=is_fork)
 
     def _open_files(self) -> None:
@@ -52,14 +67,8 @@ class Probe(Participant):
     def attach(self) -> None:
         state.probe = self
         self.mark_environment()
-        follow.install(self.patches)
-        postmortem.watch_threads(self.patches)
-        groups.watch_groups(self.patches)
-        postmortem.watch_kills(self.patches)
-        harnesses.watch(self)
-        self._conditions.attach()
-        if not self.supervises:
-            postmortem.watch_child(self, self.patches)
+        self._conditions.attach()  # first, so that they see what the adapters pass on
+        self._adapters.attach()
         if self.provoker is not None:
             self.provoker.start()
 
@@ -72,10 +81,11 @@ class Probe(Participant):
             state.probe = None
 
     def finish(self) -> None:
-        if self.provoker is not None:
-            self.provoker.finish()
+        self.catalog.tell("finish")
         self._conditions.finish()
-        self.log.write(("end", self.process, now()))
+        for target in list(patches.missing):
+            self.log.write(records.TargetMissing(target))
+        self.log.write(records.ActorEnded(self.process, now()))
 
     def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -85,9 +95,23 @@ class Probe(Participant):
         finally:
             (state.probe or self).at_work = False  # it may have rejoined meanwhile
 
-    def enter_thread(self) -> None:
+    def trace_this_thread(self) -> None:
         if self.provoker is not None:
-            self.provoker.tracer.enter_thread()
+            self.provoker.trace_this_thread()
+
+    def follow_native_entry(self, entry: tuple[str, str, str]) -> None:
+        if self.provoker is not None:
+            self.provoker.tracer.follow_native_entry(entry)
+
+    def callbacks(self) -> list[Any]:
+        return self.provoker.callbacks() if self.provoker else []
+
+    def tasks(self) -> Any:
+        return self.provoker and self.provoker.scheduler.tasks
+
+    def record(self, accesses: list[Access]) -> None:
+        if self.provoker is not None:
+            self.provoker.record(accesses)
 
     def at_label(self, label: str) -> None:
         if self.provoker is not None:
@@ -97,73 +121,84 @@ class Probe(Participant):
         return [pause.actor for pause in self.provoker.schedule.pauses] if self.provoker else []
 
     def rejoin(self, name: str) -> None:
-        _wake(self.address(name, "hidden" if self.hidden else "child"))
+        _wake(self.address(name, HIDDEN if self.hidden else CHILD))
         if state.probe is not None:
             state.probe.at_work = self.at_work
 
-    def ticket(self, address: str) -> object:
-        return follow.Ticket(join_as_new, address)
+    def ticket(self, address: Address) -> object:
+        return Ticket(join_as_new, str(address))
 
 
-def _load_provoker() -> type[Provoker]:
-    """It needs modules that a natural trial doesn't, and a test may look at what is imported."""
-    before = set() if f"{__package__}.provoker" in sys.modules else set(sys.modules)
-    from pytest_raceprobe.agent.provoker import Provoker
+def load_provoker() -> type[Provoker]:
+    """Import all that only a provoked trial needs. A test may look at what is imported."""
 
-    for name in set(sys.modules) - before if before else ():
-        if not name.startswith("pytest_raceprobe"):
-            del sys.modules[name]
-    return Provoker
+    def load_all() -> type[Provoker]:
+        from pytest_raceprobe.agent.provoker import Provoker
+
+        for _, _, target in (*adapters.IN_PROVOKED_TRIALS, *adapters.IN_TRACED_TRIALS):
+            loading.load(target)
+        return Provoker
+
+    if not _provoker:
+        _provoker.append(load_all() if "pytest" in sys.modules else loading.import_unseen(load_all))
+    return _provoker[0]
 
 
-def join(address: str) -> None:
-    """Bring this process into a trial, unless that trial is over."""
+_provoker: list[type[Provoker]] = []
+for _, _, _target in adapters.IN_EVERY_TRIAL:
+    loading.load(_target)  # now, before a test can mock anything
+
+
+def join(text: str) -> None:
+    """Bring this process into the trial at an address, unless that trial is over."""
     global _owns_crashes
-    epoch, role, parents_rank, name, root = address.split("|", 4)
     leave()
-    if epoch == resident.NO_TRIAL:
-        resident.settle(address, join, _wake)
+    if (address := parse(text)) is None:
         return
-    if role != "rank":
-        resident.listen(root, _wake)  # in case the program keeps it, as it does a lazy pool's
+    epoch, role, parents_rank, name, root = address
+    if epoch == NO_TRIAL:
+        dormant.settle(address, join, _wake)
+        return
+    if role != RANK:
+        dormant.listen(root, _wake)  # in case the program keeps it, as it does a lazy pool's
     try:
         if root not in _shared_states:
             _shared_states[root] = SharedState(root)
             atexit.register(leave)  # registered early, so it runs after the program's own
         shared = _shared_states[root]
-        orders = shared.orders()
-        if shared.counters[EPOCH] != int(epoch):
+        plan = shared.plan()
+        if shared.counters[EPOCH] != epoch:
             return
         rank = environ.rank()
-        if rank and rank != parents_rank and role != "rank":
+        if rank and rank != parents_rank and role != RANK:
             name = f"rank{rank}"
         if "-c" in sys.orig_argv and "from multiprocessing." not in " ".join(sys.orig_argv):
-            orders["own"].append("<string>")
+            plan["own"].append("<string>")
         # A program that asked for faulthandler expects its output on stderr.
-        _owns_crashes = _owns_crashes or role == "rank" or not faulthandler.is_enabled()
-        probe = Probe(shared, orders, None)
-        probe.hidden = role == "hidden"
-        probe.begin(name, supervised=role == "rank")
+        _owns_crashes = _owns_crashes or role == RANK or not faulthandler.is_enabled()
+        probe = Probe(shared, plan, None)
+        probe.hidden = role == HIDDEN
+        probe.begin(name, supervised=role == RANK)
     except (OSError, EOFError, ValueError, ImportError):
         return  # the run is over, or this process may not read its files, or lacks ctypes
     shared.counters[SPAWNED] = 1
     probe.attach()
 
 
-def join_as_new(address: str) -> None:
-    Participant.born_in = int(address.partition("|")[0])
-    join(address)
+def join_as_new(text: str) -> None:
+    if (address := parse(text)) is not None:
+        Participant.born_in = address.epoch
+    join(text)
 
 
-def _wake(address: str) -> None:
+def _wake(address: Address) -> None:
     """Join a trial from the middle of whatever this process is running."""
-    if address.startswith(f"{resident.NO_TRIAL}|"):
+    if address.epoch == NO_TRIAL:
         leave()
         return
-    join(address)
-    probe = state.probe
-    if isinstance(probe, Probe) and probe.provoker is not None:
-        probe.provoker.tracer.enter_running_thread()
+    join(str(address))
+    if state.probe is not None:
+        state.probe.trace_this_thread()
 
 
 def leave() -> None:
@@ -205,11 +240,11 @@ def _after_fork_in_child() -> None:
         return
     probe.mark_environment()
     if not child[1]:
-        resident.listen(probe.shared.root, _wake)
-    harnesses.watch(probe)
-    postmortem.watch_child(probe, probe.patches)
+        dormant.listen(probe.shared.root, _wake)
     if probe.provoker is not None:
-        probe.provoker.after_fork()
+        probe.provoker.scheduler.after_fork()
+    probe.catalog.tell("join")
+    probe.trace_this_thread()
 
 
 # These can't be removed, so they do nothing outside a trial.

@@ -1,33 +1,33 @@
-"""All that one process does in a provoked trial, and not in a natural one."""
+"""Does all that one process does in a provoked trial, and not in a natural one."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pytest_raceprobe.agent import hurry, older_threads, torch_hooks
+from pytest_raceprobe.agent.accesses import audit
 from pytest_raceprobe.agent.conditions.killed import Killed
-from pytest_raceprobe.agent.knobs import Knobs
-from pytest_raceprobe.agent.participant import Participant
-from pytest_raceprobe.agent.scheduler import Scheduler
+from pytest_raceprobe.agent.pausing.scheduler import Scheduler
+from pytest_raceprobe.agent.pausing.switching import Switching
+from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.trace import Access
 
 if sys.version_info >= (3, 12):
-    from pytest_raceprobe.agent.monitoring import Tracer
+    from pytest_raceprobe.agent.tracing.monitoring import Tracer
 else:
-    from pytest_raceprobe.agent.settrace import Tracer
+    from pytest_raceprobe.agent.tracing.settrace import Tracer
 
 
 class Provoker:
     """Sets up what a schedule asks for, and takes it down again."""
 
-    def __init__(self, probe: Participant, orders: dict[str, Any]) -> None:
+    def __init__(self, probe: Participant, plan: dict[str, Any]) -> None:
         self._probe = probe
-        self.schedule = Schedule.from_plain(orders["schedule"])
+        self.schedule = Schedule.from_plain(plan["schedule"])
         killed = Killed(probe)
         kill = Kill.from_plain(killed.value) if killed.value else None
         rules = (
@@ -35,39 +35,34 @@ class Provoker:
             if kill
             else self.schedule
         )
-        self.scheduler = Scheduler(probe, rules, orders["own"], orders["focus"])
+        self.scheduler = Scheduler(probe, rules, plan["own"], plan["focus"])
         if kill is not None:
             self.scheduler.acts[len(self.schedule.pauses)] = partial(killed.strike, kill.holding)
         self.tracer = Tracer(probe, self.scheduler)
-        self._knobs: Knobs | None = None
-        self._close_doors: Callable[[], None] = lambda: None
+        self._switching: Switching | None = None
 
     def start(self) -> None:
         schedule = self.schedule
         if schedule.switch_interval or schedule.one_cpu:
-            self._knobs = Knobs(schedule.switch_interval, schedule.one_cpu)
-        if schedule.hurried:
-            hurry.install(self._probe)
+            self._switching = Switching(schedule.switch_interval, schedule.one_cpu)
         if self.scheduler.watchlist.traces:
-            self.scheduler.tasks.install(is_hurried=schedule.hurried)
-            enter = self.tracer.enter_running_thread
-            self._close_doors = older_threads.open_doors(self._probe, enter)
             self.scheduler.begin_recording()
             self.tracer.start()
 
     def stop(self) -> None:
         self.tracer.stop()
-        self._close_doors()
         self.scheduler.recorder.listen(False)
-        if self._knobs is not None:
-            self._knobs.restore()
-            self._knobs = None
+        if self._switching is not None:
+            self._switching.restore()
+            self._switching = None
 
-    def after_fork(self) -> None:
-        self.scheduler.after_fork()
+    def trace_this_thread(self) -> None:
         if self.scheduler.watchlist.traces:
             self.tracer.enter_running_thread()
 
-    def finish(self) -> None:
-        if torch_hooks.cuda_in_use():
-            self._probe.log.write(("cuda", self._probe.process))
+    def record(self, accesses: list[Access]) -> None:
+        if self.schedule.records != "nothing":
+            self.scheduler.recorder.add(lambda: accesses, sys._getframe())
+
+    def callbacks(self) -> list[Any]:
+        return [*self.tracer.callbacks(), audit.hook]

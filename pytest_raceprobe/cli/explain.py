@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import shlex
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +10,19 @@ from typing import Any
 
 from pytest_raceprobe import values
 from pytest_raceprobe.cli.reports import show
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import shutdown
-from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.history import find_again
-from pytest_raceprobe.report import files, terminal, words
+from pytest_raceprobe.processes import shutdown
+from pytest_raceprobe.processes.child import Child, last_words
+from pytest_raceprobe.processes.workspace import Workspace
+from pytest_raceprobe.report import files, words
+from pytest_raceprobe.report.history import find_again
 from pytest_raceprobe.report.model import Entry, Finding, Report
-from pytest_raceprobe.settings import Settings
+from pytest_raceprobe.report.text import terminal
 
 _INTERRUPTED = 130
 # A schedule that failed once may seldom fail again, and a few failures are enough to start from.
 _MOST_TRIALS, _ENOUGH_FAILURES = 100, 3
-_OUTPUT_LINES = 15
 # All that explaining learns. The counts, the kind and the evidence stay as they were.
 _EXPLANATION = (
     *("cause", "order", "resource", "conditions", "pauses"),
@@ -153,13 +153,8 @@ def _run_pytest(target: str, options: list[str], seconds: float) -> Entry:
         command += [f"--race-duration={2 * seconds:g}"]
         # All three, or the project's own settings would have this run replace its reports.
         command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "html", "markdown")]
-        # A file, since a child that the test leaves behind would hold a pipe open.
-        with open(f"{folder}/log", "w+", errors="replace") as log:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            workspace.keep_rank(process.pid)
-            process.wait()
-            log.seek(0)
-            said = "\n".join(log.read().strip().splitlines()[-_OUTPUT_LINES:])
+        Child.command(command, log=f"{folder}/log").kept_in(workspace).wait()
+        said = last_words(f"{folder}/log")
         path = Path(folder, "out.json")
         tests = files.read_report(path).tests if path.exists() else ()
     if not tests or not tests[0].trials:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TextIO
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report import files, terminal, verdict, words
-from pytest_raceprobe.report.compare import compare
+from pytest_raceprobe.report import files, verdict, words
 from pytest_raceprobe.report.formats import FORMATS, github
-from pytest_raceprobe.report.merge import merge_reports
 from pytest_raceprobe.report.model import Report
-from pytest_raceprobe.report.trend import whole_runs
+from pytest_raceprobe.report.runs.compare import compare
+from pytest_raceprobe.report.runs.merge import merge_reports
+from pytest_raceprobe.report.runs.trend import whole_runs
+from pytest_raceprobe.report.text import terminal
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

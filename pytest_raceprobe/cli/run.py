@@ -13,30 +13,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pytest_raceprobe.agent.postmortem import clip
-from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.cli.reports import show, write
+from pytest_raceprobe.config.options import add_options
+from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus, read_run
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.engine import real
-from pytest_raceprobe.engine.real_executor import Subject
 from pytest_raceprobe.engine.trial_loop import Request
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import shutdown
+from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.history import History
 from pytest_raceprobe.model.seeds import Part
-from pytest_raceprobe.options import add_options
-from pytest_raceprobe.progress import Display
-from pytest_raceprobe.publish import Publisher
+from pytest_raceprobe.processes import shutdown
+from pytest_raceprobe.processes.ports import reserved_port
+from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.ranks import gpus
 from pytest_raceprobe.ranks.failure import death
-from pytest_raceprobe.ranks.ports import reserved_port
 from pytest_raceprobe.ranks.supervisor import RankSupervisor
-from pytest_raceprobe.report import terminal, verdict
+from pytest_raceprobe.report import verdict
+from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.settings import RunSettings, Settings, locate_focus, read_run
+from pytest_raceprobe.report.publish import Publisher
+from pytest_raceprobe.report.text import terminal
+from pytest_raceprobe.report.text.progress import Display
+from pytest_raceprobe.system.clock import now
 
 _INTERRUPTED = 130
 

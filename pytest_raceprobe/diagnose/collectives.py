@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_raceprobe.agent.groups import SAME_SHAPE_OPS
+from pytest_raceprobe.agent.adapters.torch.groups import SAME_SHAPE_OPS
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.report.model import Collective
 

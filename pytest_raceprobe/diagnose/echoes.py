@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 
-from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.evidence import Frames, Incident
+from pytest_raceprobe.system import source
 
 # The words of Python, gloo and NCCL for a peer that has gone. Words alone decide nothing.
 _PEER_GONE = re.compile(

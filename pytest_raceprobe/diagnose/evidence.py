@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pytest_raceprobe.agent import source
-from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.model import sites
+from pytest_raceprobe.model import records, sites
 from pytest_raceprobe.model.trace import Access, Event, Fault, Place, Point, Trace, Wait
+from pytest_raceprobe.system import source
+from pytest_raceprobe.system.clock import now
 
 # File, line and function, outermost first.
 Frames = Sequence[tuple[str, int, str]]
@@ -56,94 +56,104 @@ class Evidence:
     unprobed: list[str] = field(default_factory=list)
     was_hurried: bool = False  # a timeout was cut short, since every actor was blocked
     notes: list[str] = field(default_factory=list)
+    missing_targets: list[str] = field(default_factory=list)
+    failed_adapters: dict[str, str] = field(default_factory=dict)  # with their errors
     hash_seeds: dict[str, int] = field(default_factory=dict)  # of new interpreters, by name
     random_seed: int | None = None
     has_tasks: bool = False  # more than one, in some process
 
-    def add_log(self, records: Iterable[Sequence[Any]]) -> None:
-        """One process's records, as the agent wrote them."""
+    def add_log(self, log: Iterable[object]) -> None:
+        """Take in one process's records."""
         pid, trace = 0, self.trace
         waits: dict[float, Wait] = {}
-        for kind, *data in records:
-            if kind == "event":
-                trace.events.append(_event(*data))
-            elif kind == "point":
-                site, file, line, function, is_own, inside, awaits = data
-                is_return = sites.split(site)[2] == sites.RETURN_TEXT
-                text = source.line_text(file, line)
-                if is_return and not text.startswith("return"):
-                    text = f"as {function.rpartition('.')[2]} returns"
-                trace.points[site] = Point(file, line, function, text, is_own, inside, awaits)
-            elif kind == "wait":
-                began, intends = data[0], tuple(map(Access._make, data.pop()))
-                waits[began] = Wait._make((*data, now() - began, "over", intends))
-            elif kind == "woke":
-                began, seconds, ending = data
-                if began in waits:  # not if the process forked in the middle
-                    waits[began] = waits[began]._replace(seconds=seconds, ending=ending)
-            elif kind == "begin":
-                name, pid, ident, time, cpu, supervised = data
-                self.processes[pid] = Process(name, pid, time, cpu, supervised)
-                self.ended.pop(pid, None)
-                self._add_event("thread", pid, [name, ident, time])
-            else:
-                self._add_event(kind, pid, data)
+        for record in log:
+            match record:
+                case records.Stepped():
+                    trace.events.append(_event(record))
+                case records.SiteSeen():
+                    trace.points[record.site] = _point(record)
+                case records.WaitBegan():
+                    intends = tuple(map(Access.from_plain, record.intends))
+                    unended = (now() - record.began, "over", intends)
+                    waits[record.began] = Wait._make((*record[:-1], *unended))
+                case records.WaitEnded(began, seconds, ending):
+                    if began in waits:  # not if the process forked in the middle
+                        waits[began] = waits[began]._replace(seconds=seconds, ending=ending)
+                case records.ProcessBegan(name, pid, ident, time, cpu, is_supervised):
+                    self.processes[pid] = Process(name, pid, time, cpu, is_supervised)
+                    self.ended.pop(pid, None)
+                    self._add(records.ThreadBegan(name, ident, time), pid)
+                case _:
+                    self._add(record, pid)
         trace.waits += waits.values()
         trace.waits.sort(key=lambda wait: wait.began)
         trace.events.sort(key=lambda event: event.time)
 
-    def _add_event(self, kind: str, pid: int, data: list[Any]) -> None:
-        match kind, data:
-            case "thread", [actor, ident, time]:
+    def _add(self, record: object, pid: int) -> None:
+        match record:
+            case records.ThreadBegan(actor, ident, time):
                 self.threads[pid, ident] = actor
                 self.lives[actor] = self.lives.get(actor, [time])[:1]
-            case "end", [actor, time]:
+            case records.ActorEnded(actor, time):
                 self.lives[actor] = [self.lives.get(actor, [time])[0], time]
                 if pid in self.processes and self.processes[pid].name == actor:
                     self.ended[pid] = time
-            case "error", [actor, origin, name, message, frames, text, time]:
+            case records.Raised(actor, origin, name, message, frames, text, time):
                 self.incidents.append(
                     Incident(origin, actor, name, message, frames, text, time, pid)
                 )
-            case "exit", [actor, how, frames, time]:
-                self.incidents.append(Incident("exit", actor, how, "", frames, "", time, pid))
-            case "killed", [actor, name, frames, time]:
+            case records.Exited(actor, call, frames, time):
+                self.incidents.append(Incident("exit", actor, call, "", frames, "", time, pid))
+            case records.KilledItself(actor, name, frames, time):
                 self.incidents.append(Incident("crash", actor, name, "", frames, "", time, pid))
-            case "signalled", [victim, time]:
+            case records.Signalled(victim, time):
                 self.signalled.setdefault(victim, time)
-            case "child", [name, child, is_python]:
+            case records.ChildStarted(name, child, is_python):
                 self.children[child] = (name, is_python)
-            case "group", [request]:
+            case records.HasGroup(request):
                 self.answered[pid] = max(request, self.answered.get(pid, 0))
-            case "shape", [rank, op, dtype, sizes, is_last]:
+            case records.ShapePassed(rank, call, dtype, sizes, is_last):
                 tensor = f"{dtype.removeprefix('torch.')}{sizes}"
-                self.shapes.setdefault(pid, []).append((rank, op, tensor))
+                self.shapes.setdefault(pid, []).append((rank, call, tensor))
                 if is_last:
                     del self.shapes[pid]  # no telling what it issued after these
-            case "collectives", [rank, dumps, request]:
+            case records.CollectivesDumped(rank, dumps, request):
                 self.ended.pop(pid, None)  # a kept rank lives on
                 self.flight_records[pid] = (rank, dumps)
                 self.answered[pid] = request
-            case "context", [owner, method]:
+            case records.SentForkSemaphore(owner, method):
                 self.contexts.append((owner, method))
-            case "cuda", [process]:
+            case records.UsedGpu(process):
                 self.trace.on_cuda.add(process)
-            case "unprobed", [name]:
+            case records.Unprobed(name):
                 self.unprobed.append(name)
-            case "fault", _:
-                self.trace.faults = sorted([*self.trace.faults, Fault._make(data)])
-            case "hash seed", [process, seed]:
+            case records.FaultStruck():
+                self.trace.faults = sorted([*self.trace.faults, Fault._make(record)])
+            case records.HashSeedGiven(process, seed):
                 self.hash_seeds[process] = seed
-            case "hurried", []:
+            case records.Hurried():
                 self.was_hurried = True
-            case "tasks", []:
+            case records.TasksRan():
                 self.has_tasks = True
-            case "note", [text]:
+            case records.TargetMissing(target):
+                self.missing_targets.append(target)
+            case records.AdapterFailed(adapter, error):
+                self.failed_adapters.setdefault(adapter, error)
+            case records.Note(text):
                 self.notes.append(text)
+            case _:
+                raise ValueError(f"a process wrote a record of no known kind: {record!r}")
 
 
-def _event(*fields: Any) -> Event:
-    *head, accesses, locks, via, phase = fields
+def _point(seen: records.SiteSeen) -> Point:
+    text = source.line_text(seen.file, seen.line)
+    if sites.split(seen.site)[2] == sites.RETURN_TEXT and not text.startswith("return"):
+        text = f"as {seen.function.rpartition('.')[2]} returns"
+    return Point(seen.file, seen.line, seen.function, text, seen.is_own, seen.inside, seen.awaits)
+
+
+def _event(step: records.Stepped) -> Event:
+    *head, accesses, locks, via, phase = step
     held = tuple([(lock, Place._make(place)) for lock, place in locks])
-    accesses = tuple(map(Access._make, accesses))
-    return Event._make((*head, accesses, held, via and Place._make(via), phase))
+    used = tuple(map(Access.from_plain, accesses))
+    return Event._make((*head, used, held, via and Place._make(via), phase))

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.evidence import Frames
 from pytest_raceprobe.report.model import Frame, Stack
+from pytest_raceprobe.system import source
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)|Stack \(most recent")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')

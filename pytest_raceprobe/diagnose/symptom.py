@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.echoes import first_cause, may_be_echo
 from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
@@ -12,6 +11,7 @@ from pytest_raceprobe.diagnose.echoes import is_group_timeout as is_group_timeou
 from pytest_raceprobe.diagnose.evidence import Evidence, Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack, test_frames
 from pytest_raceprobe.report.model import Finding, Kind, Span
+from pytest_raceprobe.system import source
 
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (

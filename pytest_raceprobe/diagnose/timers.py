@@ -8,11 +8,12 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_raceprobe.agent import source, statements
+from pytest_raceprobe.agent.accesses import statements
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.system import source
 
 _TIMEOUT_TYPES = ("Empty", "Full", "BrokenBarrierError")  # besides those with Timeout in their name
 _CHECK_TYPES = ("AssertionError", "Failed")

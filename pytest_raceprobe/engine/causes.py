@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from pytest_raceprobe.agent import source
 from pytest_raceprobe.diagnose.evidence import Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.model.schedule import ConditionValue
 from pytest_raceprobe.model.trace import Trace
 from pytest_raceprobe.report.model import Condition, ConditionKind, Finding, Step
+from pytest_raceprobe.system import source
 
 
 class _Words(NamedTuple):

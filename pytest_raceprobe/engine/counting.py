@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.deaths import Deaths
 from pytest_raceprobe.engine.presence import Presence
@@ -26,7 +27,6 @@ from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule, Tracing
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.settings import Settings
 
 # To drop a real finding is worse than to be late, so these go on past the test's time if need be.
 # Six miss a failure that comes every other time once in 64. A quick test can afford more.
@@ -137,7 +137,7 @@ class Counting:
         if new and self._settings.jitter != "off":
             self._checked_errors |= new
             for _ in range(_USUAL_ERROR_RUNS):
-                self.run(NATURAL, Errand(Purpose.CHECK, "habit"))
+                self.run(NATURAL, Errand(Purpose.CHECK, "usual exceptions"))
         self._tally.tolerate(self._usual_errors)
         if trial.warm and trial.finding is not None:
             self.drop_warm_failures(only_unbroken=True)

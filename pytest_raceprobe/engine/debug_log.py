@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from pytest_raceprobe.agent.unpatched import os
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.attempt import Errand
+from pytest_raceprobe.system.unpatched import os
 
 
 def append(path: Path, test: str, errand: Errand, outcome: Outcome) -> None:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.stacks import Locator
-from pytest_raceprobe.execution.limit import TimeLimit
+from pytest_raceprobe.execution.time_limit import TimeLimit
 from pytest_raceprobe.model.schedule import Schedule
 
 

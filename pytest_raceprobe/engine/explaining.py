@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from pytest_raceprobe.agent import hurry
+from pytest_raceprobe.agent.adapters import hurry
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes, wording
 from pytest_raceprobe.engine.counting import Counting
@@ -26,7 +27,6 @@ from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
-from pytest_raceprobe.settings import Settings
 
 _ALWAYS = 0.8
 # Of the time that is left, for a finding that others are waiting behind.
@@ -147,7 +147,7 @@ class Explaining:
                 confirming[:] = [outcome] if finding.id == group.finding.id else confirming
             return outcome.attempt()
 
-        lab = Experiments(
+        experiments = Experiments(
             execute,
             group.finding.id,
             lambda: deadline - self._now(),
@@ -155,18 +155,22 @@ class Explaining:
             hurried=any(map(_waited_out_a_timeout, group.samples)),
         )
         try:
-            unavoidable = self._whatever_runs_first(group, lab)
+            unavoidable = self._whatever_runs_first(group, experiments)
         except OutOfTime:
             return "no time was left to search for its cause: raise `explain`"
         if unavoidable is None:
-            samples = (group.samples, self._provoke(lab), self._draw_again(group, lab))
-            result = explain(lab, itertools.chain(*samples))
-        elif (result := explain_by_contrast(lab, unavoidable)) is None:
+            samples = (
+                group.samples,
+                self._provoke(experiments),
+                self._draw_again(group, experiments),
+            )
+            result = explain(experiments, itertools.chain(*samples))
+        elif (result := explain_by_contrast(experiments, unavoidable)) is None:
             return self._without_pauses(group)
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
-            advice = ", in the time that it had: raise `explain`" if lab.has_run_out else ""
+            advice = ", in the time that it had: raise `explain`" if experiments.has_run_out else ""
             return f"no order was found that makes it fail reliably{advice}"
         if not result.makes_a_difference:
             why = "it seldom fails again"
@@ -187,16 +191,16 @@ class Explaining:
     def _is_unbroken(self, group: Group) -> bool:
         return not group.uncounted and group.count == self.tally.trials - group.first + 1
 
-    def _whatever_runs_first(self, group: Group, lab: Experiments) -> Attempt | None:
+    def _whatever_runs_first(self, group: Group, experiments: Experiments) -> Attempt | None:
         """A failing run, if it fails with no pause every time, also when threads take turns."""
         if not self._is_unbroken(group) and group.natural < _ALWAYS * max(2, self.tally.natural):
             return None
-        lab.begin("control", Purpose.CONTROL)
+        experiments.begin("control", Purpose.CONTROL)
         schedules = [NATURAL] * (1 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS)
         if self.runner.is_concurrent:
             schedules += [Schedule(scatter=Scatter(1.0), patience=0.004), IN_TURNS]
         for schedule in schedules:
-            if not lab.shows(attempt := lab.run(schedule)):
+            if not experiments.shows(attempt := experiments.run(schedule)):
                 return None
         return attempt
 
@@ -213,25 +217,25 @@ class Explaining:
             "undo what it leaves behind, or run each trial in a fork: isolate=True, --race-isolate"
         )
 
-    def _provoke(self, lab: Experiments) -> Iterator[Attempt]:
+    def _provoke(self, experiments: Experiments) -> Iterator[Attempt]:
         """More failures to start from, if those of the trials were natural or needed luck."""
         for _ in range(_SEARCH_RUNS):
-            lab.begin("search", reserve=_PLAIN_RUNS)
-            attempt = lab.run(self.portfolio.propose(self.rng)[0])
+            experiments.begin("search", reserve=_PLAIN_RUNS)
+            attempt = experiments.run(self.portfolio.propose(self.rng)[0])
             self.portfolio.observe(attempt)
             if not self.runner.is_concurrent:
                 return
-            if lab.shows(attempt):
+            if experiments.shows(attempt):
                 yield attempt
 
-    def _draw_again(self, group: Group, lab: Experiments) -> Iterator[Attempt]:
+    def _draw_again(self, group: Group, experiments: Experiments) -> Iterator[Attempt]:
         has_seed = any("random_seed" in sample.seeds for sample in group.samples)
         deadline = self._now() + _DRAW_SECONDS
         for _ in range(0 if has_seed else _DRAW_RUNS):
-            lab.begin("draw_again", reserve=_PLAIN_RUNS)
-            if self._now() + lab.run_seconds > deadline:
+            experiments.begin("draw_again", reserve=_PLAIN_RUNS)
+            if self._now() + experiments.run_seconds > deadline:
                 return
-            if lab.shows(attempt := lab.run(NATURAL)):
+            if experiments.shows(attempt := experiments.run(NATURAL)):
                 yield attempt
                 return
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from pytest_raceprobe.engine.real_executor import RealExecutor, Subject
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
-from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.execution.executor import RealExecutor, Subject
+from pytest_raceprobe.processes.warm.starts import WarmStarts
+from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.settings import Settings
-from pytest_raceprobe.warm.starts import WarmStarts
 
 
 def trial_loop(

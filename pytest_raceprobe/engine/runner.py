@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine import debug_log
@@ -11,7 +12,6 @@ from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import Schedule, Tracing
 from pytest_raceprobe.search.knowledge import Knowledge
-from pytest_raceprobe.settings import Settings
 
 # A pinned order may wait this long for actors that are busy, such as an interpreter that starts.
 _ORDER_SECONDS = 5.0

@@ -4,7 +4,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from pytest_raceprobe.agent.conditions import random_seed
+from pytest_raceprobe.agent.adapters import generators
 from pytest_raceprobe.model.schedule import Schedule
 
 
@@ -22,12 +22,12 @@ class Seeding:
         if "random_seed" not in schedule.conditions:
             if is_first:
                 return schedule
-            seed = self._rng.randrange(random_seed.SEEDS)
+            seed = self._rng.randrange(generators.SEEDS)
             schedule = replace(schedule, conditions={"random_seed": seed, **schedule.conditions})
         if self._saved is None:
-            self._saved = random_seed.save()
+            self._saved = generators.save()
         return schedule
 
     def close(self) -> None:
         """Later tests draw what they would have after one run of this one."""
-        random_seed.restore(self._saved or {})
+        generators.restore(self._saved or {})

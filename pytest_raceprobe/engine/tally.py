@@ -95,7 +95,7 @@ class Tally:
             group.add_sample(outcome)
 
     def tolerate(self, identities: Set[str]) -> None:
-        """These exceptions in threads are the test's habit, so they fail no trial."""
+        """Let no trial fail by these exceptions in threads, which the test always has."""
         self._tolerated = set(identities)
         for identity in identities & self.groups.keys():
             if not self.groups[identity].natural:

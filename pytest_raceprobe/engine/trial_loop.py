@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes
 from pytest_raceprobe.engine.counting import Counting, FixtureWedged
@@ -19,16 +20,15 @@ from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.execution.janitor import ISOLATE_ADVICE
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
-from pytest_raceprobe.progress import Progress
+from pytest_raceprobe.processes.janitor import ISOLATE_ADVICE
 from pytest_raceprobe.report.model import Entry, Finding, Pairs, Sites, StoppedBy
+from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
-from pytest_raceprobe.search.strategies.sleeps import random_sleeps
-from pytest_raceprobe.settings import Settings
+from pytest_raceprobe.search.strategies.blind.sleeps import random_sleeps
 
 # Of a test's time, once it has a finding. The rest is for explaining that.
 _TRIALS_SHARE = 0.75

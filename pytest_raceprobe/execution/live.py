@@ -10,42 +10,58 @@ from dataclasses import replace
 from io import FileIO
 from typing import Any
 
-from pytest_raceprobe.agent import give_ups, groups, postmortem, source, state
-from pytest_raceprobe.agent import provoker as provoker  # now, before a test can mock anything
-from pytest_raceprobe.agent.log import MemoryLog, read_log
-from pytest_raceprobe.agent.probe import Probe
-from pytest_raceprobe.agent.shared_state import CREDIT, DUMP_REQUESTS, SPAWNED, STOPPED_UNTIL, now
-from pytest_raceprobe.agent.unpatched import os, time
+from pytest_raceprobe.agent.adapters import expired_waits
+from pytest_raceprobe.agent.adapters.torch import groups
+from pytest_raceprobe.agent.probe import Probe, load_provoker
+from pytest_raceprobe.agent.session import postmortem, state
+from pytest_raceprobe.agent.session.log import MemoryLog, read_log
+from pytest_raceprobe.agent.session.shared_state import (
+    CREDIT,
+    DUMP_REQUESTS,
+    SPAWNED,
+    STOPPED_UNTIL,
+)
+from pytest_raceprobe.config import adapters
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.stacks import ThreadStack, parse_crash, parse_dump
 from pytest_raceprobe.diagnose.symptom import Hang
-from pytest_raceprobe.execution import processes
-from pytest_raceprobe.execution.alarm import trial_clock
-from pytest_raceprobe.execution.own_psutil import psutil
-from pytest_raceprobe.execution.tasks import greenlet_frames, task_stacks
-from pytest_raceprobe.execution.workspace import Workspace
+from pytest_raceprobe.execution.task_stacks import greenlet_frames, task_stacks
+from pytest_raceprobe.model.records import ChildStarted
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.processes import by_id
+from pytest_raceprobe.processes.alarm import trial_clock
+from pytest_raceprobe.processes.own_psutil import psutil
+from pytest_raceprobe.processes.workspace import Workspace
+from pytest_raceprobe.system import source
+from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.unpatched import os, time
 
 _ANSWER_WAIT_SECONDS = 1.5
 
 current: "Trial | None" = None
+# The adapters that have raised. They stay off for the rest of the run.
+failed_adapters: dict[str, str] = {}
+
+load_provoker()  # now, before a test can mock anything
 
 
-def orders_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> dict[str, Any]:
-    """What each process is told, in builtin types. A natural trial has no schedule to load."""
+def plan_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> dict[str, Any]:
+    """Make what each process is told, in builtin types. A natural trial has no schedule."""
     return {
         "schedule": schedule.plain() if schedule.provoked else None,
         "conditions": dict(schedule.conditions),
         "budget": schedule.budget or 0.0,
         "own": list(own),
         "focus": list(focus),
+        "adapters": adapters.installed() if schedule.provoked else (),
+        "adapters_off": list(failed_adapters),
     }
 
 
 class Trial:
     """One run of a test, seen from the process that supervises it."""
 
-    def __init__(self, workspace: Workspace, orders: dict[str, Any], *, hosts_test: bool) -> None:
+    def __init__(self, workspace: Workspace, plan: dict[str, Any], *, hosts_test: bool) -> None:
         """`hosts_test` is false when the test's main thread is in a child process."""
         self.workspace, self.shared = workspace, workspace.shared
         self.epoch = workspace.next_epoch()
@@ -61,8 +77,8 @@ class Trial:
         self.phase_began = self.began
         self._stops = 0
         self._log = MemoryLog()
-        self.shared.open_trial(self.epoch, orders)
-        self.probe = Probe(self.shared, orders, self._log)
+        self.shared.open_trial(self.epoch, plan)
+        self.probe = Probe(self.shared, plan, self._log)
         self.probe.begin("main" if hosts_test else "supervisor")
 
     @property
@@ -113,7 +129,7 @@ class Trial:
         evidence = Evidence(random_seed=self.probe.conditions.get("random_seed"))
         records = self._log.records[:]
         if not self.hosts_test:
-            records = [record for record in records if record[0] == "child"]
+            records = [record for record in records if type(record) is ChildStarted]
         evidence.add_log(records)
         names = self.workspace.files(self.epoch) if self.spawned else []
         for name in names:
@@ -144,16 +160,16 @@ class Trial:
     def snapshot(self) -> list[ThreadStack]:
         """Every thread's stack in every process. Has each write down its collectives, too."""
         stacks = self.own_stacks()
-        groups.record_collectives(self.probe)
+        self.probe.catalog.tell("dump")
         dumps = self._dumps(self.workspace.files(self.epoch))
-        running = processes.registered(self.workspace.root, map(os.path.basename, dumps.values()))
+        running = by_id.registered(self.workspace.root, map(os.path.basename, dumps.values()))
         running = {process for process in running if process.pid != os.getpid()}
         stopped = set(filter(is_stopped, running))
         self.shared.counters[DUMP_REQUESTS] += 1
         texts = self._ask(running - stopped, dumps)
         texts |= self._ask(stopped, dumps)  # last, since the others go on once these do
         evidence = self.evidence()
-        silent = [pid for pid in evidence.children if pid not in dumps and processes.has_pid(pid)]
+        silent = [pid for pid in evidence.children if pid not in dumps and by_id.has_pid(pid)]
         stacks += [ThreadStack(evidence.children[pid][0], (), pid) for pid in silent]
         return stacks + self._parse(texts, evidence)
 
@@ -161,7 +177,7 @@ class Trial:
         """Once the test has given up: where the others stand, or stood as it killed them."""
         with self.clock_stopped(_ANSWER_WAIT_SECONDS * 4), contextlib.suppress(OSError):
             dumps = self._dumps(self.workspace.files(self.epoch))
-            texts = {pid: _read(dumps[pid]) for pid in give_ups.killed if pid in dumps}
+            texts = {pid: _read(dumps[pid]) for pid in expired_waits.killed if pid in dumps}
             stacks = [one for one in self.snapshot() if one.pid not in texts]
             stacks += self._parse(texts, self.evidence())
             return [one for one in stacks if one.actor != "main"]
@@ -191,7 +207,7 @@ class Trial:
     def _has_answers(self) -> bool:
         wanted = self.shared.counters[DUMP_REQUESTS]
         silent = [pid for pid, seen in self.evidence().answered.items() if seen < wanted]
-        return not any(map(processes.has_pid, silent))
+        return not any(map(by_id.has_pid, silent))
 
     def own_stacks(self) -> list[ThreadStack]:
         if not self.hosts_test and self.probe.supervises:
@@ -223,7 +239,7 @@ class Trial:
         while asked and now() < deadline:
             time.sleep(0.01)
             earlier, sizes = sizes, {pid: _size(dumps[pid]) for pid in before}
-            alive = [process.pid for process in asked if processes.is_running(process)]
+            alive = [process.pid for process in asked if by_id.is_running(process)]
             has_stacks = sizes == earlier and all(sizes[pid] > before[pid] for pid in alive)
             if has_stacks and self._has_answers():
                 break
@@ -234,7 +250,7 @@ class Trial:
 def ordinary_run(workspace: Workspace) -> Iterator[None]:
     """For a test that isn't probed: its processes are still followed, and none is left."""
     global current
-    trial = current = Trial(workspace, orders_for(NATURAL, (), ()), hosts_test=True)
+    trial = current = Trial(workspace, plan_for(NATURAL, (), ()), hosts_test=True)
     trial.probe.attach()
     try:
         yield

@@ -1,7 +1,13 @@
 """Examines a trial that has overrun, takes its stacks, and gets the main thread out of it.
 
-The janitor keeps the time. Its signal starts a thread here, which lasts only while there is
-something to do, so a test that stays within its limit never meets one.
+Say that the test joins a child that never ends, under a limit of 5 s:
+
+1. The janitor keeps the time. After 5 s it signals pytest, whose handler starts a thread here. So
+   a test that stays within its limit never meets one.
+2. That thread looks for signs of life. If there are any, the trial gets more time.
+3. There are none, so it has every process write its stacks, and that is the hang's evidence.
+4. It kills the trial's processes, and has the handler raise an exception in the main thread.
+5. If the test catches that, it's raised again each second. After six, the run ends.
 """
 
 import contextlib
@@ -13,17 +19,18 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from pytest_raceprobe.agent.shared_state import STOPPED_UNTIL, now
-from pytest_raceprobe.agent.unpatched import os, thread, time
+from pytest_raceprobe.agent.session.shared_state import STOPPED_UNTIL
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.diagnose.symptom import Diagnostician, Hang
-from pytest_raceprobe.execution import handlers, processes
-from pytest_raceprobe.execution.alarm import INTERRUPT_SIGNAL, trial_clock
-from pytest_raceprobe.execution.limit import FIRST_LIMIT, Life, TimeLimit, signs_of_life
 from pytest_raceprobe.execution.live import Trial, is_stopped, older_threads
-from pytest_raceprobe.execution.native import add_native_frames
-from pytest_raceprobe.execution.own_psutil import psutil
-from pytest_raceprobe.execution.tasks import raise_in_test
+from pytest_raceprobe.execution.native_frames import add_native_frames
+from pytest_raceprobe.execution.task_stacks import raise_in_test
+from pytest_raceprobe.execution.time_limit import FIRST_LIMIT, Life, TimeLimit, signs_of_life
+from pytest_raceprobe.processes import by_id, handlers
+from pytest_raceprobe.processes.alarm import INTERRUPT_SIGNAL, trial_clock
+from pytest_raceprobe.processes.own_psutil import psutil
+from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.unpatched import os, thread, time
 
 _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.002
@@ -229,7 +236,7 @@ class Watchdog:
         gets_out = self._interrupts == 1 and trial.waits_for_ranks
         with contextlib.suppress(OSError):
             running = trial.workspace.running(trial.epoch)
-            processes.kill([one for one in running if one.pid not in trial.workspace.irreplaceable])
+            by_id.kill([one for one in running if one.pid not in trial.workspace.irreplaceable])
         if gets_out:
             return
         # Late on, in case the test has taken the signal over.

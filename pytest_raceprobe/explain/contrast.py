@@ -18,19 +18,19 @@ _MOST_CONFLICTS = 5
 IN_TURNS = Schedule(records="all")
 
 
-def passes(lab: Experiments, schedule: Schedule) -> bool:
-    lab.begin("contrast")
-    return all(lab.run(schedule).failure is None for _ in range(PASSING_RUNS))
+def passes(experiments: Experiments, schedule: Schedule) -> bool:
+    experiments.begin("contrast")
+    return all(experiments.run(schedule).failure is None for _ in range(PASSING_RUNS))
 
 
-def deciding_orders(lab: Experiments, attempt: Attempt) -> Iterator[Attempt]:
+def deciding_orders(experiments: Experiments, attempt: Attempt) -> Iterator[Attempt]:
     """A failing run for each conflict of this trace that passes when it's turned round."""
     trace = attempt.trace
     for conflict in likeliest_conflicts(attempt):
         flip, kept = next(flips([conflict], trace), None), keeping(conflict, trace)
-        if flip and kept and passes(lab, Schedule((flip.pause,))):
-            lab.begin("enforce")
-            if again := lab.reproduce(replace(IN_TURNS, pauses=(kept,))):
+        if flip and kept and passes(experiments, Schedule((flip.pause,))):
+            experiments.begin("enforce")
+            if again := experiments.reproduce(replace(IN_TURNS, pauses=(kept,))):
                 yield again
 
 

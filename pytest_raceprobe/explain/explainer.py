@@ -24,92 +24,98 @@ _LONG_WAIT = 0.2
 _MOSTLY = 0.5
 
 
-def explain(lab: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
+def explain(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
     """The first schedule that proves reliable, or else the nearest."""
     results: list[Confirmation] = []
     with contextlib.suppress(OutOfTime):
-        for schedule, attempt in _candidates(lab, samples):
+        for schedule, attempt in _candidates(experiments, samples):
             if seeds.has_seeds(schedule):
-                if seeds.follows_seeds(lab, result := Confirmation(schedule, attempt)):
+                if seeds.follows_seeds(experiments, result := Confirmation(schedule, attempt)):
                     return result
             elif all(schedule != result.schedule for result in results):
                 results.append(Confirmation(schedule, attempt))
-                _confirm(lab, results[-1])
+                _confirm(experiments, results[-1])
                 if results[-1].is_reliable:
                     break
     best = max(results, key=lambda one: (one.is_reliable, one.failures), default=None)
     if best is not None and best.failures:
-        _control(lab, best)
+        _control(experiments, best)
         if best.control_rate > _MOSTLY:
-            return _contrasted(lab, best) or best
+            return _contrasted(experiments, best) or best
     return best
 
 
-def _contrasted(lab: Experiments, result: Confirmation) -> Confirmation | None:
+def _contrasted(experiments: Experiments, result: Confirmation) -> Confirmation | None:
     """Luck alone may have led the passes to this result, so it needs a run that passes."""
     with contextlib.suppress(OutOfTime):
-        if result.is_reliable and contrast.passes(lab, contrast.IN_TURNS):
+        if result.is_reliable and contrast.passes(experiments, contrast.IN_TURNS):
             return replace(result, passes_otherwise=True)
-    return explain_by_contrast(lab, result.attempt)
+    return explain_by_contrast(experiments, result.attempt)
 
 
-def explain_by_contrast(lab: Experiments, failed: Attempt) -> Confirmation | None:
+def explain_by_contrast(experiments: Experiments, failed: Attempt) -> Confirmation | None:
     with contextlib.suppress(OutOfTime):
-        for attempt in contrast.deciding_orders(lab, failed):
+        for attempt in contrast.deciding_orders(experiments, failed):
             result = Confirmation(_pinned(attempt.schedule, attempt.trace), attempt)
-            _confirm(lab, result)
+            _confirm(experiments, result)
             if result.is_reliable:
-                _control(lab, result)
+                _control(experiments, result)
                 return replace(result, passes_otherwise=True)
     return None
 
 
-def _candidates(lab: Experiments, samples: Iterable[Attempt]) -> Iterator[tuple[Schedule, Attempt]]:
+def _candidates(
+    experiments: Experiments, samples: Iterable[Attempt]
+) -> Iterator[tuple[Schedule, Attempt]]:
     """Pinned as a user would paste them, so that what is confirmed is what they run."""
-    repeats, tried = lab.repeats, []
+    repeats, tried = experiments.repeats, []
     seed_kinds: list[set[str]] = []
     for sample in seeds.without_and_then_with(samples):
         if set(sample.seeds) not in seed_kinds:  # if seeds decide it, any one sample shows that
             seed_kinds.append(set(sample.seeds))
-            yield from seeds.seeds_alone(lab, sample)
+            yield from seeds.seeds_alone(experiments, sample)
         if not sample.schedule.provoked:
             continue
         tried.append(trimmed(sample))
-        for stages in _simplifications(lab, sample):
+        for stages in _simplifications(experiments, sample):
             simplest, first = stages[0], stages[-1]
             for schedule in _variations(simplest):
                 yield _pinned(schedule, simplest.trace), simplest
-            lab.repeats = repeats + 2  # luck has misled the passes, so they must look harder
+            experiments.repeats = (
+                repeats + 2
+            )  # luck has misled the passes, so they must look harder
             if first is not simplest and len(first.schedule.pauses) <= _MOST_SHOWN:
                 yield _pinned(first.schedule, first.trace), first
     for sample in tried[:2]:
         yield sample.schedule, sample
 
 
-def _simplifications(lab: Experiments, sample: Attempt) -> Iterator[list[Attempt]]:
+def _simplifications(experiments: Experiments, sample: Attempt) -> Iterator[list[Attempt]]:
     """The stages that each way of starting leads to, if it makes the sample fail again."""
-    lab.latest_failure = None
+    experiments.latest_failure = None
     # Sleeps leave the order to luck, and many pauses take many runs to cut down.
     scatter = sample.schedule.scatter
     is_vague = scatter and (scatter.shortest_ms or len(sample.trace.waits) > 3 * _MOST_SHOWN)
     for start in (overdue, enforce, repeat) if is_vague else (overdue, repeat, enforce):
-        origin = (lab.latest_failure or sample) if start is enforce else sample
-        if stages := _simplify(lab, start, origin):
+        origin = (experiments.latest_failure or sample) if start is enforce else sample
+        if stages := _simplify(experiments, start, origin):
             yield stages
 
 
 def _simplify(
-    lab: Experiments, start: Callable[[Experiments, Attempt], Attempt | None], sample: Attempt
+    experiments: Experiments,
+    start: Callable[[Experiments, Attempt], Attempt | None],
+    sample: Attempt,
 ) -> list[Attempt]:
     """Each stage that failed, the simplest first."""
     stages: list[Attempt] = []
-    lab.begin(start.__name__, reserve=LEAST_RUNS)
+    experiments.begin(start.__name__, reserve=LEAST_RUNS)
     with contextlib.suppress(OutOfTime):
-        if (again := start(lab, sample)) is not None:
+        if (again := start(experiments, sample)) is not None:
             stages.append(again)
             for name, improve in PASSES.items():
-                lab.begin(name, reserve=LEAST_RUNS)
-                if (better := improve(lab, stages[0])) is not None:
+                experiments.begin(name, reserve=LEAST_RUNS)
+                if (better := improve(experiments, stages[0])) is not None:
                     stages.insert(0, better)
     return [stage for stage in stages if len(stage.schedule.pauses) <= MOST_PAUSES]
 
@@ -164,24 +170,24 @@ def _with_time_limits(attempt: Attempt) -> Schedule:
     return replace(attempt.schedule, pauses=tuple(pauses))
 
 
-def _confirm(lab: Experiments, result: Confirmation) -> None:
-    lab.begin("confirm", Purpose.CONFIRM)
+def _confirm(experiments: Experiments, result: Confirmation) -> None:
+    experiments.begin("confirm", Purpose.CONFIRM)
     spent = 0.0
     while result.runs < MOST_RUNS:
-        attempt = lab.run(result.schedule)
+        attempt = experiments.run(result.schedule)
         result.runs += 1
-        result.failures += lab.shows(attempt)
+        result.failures += experiments.shows(attempt)
         spent += attempt.seconds
-        lab.reserve = result.runs / 2
+        experiments.reserve = result.runs / 2
         misses = result.runs - result.failures
         is_decided = misses == 0 and result.runs >= LEAST_RUNS and spent > CONFIRMING_SECONDS
         if is_decided or misses > 1 + result.runs // 8:
             return
 
 
-def _control(lab: Experiments, result: Confirmation) -> None:
-    lab.begin("control", Purpose.CONTROL)
+def _control(experiments: Experiments, result: Confirmation) -> None:
+    experiments.begin("control", Purpose.CONTROL)
     with contextlib.suppress(OutOfTime):
         while result.control_runs < result.runs:
-            result.control_failures += lab.shows(lab.run(result.schedule.control()))
+            result.control_failures += experiments.shows(experiments.run(result.schedule.control()))
             result.control_runs += 1

@@ -58,23 +58,23 @@ def _spelled_out(wait: Wait) -> Pause:
     return pause
 
 
-def repeat(lab: Experiments, attempt: Attempt) -> Attempt | None:
+def repeat(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Run it again, with libraries recorded and each scattered pause spelled out."""
     schedule = replace(trimmed(attempt).schedule, cold=False)
     if schedule.records == "nothing":
-        return lab.reproduce(schedule) or lab.reproduce(schedule)
+        return experiments.reproduce(schedule) or experiments.reproduce(schedule)
     scattered = [_spelled_out(wait) for wait in attempt.trace.waits if wait.rule is None]
     pauses = tuple(dict.fromkeys((*schedule.pauses, *scattered)))[:_MOST_WAITS]
     if not pauses and not schedule.conditions:
         return None
     for records in _DEPTHS:
         spelled = replace(schedule, pauses=pauses, scatter=None, records=records)
-        if again := lab.reproduce(spelled, needs_all=False):
+        if again := experiments.reproduce(spelled, needs_all=False):
             return trimmed(again)
     return None
 
 
-def overdue(lab: Experiments, attempt: Attempt) -> Attempt | None:
+def overdue(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Where a timer overtook what a task awaited, hold just that. Any slowness may have done it."""
     pauses: dict[Pause, float] = {}
     for wake in awaits.overtaken(attempt.trace):
@@ -85,12 +85,14 @@ def overdue(lab: Experiments, attempt: Attempt) -> Attempt | None:
         conditions = attempt.schedule.conditions
         schedule = Schedule((pause,), records="all", patience=patience, conditions=conditions)
         # Recording libraries is slow, and may itself use up a short timer.
-        if again := lab.reproduce(schedule) or lab.reproduce(replace(schedule, records="own")):
+        if again := experiments.reproduce(schedule) or experiments.reproduce(
+            replace(schedule, records="own")
+        ):
             return again
     return None
 
 
-def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
+def enforce(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Make every conflict come out as it did in this trace, for a failure that needed luck."""
     trace = attempt.trace
     worth = {one: promise(one, trace) for one in find_conflicts(trace) if not one.is_synchronised}
@@ -116,25 +118,25 @@ def enforce(lab: Experiments, attempt: Attempt) -> Attempt | None:
     ranked = tuple(sorted(pauses, key=pauses.__getitem__))
     singles = [(pause,) for pause in reversed(ranked[-_SINGLES:])]
     for chosen in dict.fromkeys((*singles, ranked[-MOST_PAUSES:])):
-        again = lab.reproduce(replace(schedule, pauses=chosen), needs_all=len(chosen) == 1)
+        again = experiments.reproduce(replace(schedule, pauses=chosen), needs_all=len(chosen) == 1)
         if again is not None:
             return trimmed(again)
     return None
 
 
-def fewest_conditions(lab: Experiments, attempt: Attempt) -> Attempt | None:
+def fewest_conditions(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Change one thing at a time: first leave out all pauses, then each condition and setting."""
     best, schedule = None, attempt.schedule
     if schedule.conditions and schedule.pauses:
-        best = lab.reproduce(replace(schedule, pauses=()))
+        best = experiments.reproduce(replace(schedule, pauses=()))
     for kind in schedule.conditions:
         schedule = (best or attempt).schedule
         rest = {name: value for name, value in schedule.conditions.items() if name != kind}
-        best = lab.reproduce(replace(schedule, conditions=rest)) or best
+        best = experiments.reproduce(replace(schedule, conditions=rest)) or best
     return best
 
 
-def fewest(lab: Experiments, attempt: Attempt) -> Attempt | None:
+def fewest(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Leave out as many pauses as possible, in ever smaller groups."""
     best, pauses = None, attempt.schedule.pauses
     size = len(pauses) // 2
@@ -142,7 +144,9 @@ def fewest(lab: Experiments, attempt: Attempt) -> Attempt | None:
         start = 0
         while start < len(pauses) > size:
             rest = pauses[:start] + pauses[start + size :]
-            if again := lab.reproduce(replace(_light(attempt), pauses=rest), needs_all=False):
+            if again := experiments.reproduce(
+                replace(_light(attempt), pauses=rest), needs_all=False
+            ):
                 best = trimmed(again)
                 pauses = best.schedule.pauses
             else:
@@ -152,13 +156,13 @@ def fewest(lab: Experiments, attempt: Attempt) -> Attempt | None:
 
 
 def _first_that_fails(
-    lab: Experiments, schedules: Sequence[Schedule], guess: int | None
+    experiments: Experiments, schedules: Sequence[Schedule], guess: int | None
 ) -> Attempt | None:
     """Supposing that all those after it fail too. If the guess is right, two runs show it."""
     best, low, high = None, 0, len(schedules)
     while low < high:
         middle = (low + high) // 2 if guess is None else guess
-        if (attempt := lab.reproduce(schedules[middle])) is not None:
+        if (attempt := experiments.reproduce(schedules[middle])) is not None:
             guess = middle - 1 if best is None and guess else None
             best, high = attempt, middle
         else:
@@ -169,19 +173,21 @@ def _first_that_fails(
 def _each_pause(
     improve: Callable[[Experiments, Attempt, int, Window], Attempt | None],
 ) -> Callable[[Experiments, Attempt], Attempt | None]:
-    def for_each(lab: Experiments, attempt: Attempt) -> Attempt | None:
+    def for_each(experiments: Experiments, attempt: Attempt) -> Attempt | None:
         best = None
         for rule, pause in enumerate(attempt.schedule.pauses[:_MOST_NARROWED]):
             window = Window.of(best or attempt, rule)
             if window is not None and pause.on == "host":
-                best = improve(lab, best or attempt, rule, window) or best
+                best = improve(experiments, best or attempt, rule, window) or best
         return best
 
     return for_each
 
 
 @_each_pause
-def to_orders(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+def to_orders(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
     """Wait only for the earliest of the others' statements that is enough."""
     pause, trace = attempt.schedule.pauses[rule], attempt.trace
     # Tasks that ran only once the wait was over can't be waited for.
@@ -202,7 +208,9 @@ def to_orders(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> 
     likeliest = max(window.overtaking, key=window.promise, default=None)
     places = [(event.strand, event.place) for event in events]
     place = likeliest and (likeliest.first.event.strand, likeliest.first.event.place)
-    return _first_that_fails(lab, schedules, places.index(place) if place in places else None)
+    return _first_that_fails(
+        experiments, schedules, places.index(place) if place in places else None
+    )
 
 
 def _moved(pause: Pause, place: Place) -> Pause:
@@ -210,7 +218,7 @@ def _moved(pause: Pause, place: Place) -> Pause:
 
 
 @_each_pause
-def narrow(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+def narrow(experiments: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
     """Hold the actor at the last of its statements at which that still works."""
     pause, best = attempt.schedule.pauses[rule], None
     places = [event.place for event in window.later_holds()]
@@ -218,7 +226,7 @@ def narrow(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Att
     while low < high:
         # Most holds are in the right place already, so look near at first.
         middle = min(low + step - 1, (low + high) // 2)
-        again = lab.reproduce(_with(attempt, rule, _moved(pause, places[middle])))
+        again = experiments.reproduce(_with(attempt, rule, _moved(pause, places[middle])))
         if again is not None and _has_waited(again, rule):
             best, low, step = again, middle + 1, 2 * step
         else:
@@ -233,7 +241,7 @@ def _has_waited(attempt: Attempt, rule: int) -> bool:
 
 
 @_each_pause
-def lift(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
+def lift(experiments: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
     """Name the user's own lines in place of a library's, where the race isn't over its memory."""
     pause, best = attempt.schedule.pauses[rule], None
     if any(not conflict.first.access.is_external for conflict in window.overtaking):
@@ -241,10 +249,10 @@ def lift(lab: Experiments, attempt: Attempt, rule: int, window: Window) -> Attem
     awaited = next((event for event in reversed(window.during) if event.site == pause.until), None)
     if awaited is not None and (via := _own_line(awaited, attempt)):
         lifted = replace(pause, until=via.site, until_visit=via.visit)
-        if best := lab.reproduce(_with(attempt, rule, lifted)):
+        if best := experiments.reproduce(_with(attempt, rule, lifted)):
             pause = lifted
     if via := _own_line(window.held, attempt):
-        return lab.reproduce(_with(attempt, rule, _moved(pause, via))) or best
+        return experiments.reproduce(_with(attempt, rule, _moved(pause, via))) or best
     return best
 
 

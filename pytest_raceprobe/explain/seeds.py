@@ -44,20 +44,20 @@ def without_and_then_with(samples: Iterable[Attempt]) -> Iterator[Attempt]:
         yield replace(sample, schedule=sample.seeded_schedule)
 
 
-def seeds_alone(lab: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, Attempt]]:
+def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, Attempt]]:
     """With no pause: each kind of seed, and then all. A race is usually let off with one run."""
     if not sample.seeds:
         return
-    lab.begin("seeds_alone")
+    experiments.begin("seeds_alone")
     together = Schedule(records="nothing", conditions=sample.seeds)
-    if not lab.shows(attempt := lab.run(together)):
+    if not experiments.shows(attempt := experiments.run(together)):
         return
     for kind, value in sample.seeds.items() if len(sample.seeds) > 1 else ():
         yield replace(together, conditions={kind: value}), attempt
     yield together, attempt
 
 
-def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
+def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
     """Fills in the counts. Time is shared between the two sides, since only one may start warm."""
     fresh = without_seeds(result.schedule)
     if not (fresh.pauses or fresh.conditions):
@@ -72,18 +72,18 @@ def follows_seeds(lab: Experiments, result: Confirmation) -> bool:
                 break
             is_due = seconds <= control_seconds or result.control_runs == MOST_RUNS
             if result.runs < LEAST_RUNS or (is_due and result.runs < MOST_RUNS):
-                lab.begin("confirm", Purpose.CONFIRM)
-                attempt = lab.run(result.schedule)
+                experiments.begin("confirm", Purpose.CONFIRM)
+                attempt = experiments.run(result.schedule)
                 result.runs += 1
-                result.failures += lab.shows(attempt)
+                result.failures += experiments.shows(attempt)
                 seconds += attempt.seconds
                 if result.runs - result.failures > result.runs // 10:
                     return False
             else:
-                lab.begin("fresh_seeds")
-                attempt = lab.run(fresh)
+                experiments.begin("fresh_seeds")
+                attempt = experiments.run(fresh)
                 result.control_runs += 1
-                result.control_failures += lab.shows(attempt)
+                result.control_failures += experiments.shows(attempt)
                 control_seconds += attempt.seconds
                 if result.control_failures == result.control_runs == _HOPELESS:
                     return False

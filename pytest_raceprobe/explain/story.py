@@ -5,13 +5,39 @@ from dataclasses import dataclass, replace
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.trace import Access, Event, Trace
+from pytest_raceprobe.model.trace import Access, Event, Trace, Verb
 from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.flips import promise
 
 _MOST_STEPS = 6
-_VERBS = {"read": "reads", "write": "writes", "lock": "takes"}
+_MODES = {"read": "reads", "write": "writes", "lock": "takes"}
+_VERBS = {
+    Verb.ITERATES: "iterates over",
+    Verb.ADDS_TO: "adds to",
+    Verb.TAKES_FROM: "takes from",
+    Verb.LOOKS_AT: "looks at",
+    Verb.CALLS: "calls {method}() on",
+    Verb.USES: "uses",
+    Verb.LOOKS_FOR: "looks for",
+    Verb.LISTS: "lists",
+    Verb.CHANGES: "changes",
+    Verb.CREATES: "creates",
+    Verb.RENAMES: "renames",
+    Verb.REPLACES: "replaces",
+    Verb.REMOVES: "removes",
+    Verb.LOCKS: "locks",
+    Verb.SIGNALS: "sends",
+    Verb.SETS_HANDLER: "sets a handler for",
+    Verb.BINDS: "binds",
+    Verb.CONNECTS: "connects to",
+    Verb.SENDS_TO: "sends to",
+    Verb.CALLS_COLLECTIVE: "calls a collective on",
+    Verb.ISSUES: "uses",
+    Verb.CANCELS: "cancels",
+    Verb.COMPLETES: "completes",
+    Verb.RESUMES: "resumes",
+}
 _NOUNS = {"read": "read", "write": "store"}
 
 
@@ -153,7 +179,8 @@ def _deciding(window: Window, conflicts: list[Conflict], awaited: Event | None) 
 
 
 def _verb(access: Access) -> str:
-    return _VERBS["lock"] if access.mode == "lock" else access.verb or _VERBS[access.mode]
+    words = _VERBS.get(access.verb) or _MODES[access.mode]
+    return words.format(method=access.method)
 
 
 def _sentence(conflict: Conflict) -> str:

@@ -1,4 +1,4 @@
-"""How an asyncio task is named, and how a trace tells what woke it."""
+"""How a task is named, and how a trace tells what woke it."""
 
 from typing import NamedTuple
 
@@ -32,5 +32,5 @@ def thread_of(actor: str) -> str:
     return actor.partition(f"/{_MARK}")[0]
 
 
-def is_asyncio(module: str) -> bool:
-    return module.startswith("asyncio.")
+def is_of_a_loop(module: str) -> bool:
+    return module.startswith(("asyncio.", "trio."))

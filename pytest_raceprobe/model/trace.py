@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from enum import IntEnum, auto
+from typing import Any, Literal, NamedTuple
 
 from pytest_raceprobe.model import sites
 
 STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
 STEADY_VISITS = 10  # up to this many of an actor's visits to a line are all recorded
-ITERATES = "iterates over"  # the verb of each round of a loop
 
 Mode = Literal[
     "read",
@@ -32,6 +32,49 @@ Ending = Literal[
 ]
 
 
+class Verb(IntEnum):
+    """What an access does, where that says more than its mode."""
+
+    PLAIN = 0
+    # To an object:
+    ITERATES = auto()  # one round of a loop
+    ADDS_TO = auto()
+    TAKES_FROM = auto()
+    LOOKS_AT = auto()
+    CALLS = auto()  # the access's `method`
+    USES = auto()
+    # To a lock:
+    ENTERS = auto()
+    ACQUIRES = auto()
+    RELEASES = auto()
+    # To a file or a folder:
+    WRITES_FILE = auto()
+    LOOKS_FOR = auto()
+    LISTS = auto()
+    CHANGES = auto()
+    CREATES = auto()
+    RENAMES = auto()
+    REPLACES = auto()
+    REMOVES = auto()
+    LOCKS = auto()
+    # To a process or a port:
+    SIGNALS = auto()
+    SETS_HANDLER = auto()
+    BINDS = auto()
+    CONNECTS = auto()
+    # To a process group:
+    SENDS_TO = auto()
+    CALLS_COLLECTIVE = auto()
+    ISSUES = auto()  # a collective, without waiting for it
+    # To a task or its future:
+    CANCELS = auto()
+    COMPLETES = auto()
+    RESUMES = auto()
+
+
+_VERBS = tuple(Verb)
+
+
 class Point(NamedTuple):
     """Where a site is in the source."""
 
@@ -45,14 +88,24 @@ class Point(NamedTuple):
 
 
 class Access(NamedTuple):
-    """One use of a resource."""
+    """One use of a resource. Two conflict if their resources are equal and one is a write."""
 
     resource: Hashable
     mode: Mode
     label: str = ""  # the resource, as this line names it
-    verb: str = ""  # where "reads" or "writes" would mislead
+    verb: Verb = Verb.PLAIN
     is_weak: bool = False  # it seldom races, or the resource may be mistaken for another
     is_external: bool = False  # the resource is outside any one process, as a path is
+    method: str = ""
+
+    def plain(self) -> tuple[Any, ...]:
+        resource, mode, label, verb, is_weak, is_external, method = self
+        return resource, mode, label, +verb, is_weak, is_external, method
+
+    @classmethod
+    def from_plain(cls, fields: tuple[Any, ...]) -> "Access":
+        resource, mode, label, verb, is_weak, is_external, method = fields
+        return cls(resource, mode, label, _VERBS[verb], is_weak, is_external, method)
 
 
 class Place(NamedTuple):

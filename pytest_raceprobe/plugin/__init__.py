@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_raceprobe.options import PER_RUN, PER_TEST, add_options
+from pytest_raceprobe.config.options import PER_RUN, PER_TEST, add_options
 
 if TYPE_CHECKING:
     from pytest_raceprobe.plugin.run import Run
@@ -24,7 +24,7 @@ _MARKERS = {
 }
 # These are of one finding or one job, so none belongs in a file.
 _NOT_IN_INI = ("replay", "shard", "from", "changed")
-_ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.environ, which most runs never import
+_ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.session.environ, which most runs never import
 _RUN = pytest.StashKey["Run"]()
 
 
@@ -52,7 +52,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _is_in_a_trial() -> bool:
-    return getattr(sys.modules.get("pytest_raceprobe.agent.state"), "probe", None) is not None
+    return (
+        getattr(sys.modules.get("pytest_raceprobe.agent.session.state"), "probe", None) is not None
+    )
 
 
 def _stop_rewriting(config: pytest.Config) -> None:
@@ -75,18 +77,18 @@ def _activate(config: pytest.Config) -> "Run":
 def _prepare_to_probe(config: pytest.Config) -> None:
     """As early as it's known that tests will be probed, since a conftest may start a pool."""
     _stop_rewriting(config)
-    from pytest_raceprobe.plugin import residents
-    from pytest_raceprobe.plugin.lockstep import copies
+    from pytest_raceprobe.plugin.compat.torchrun import copies
+    from pytest_raceprobe.plugin.kept import registry
 
     copies.install(config)  # first, so that its clean-up comes last
     run = _activate(config)
     if copies.of(config) is None:
-        residents.install(config, run._open_workspace)
+        registry.install(config, run._open_workspace)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if (marker := metafunc.definition.get_closest_marker("ranks")) is not None:
-        from pytest_raceprobe.plugin.rank_parameters import parametrize
+        from pytest_raceprobe.plugin.ranks.parameters import parametrize
 
         parametrize(metafunc, marker)
 
@@ -112,8 +114,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _activate(config).select(session)
 
 
-@pytest.fixture
-def ranks(request: pytest.FixtureRequest) -> Iterator["Ranks"]:
+@pytest.fixture(name="ranks")  # the function's own name would give way to the subpackage
+def ranks_fixture(request: pytest.FixtureRequest) -> Iterator["Ranks"]:
     """Starts processes as the test's `ranks` marker says: ranks.spawn(fn), ranks.python(source)."""
     __tracebackhide__ = True
     with _activate(request.config).ranks.open(request.node) as opened:

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_raceprobe.engine.real_executor import stuck_threads
+from pytest_raceprobe.execution.executor import stuck_threads
 from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.workers import is_worker
+from pytest_raceprobe.plugin.compat.xdist import is_worker
 
 _WIND_UP_SECONDS = 15.0
 

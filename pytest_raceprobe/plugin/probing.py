@@ -10,35 +10,37 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_raceprobe.agent import source
-from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.agent.session.postmortem import clip
+from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine import real
-from pytest_raceprobe.engine.real_executor import Subject
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
+from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.execution.workspace import Workspace
 from pytest_raceprobe.model.seeds import Part
-from pytest_raceprobe.plugin import internals, interpreters, rank_parameters
-from pytest_raceprobe.plugin.hypothesis_support import unbiased_hypothesis
-from pytest_raceprobe.plugin.lockstep import copies, stand_in
-from pytest_raceprobe.plugin.lockstep.leader import Leader
-from pytest_raceprobe.plugin.older_processes import OlderProcesses
-from pytest_raceprobe.plugin.rank_support import RankResources, uses_ranks
-from pytest_raceprobe.plugin.recorder import TrialTimeout
-from pytest_raceprobe.plugin.relaunch import NOTE as RELAUNCH_NOTE
-from pytest_raceprobe.plugin.relaunch import Relaunch
-from pytest_raceprobe.plugin.result import ProbeResult
-from pytest_raceprobe.plugin.selection import Probed
-from pytest_raceprobe.plugin.trials import ItemTrials
-from pytest_raceprobe.progress import Progress
+from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.compat.hypothesis_support import unbiased_hypothesis
+from pytest_raceprobe.plugin.compat.lightning import NOTE as RELAUNCH_NOTE
+from pytest_raceprobe.plugin.compat.lightning import Relaunch
+from pytest_raceprobe.plugin.compat.torchrun import copies, stand_in
+from pytest_raceprobe.plugin.compat.torchrun.leader import Leader
+from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
+from pytest_raceprobe.plugin.output.result import ProbeResult
+from pytest_raceprobe.plugin.ranks import parameters
+from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
+from pytest_raceprobe.plugin.select.selection import Probed
+from pytest_raceprobe.plugin.trial.recorder import TrialTimeout
+from pytest_raceprobe.plugin.trial.trials import ItemTrials
+from pytest_raceprobe.plugin.worker import hash_seeds
+from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.settings import RunSettings, Settings, locate_focus
+from pytest_raceprobe.report.text.progress import Progress
+from pytest_raceprobe.system import source
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class RunContext:
     """What the run gives the probing of one item."""
 
     run: RunSettings
@@ -53,14 +55,14 @@ class Circumstances:
 class Probing:
     """All the trials of one item, and the result that they come to."""
 
-    def __init__(self, probed: Probed, circumstances: Circumstances) -> None:
-        self._probed, self._circumstances = probed, circumstances
-        item, settings, run = probed.item, probed.settings, circumstances.run
+    def __init__(self, probed: Probed, context: RunContext) -> None:
+        self._probed, self._context = probed, context
+        item, settings, run = probed.item, probed.settings, context.run
         shard = Part(run.shard[0] - 1, run.shard[1]) if run.shard else Part()
         self._part = shard.split(Part(probed.share, probed.shares))
         self._use(settings)
         self.interrupt: BaseException | None = None
-        self._loop: TrialLoop | interpreters.Interpreters
+        self._loop: TrialLoop | hash_seeds.Interpreters
         entry = Entry(
             item.nodeid,
             settings=settings.for_report(),
@@ -97,29 +99,29 @@ class Probing:
             raise UsageError(self._probed.error)
         if (peers := copies.of(self._probed.item.config)) is not None:
             return self._probe_in_lockstep(peers)
-        if self._circumstances.is_assigned:
+        if self._context.is_assigned:
             return self._wrap(self._probe_alone())
         return self._probe_with_hash_seeds()
 
     def _probe_with_hash_seeds(self) -> ProbeResult:
-        """Here, but for what needs the test's own process to have another seed."""
-        circumstances, settings = self._circumstances, self._probed.settings
-        others = self._loop = interpreters.Interpreters(
+        """Run in this process, or in new interpreters if a hash seed is needed."""
+        context, settings = self._context, self._probed.settings
+        others = self._loop = hash_seeds.Interpreters(
             self._probed,
             self.blank,
-            circumstances.run.seed,
+            context.run.seed,
             self._part,
-            circumstances.open_workspace,
+            context.open_workspace,
             self._replay_command,
-            circumstances.on_progress,
+            context.on_progress,
         )
-        here, rechecked = others.recheck(circumstances.rechecks)
-        notes = interpreters.objections() if settings.interpreters > 1 else ()
-        if interpreters.seed_in(settings.replay) or (settings.interpreters > 1 and not notes):
-            result = others.run(circumstances.budget, here)
+        here, rechecked = others.recheck(context.rechecks)
+        notes = hash_seeds.objections() if settings.interpreters > 1 else ()
+        if hash_seeds.seed_in(settings.replay) or (settings.interpreters > 1 and not notes):
+            result = others.run(context.budget, here)
             self.interrupt = others.interrupt
         else:
-            self._circumstances = replace(circumstances, rechecks=here)
+            self._context = replace(context, rechecks=here)
             result = self._wrap(self._probe_alone())
         entry = result.entry
         notes = tuple(dict.fromkeys((*entry.notes, *notes)))
@@ -156,7 +158,7 @@ class Probing:
         peers.meet(item.nodeid)
         leader = None
         try:
-            leader = Leader(peers, own, trials, lease, self._circumstances.open_workspace())
+            leader = Leader(peers, own, trials, lease, self._context.open_workspace())
             self._entry = self._run_trials(leader, leader.may_be_echo, hosts_test=False)
         except Exception as error:
             self._entry = replace(self._entry, error=describe(error))
@@ -168,7 +170,7 @@ class Probing:
 
     def _use(self, settings: Settings) -> None:
         probed = self._probed = replace(self._probed, settings=settings)
-        require_gpu = self._circumstances.run.require_gpu
+        require_gpu = self._context.run.require_gpu
         resources = RankResources(probed.item, settings.gpus, require_gpu=require_gpu)
         self.trials = ItemTrials(probed, resources)
 
@@ -179,7 +181,7 @@ class Probing:
         *,
         hosts_test: bool,
     ) -> Entry:
-        circumstances = self._circumstances
+        context = self._context
         item, settings = self._probed.item, self._probed.settings
         subject = Subject(
             body,
@@ -193,12 +195,12 @@ class Probing:
         fixtures = internals.wide_fixtures(item).values()
         request = Request(
             item.nodeid,
-            circumstances.run.seed,
+            context.run.seed,
             self._part,
-            circumstances.budget,
-            circumstances.rechecks,
+            context.budget,
+            context.rechecks,
             self._replay_command,
-            circumstances.on_progress,
+            context.on_progress,
             any(
                 not source.is_harness(one.func.__code__.co_filename)
                 for one in fixtures
@@ -206,11 +208,11 @@ class Probing:
             ),
         )
         loop = self._loop = real.trial_loop(
-            circumstances.open_workspace(),
+            context.open_workspace(),
             subject,
             settings,
             request,
-            lambda entry: circumstances.on_wedged(self._wrap(entry)),
+            lambda entry: context.on_wedged(self._wrap(entry)),
         )
         with contextlib.closing(self.trials), unbiased_hypothesis(item):
             self._entry = loop.run()
@@ -234,7 +236,7 @@ class Probing:
             self.trials.resources.launcher,
         )
         if uses_ranks(item) or launcher is not None:
-            ranks = launcher.settings if launcher else rank_parameters.rank_settings(item)
+            ranks = launcher.settings if launcher else parameters.rank_settings(item)
             names = ("world_size", "start_method", "backend", "reuse")
             entry = replace(
                 entry, settings={**entry.settings, **{n: getattr(ranks, n) for n in names}}

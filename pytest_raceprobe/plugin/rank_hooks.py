@@ -8,9 +8,10 @@ from typing import Any
 import pytest
 
 from pytest_raceprobe.execution import live
-from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.plugin import internals, rank_support
+from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.probing import Probing
+from pytest_raceprobe.plugin.ranks import resources
+from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.ranks.api import Ranks
 
 
@@ -32,7 +33,7 @@ class RankHooks:
         self._bodies = {
             item.nodeid: item.function  # type: ignore[attr-defined]
             for item in items
-            if rank_support.runs_in_every_rank(item)
+            if resources.runs_in_every_rank(item)
         }
 
     @contextlib.contextmanager
@@ -46,7 +47,7 @@ class RankHooks:
                     with live.current.suspended():
                         held.prepare(needs_launcher=True)
             else:
-                held = rank_support.RankResources(item, 0, require_gpu=self._require_gpu)
+                held = resources.RankResources(item, 0, require_gpu=self._require_gpu)
                 stack.callback(held.close)
                 held.prepare(needs_launcher=True)
                 stack.enter_context(live.ordinary_run(self._open_workspace()))
@@ -58,7 +59,7 @@ class RankHooks:
     def _run_body_in_ranks(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         with self.open(item) as ranks:
-            rank_support.run_body_in_ranks(item, self._bodies[item.nodeid], ranks)
+            resources.run_body_in_ranks(item, self._bodies[item.nodeid], ranks)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:

@@ -4,45 +4,43 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import pytest
 
-from pytest_raceprobe.agent import environ, postmortem, state
-from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.adapters.threads.following import around_thread_error
+from pytest_raceprobe.agent.session import postmortem, state
+from pytest_raceprobe.config.settings import read_run
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import live, shutdown, will
-from pytest_raceprobe.execution.limit import FIRST_LIMIT
-from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.history import History
-from pytest_raceprobe.plugin import (
-    assignment,
-    budget,
-    internals,
-    last_resort,
-    launch_place,
-    rank_support,
-    selection,
-)
-from pytest_raceprobe.plugin.briefing import Briefing
-from pytest_raceprobe.plugin.choice import Choice
-from pytest_raceprobe.plugin.partial_report import PartialReport
-from pytest_raceprobe.plugin.probing import Circumstances, Probing
+from pytest_raceprobe.execution import live
+from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
+from pytest_raceprobe.plugin import internals, last_resort
+from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
+from pytest_raceprobe.plugin.output.partial_report import PartialReport
+from pytest_raceprobe.plugin.output.result import ProbeResult, as_reports, join
+from pytest_raceprobe.plugin.output.screen import Screen
+from pytest_raceprobe.plugin.probing import Probing, RunContext
 from pytest_raceprobe.plugin.rank_hooks import RankHooks
-from pytest_raceprobe.plugin.result import ProbeResult, as_reports, join
-from pytest_raceprobe.plugin.screen import Screen
-from pytest_raceprobe.plugin.selection import Probed
-from pytest_raceprobe.plugin.workers import Controller, Worker, is_worker
-from pytest_raceprobe.progress import Progress
-from pytest_raceprobe.publish import Publisher
-from pytest_raceprobe.ranks import server
+from pytest_raceprobe.plugin.ranks import launch_place, resources
+from pytest_raceprobe.plugin.select import budget, selection
+from pytest_raceprobe.plugin.select.choice import Choice
+from pytest_raceprobe.plugin.select.run_inputs import RunInputs
+from pytest_raceprobe.plugin.select.selection import Probed
+from pytest_raceprobe.plugin.worker import assignment
+from pytest_raceprobe.processes import shutdown, stuck_report
+from pytest_raceprobe.processes.warm import fork_server
+from pytest_raceprobe.processes.warm.pool import pool_of
+from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report import verdict
 from pytest_raceprobe.report.formats import github
+from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.settings import read_run
-from pytest_raceprobe.warm.pool import pool_of
+from pytest_raceprobe.report.publish import Publisher
+from pytest_raceprobe.report.text.progress import Progress
+from pytest_raceprobe.system.clock import now
 
 # How stale the counts of passed trials may be when a process dies. A failure is saved at once.
 _SAVE_SECONDS = 1.0
@@ -64,7 +62,7 @@ class Run:
         self._worker = Worker(config) if is_worker(config) else None
         self._controller: Controller | None = None
         # A trial has started this pytest, as Lightning and `raceprobe run` do.
-        self._is_nested = state.probe is not None or environ.VARIABLE in os.environ
+        self._is_nested = state.was_started_by_a_trial()
         self._assignment = assignment.take()
         if self._assignment is not None:
             config.args[:] = [self._assignment.file]
@@ -92,10 +90,10 @@ class Run:
             history = self._settings.history
             self._history = History(history) if history and writes else None
             self._publisher.earlier = self._history.reports if self._history else ()
-            self._briefing = self._brief()
-            self._settings = replace(self._settings, seed=self._briefing.seed)
+            self._inputs = self._gather_inputs()
+            self._settings = replace(self._settings, seed=self._inputs.seed)
             chooses = self._settings.chooses_tests and not self._is_nested
-            self._choice = Choice(config, self._settings, self._briefing.cases) if chooses else None
+            self._choice = Choice(config, self._settings, self._inputs.cases) if chooses else None
         self._json = self._settings.json if writes else None
         self._partial: PartialReport | None = None
         self._saved_failures, self._save_due = 0, 0.0
@@ -111,12 +109,14 @@ class Run:
         self._pid = os.getpid()
         config.add_cleanup(self._close)
 
-    def _brief(self) -> Briefing:
+    def _gather_inputs(self) -> RunInputs:
         if (assigned := self._assignment) is not None:
-            return Briefing(self._settings.seed, [], {assigned.nodeid: list(assigned.rechecks)}, {})
+            return RunInputs(
+                self._settings.seed, [], {assigned.nodeid: list(assigned.rechecks)}, {}
+            )
         if self._worker is not None and self._worker.briefing:
-            return Briefing.from_text(self._worker.briefing["run"])
-        return Briefing.gather(self._settings, self._publisher.replays(), self._history)
+            return RunInputs.from_text(self._worker.briefing["run"])
+        return RunInputs.gather(self._settings, self._publisher.replays(), self._history)
 
     def _close(self) -> None:
         if self._pid == os.getpid():
@@ -124,7 +124,7 @@ class Run:
             if self._workspace is not None:
                 self._workspace.close()
                 self._workspace = None
-                server.stop()
+                fork_server.stop()
 
     def _open_workspace(self) -> Workspace:
         self._workspace = self._workspace or Workspace()
@@ -162,7 +162,7 @@ class Run:
             self._probed = worker.share_out(session.items, probed)
         if (seconds := self._settings.budget) is not None:
             tests = [one.item for one in self._probed.values()]
-            claims = zip(self._probed, budget.claims(tests, self._briefing.records), strict=True)
+            claims = zip(self._probed, budget.claims(tests, self._inputs.records), strict=True)
             self._budget = (worker.budget if worker else budget.Budget)(seconds, dict(claims))
 
     @pytest.hookimpl(tryfirst=True)
@@ -174,7 +174,7 @@ class Run:
     def pytest_configure_node(self, node: Any) -> None:
         if self._controller is None:
             self._controller = Controller(self._config, self._screen.display, self._collect)
-        self._controller.brief(node, {"run": self._briefing.to_text()})
+        self._controller.brief(node, {"run": self._inputs.to_text()})
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
@@ -189,23 +189,23 @@ class Run:
         if probed is None:
             if self._workspace is not None:
                 pool_of(self._workspace).make_room(0)  # this test may look at pytest's children
-            if rank_support.uses_ranks(item):
+            if resources.uses_ranks(item):
                 self._open_workspace()  # now, while the janitor can still inherit the real stderr
             return None
         shutdown.install()
         internals.cancel_faulthandler_timeout(self._config)
         test, worker = probed.item, self._worker
         self._saved_failures, self._save_due = 0, now() + _SAVE_SECONDS
-        circumstances = Circumstances(
+        context = RunContext(
             self._settings,
             functools.partial(self._open_workspace_for, probed),
             self._budget.take(item) if self._budget else None,
-            self._briefing.replays.get(test.nodeid, ()),
+            self._inputs.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
             self._assignment is not None,
         )
-        probing = self._probing = Probing(probed, circumstances)
+        probing = self._probing = Probing(probed, context)
         if worker is not None:
             worker.announce(probing.blank)
         else:
@@ -247,7 +247,7 @@ class Run:
             if is_whole or entry.findings:
                 self._partial.put(result.key, verdict.judge(entry))
             if self._workspace is not None and is_whole:
-                will.revoke(self._workspace.root)
+                stuck_report.revoke(self._workspace.root)
             elif self._workspace is not None:
                 self._partial.leave_will(self._workspace.root, result.key, entry)
 
@@ -333,13 +333,14 @@ class Run:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
         if state.probe is not None:
-            postmortem.watch_threads(state.probe.patches)  # pytest 8 has just replaced the hook
+            # pytest 8 has just replaced the hook.
+            state.probe.patches.wrap(threading, "excepthook", around_thread_error)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, UsageError):
-            refusal = pytest.CallInfo.from_call(lambda: rank_support.refuse(str(error)), call.when)
+            refusal = pytest.CallInfo.from_call(lambda: resources.refuse(str(error)), call.when)
             call.excinfo = refusal.excinfo
         elif self._is_nested and isinstance(error, Exception | pytest.fail.Exception):
             postmortem.record_error(error, "process")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pytest_raceprobe.agent.postmortem import clip
+from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.echoes import is_echo, is_group_timeout
 from pytest_raceprobe.diagnose.evidence import Incident
@@ -12,7 +12,7 @@ from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import group
 from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
-from pytest_raceprobe.ranks.worker import Raised
+from pytest_raceprobe.ranks.worker import RankRaised
 
 _OUTPUT_SHOWN = 3000
 _RANKS_SHOWN = 8
@@ -85,7 +85,7 @@ def _headline(first: RankProcess, ending: Incident | None) -> str:
     return _ending(first.name, ending, late)
 
 
-def _exception(name: str, error: Raised | Incident) -> str:
+def _exception(name: str, error: RankRaised | Incident) -> str:
     summary = error.message.partition("\n")[0]
     return f"{name} raised {error.name}: {summary}\n\n{error.text.rstrip()}"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 GPU_COUNT_VARIABLE = "RACEPROBE_GPUS"
 
 
-class Group(NamedTuple):
+class Rendezvous(NamedTuple):
     """What a rank needs to join its process group."""
 
     backend: str
@@ -45,7 +45,7 @@ def set_device() -> None:
         torch.cuda.set_device(device())
 
 
-def join_group(group: Group, rank: int, world_size: int) -> None:
+def join_group(group: Rendezvous, rank: int, world_size: int) -> None:
     dist = load_torch()
     store = dist.FileStore(group.store, world_size)
     options: dict[str, Any] = {}

@@ -13,16 +13,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from pytest_raceprobe.agent import environ, source
-from pytest_raceprobe.agent.shared_state import SPAWNED
+from pytest_raceprobe.agent.session import environ
+from pytest_raceprobe.agent.session.shared_state import SPAWNED
+from pytest_raceprobe.config.gpu_inventory import usable_gpus
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.ranks import environment, gpus, group, server, shipping, worker
-from pytest_raceprobe.ranks.ports import LOOPBACK, reserved_port
+from pytest_raceprobe.model.address import RANK
+from pytest_raceprobe.processes import environment
+from pytest_raceprobe.processes.ports import LOOPBACK, reserved_port
+from pytest_raceprobe.processes.warm import fork_safety, fork_server, variables
+from pytest_raceprobe.ranks import gpus, group, shipping, worker
 from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.settings import RankSettings
 from pytest_raceprobe.ranks.supervisor import RankSupervisor
-from pytest_raceprobe.warm import forking, variables
+from pytest_raceprobe.system import source
 
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _ON_LOOPBACK = {f"{prefix}_SOCKET_IFNAME": _INTERFACE for prefix in ("GLOO", "NCCL", "TP")}
@@ -34,7 +38,7 @@ _SCRIPT_BOOT = "__import__('pytest_raceprobe.ranks.worker').ranks.worker.run_scr
 
 
 @dataclass(frozen=True)
-class Host:
+class RunnerServices:
     """What ranks need of the test runner."""
 
     modules: Mapping[str, shipping.Compiled]
@@ -46,7 +50,7 @@ class Host:
 class Launcher:
     """Starts the ranks of one test, and keeps them between trials if it may."""
 
-    def __init__(self, settings: RankSettings, host: Host) -> None:
+    def __init__(self, settings: RankSettings, host: RunnerServices) -> None:
         self.settings, self.host = settings, host
         self.gpus = 0
         self._kept: tuple[object, RankSupervisor] | None = None
@@ -74,7 +78,7 @@ class Launcher:
         settings = self.settings
         if settings.gpus is not None and asked < settings.world_size:
             return False
-        usable = gpus.usable_gpus()
+        usable = usable_gpus()
         if settings.gpus is None and len(usable) < settings.world_size:
             return False
         # NCCL can't join MIG instances.
@@ -101,7 +105,9 @@ class Launcher:
 
     def _choose_server(self, env: Mapping[str, str]) -> None:
         torch = dict.fromkeys(("torch", "torch.distributed") if self.settings.backend else (), "")
-        server.start({**torch, **self.host.preload}, {**os.environ, "OMP_NUM_THREADS": "1", **env})
+        fork_server.start(
+            {**torch, **self.host.preload}, {**os.environ, "OMP_NUM_THREADS": "1", **env}
+        )
 
     def discard(self) -> None:
         kept, self._kept = self._kept, None
@@ -123,7 +129,7 @@ class Launcher:
             supervisor.cleanup.callback(
                 trial.workspace.remove_files, [os.path.relpath(store, trial.workspace.root)]
             )
-            rendezvous = group.Group(settings.backend, store, self._group_timeout(trial))
+            rendezvous = group.Rendezvous(settings.backend, store, self._group_timeout(trial))
         shared = _ON_LOOPBACK | (_PROMPT_ABORT if self._uses_nccl else {}) | dict(os.environ)
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
         shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
@@ -140,7 +146,7 @@ class Launcher:
         """A little after the trial's own, since our watchdog has more to say than the group's."""
         if self.settings.group_timeout is not None or trial.longest == float("inf"):
             return self.settings.group_timeout
-        return float(trial.longest + trial.probe.orders["budget"] + _GROUP_TIMEOUT_MARGIN)
+        return float(trial.longest + trial.probe.plan["budget"] + _GROUP_TIMEOUT_MARGIN)
 
     def launch(
         self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
@@ -161,7 +167,7 @@ class Launcher:
         for member, data in zip(supervisor.members, packed, strict=True):
             if not member.raised:
                 member.report = None
-                address = trial.probe.address(member.name, "rank")
+                address = str(trial.probe.address(member.name, RANK))
                 member.send(pickle.dumps((address, (*surroundings, data))))
         return supervisor
 
@@ -170,7 +176,7 @@ class Launcher:
         if self._kept is not None:
             trial.shared.counters[SPAWNED] = 1
             for member in self._kept[1].members:
-                member.send(pickle.dumps((trial.probe.address(member.name, "rank"), None)))
+                member.send(pickle.dumps((str(trial.probe.address(member.name, RANK)), None)))
 
     def _environment_changes(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """A fixture may set a variable anew in each trial, as to its own tmp_path."""
@@ -184,7 +190,7 @@ class Launcher:
     ) -> RankSupervisor:
         __tracebackhide__ = True
         method = self.settings.start_method
-        if method == "fork" and self.gpus and forking.fork_breaks_cuda():
+        if method == "fork" and self.gpus and fork_safety.fork_breaks_cuda():
             raise UsageError(
                 "CUDA was initialised in pytest's process (torch.cuda.is_available() is enough), "
                 'and can\'t be used after a fork: use start_method="forkserver" or "spawn", or '
@@ -204,8 +210,8 @@ class Launcher:
             with environment.changed(env if method == "spawn" else {}):
                 member.start_process(setup_of(member), parcel)
             if supervisor.is_kept:
-                trial.workspace.keep_rank(member.pid)
-                supervisor.cleanup.callback(trial.workspace.release_rank, member.pid)
+                trial.workspace.keep(member.pid)
+                supervisor.cleanup.callback(trial.workspace.release, member.pid)
 
         with contextlib.ExitStack() as on_error:
             on_error.callback(supervisor.close)

@@ -11,14 +11,15 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pytest_raceprobe.agent.follow import IDENTITY
-from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.adapters.processes.following import IDENTITY
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import forking
-from pytest_raceprobe.ranks import server, worker
+from pytest_raceprobe.processes import forking
+from pytest_raceprobe.processes.warm import fork_server
+from pytest_raceprobe.ranks import worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
 from pytest_raceprobe.ranks.shipping import Parcel, unpack_on_cpu
+from pytest_raceprobe.system.clock import now
 
 
 def readable(sources: Sequence[Any], seconds: float) -> list[Any]:
@@ -41,7 +42,7 @@ class RankProcess:
         self.pid = 0
         self.is_script = False
         self.said: set[bytes] = set()
-        self.report: worker.Report | None = None
+        self.report: worker.RankReport | None = None
         self.exitcode: int | None = None
         self.was_ended = False  # by us
         self._is_dismissed = False
@@ -52,7 +53,9 @@ class RankProcess:
     def start_process(self, setup: worker.Setup, parcel: Parcel) -> None:
         __tracebackhide__ = True
         method = setup.start_method
-        context: Any = server if method == "forkserver" else multiprocessing.get_context(method)
+        context: Any = (
+            fork_server if method == "forkserver" else multiprocessing.get_context(method)
+        )
         self.channel, theirs = multiprocessing.Pipe()
         pipes = [
             Connection(os.dup(out.write_fd), readable=False) for out in (self.stdout, self.stderr)
@@ -101,14 +104,14 @@ class RankProcess:
     def sources(self) -> list[Any]:
         """What to wait on for news of it."""
         sources: list[Any] = [out for out in (self.stdout, self.stderr) if out.is_open]
-        if isinstance(self._process, server.Process) and self.exitcode is None:
+        if isinstance(self._process, fork_server.Process) and self.exitcode is None:
             sources.append(self._process.sentinel)
         return [*sources, self.channel] if self.channel else sources
 
     @property
     def is_leaving(self) -> bool:
         """Its descriptors are closed, so its exit status is only a moment away."""
-        is_told = isinstance(self._process, server.Process)
+        is_told = isinstance(self._process, fork_server.Process)
         return self.exitcode is None and not self.stderr.is_open and not is_told
 
     def update(self, ready: Sequence[Any]) -> None:
@@ -147,7 +150,7 @@ class RankProcess:
             self.send(worker.GO)
 
     @property
-    def raised(self) -> worker.Raised | None:
+    def raised(self) -> worker.RankRaised | None:
         return self.report and self.report.raised
 
     @property

@@ -4,11 +4,11 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 
-from pytest_raceprobe.agent.shared_state import now
 from pytest_raceprobe.diagnose.echoes import is_group_timeout, lost_its_peer
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.ranks import worker
 from pytest_raceprobe.ranks.process import RankProcess, readable
+from pytest_raceprobe.system.clock import now
 
 _IDLE_SECONDS, _LEAVING_SECONDS = 0.05, 0.0005
 # For the failure behind an echo to show itself, or one that a skip would hide.

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from pytest_raceprobe.agent import postmortem, probe, state
-from pytest_raceprobe.agent.shared_state import now
-from pytest_raceprobe.ranks import environment, group
+from pytest_raceprobe.agent import probe
+from pytest_raceprobe.agent.session import postmortem, state
+from pytest_raceprobe.processes import environment
+from pytest_raceprobe.processes.warm import fork_safety
+from pytest_raceprobe.ranks import group
 from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
-from pytest_raceprobe.warm import forking
+from pytest_raceprobe.system.clock import now
 
 # A rank says HELLO once it has loaded the test, and READY once it has its group.
 HELLO, READY, GO, QUIT = b"hello", b"ready", b"go", b"quit"
@@ -47,11 +49,11 @@ class Setup(NamedTuple):
     start_method: str
     env: Mapping[str, str]
     modules: Mapping[str, Compiled]
-    group: group.Group | None
+    group: group.Rendezvous | None
     is_kept: bool = False
 
 
-class Raised(NamedTuple):
+class RankRaised(NamedTuple):
     """An exception that ended a rank's work."""
 
     name: str
@@ -62,10 +64,10 @@ class Raised(NamedTuple):
     last_frame: list[tuple[str, int, str]]
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """How a rank's work ended. The pickled return value follows it."""
 
-    raised: Raised | None
+    raised: RankRaised | None
     thread_errors: list[str]
     seconds: float
 
@@ -133,7 +135,7 @@ def _load(setup: Setup, parcel: Parcel) -> tuple[Any, Any]:
     ModuleFinder(setup.modules).install()
     group.limit_threads()
     if setup.start_method == "forkserver":
-        forking.reseed()
+        fork_safety.reseed()
     if setup.group is not None:
         group.load_torch()
     initializer, job = parcel.open()
@@ -219,7 +221,7 @@ def _pack_value(value: object) -> bytes:
         ) from None
 
 
-def _describe(error: BaseException) -> Raised:
+def _describe(error: BaseException) -> RankRaised:
     name = type(error).__name__
     kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__)
     verdict = next((_VERDICTS[kind] for kind in kinds if kind in _VERDICTS), None)
@@ -228,7 +230,7 @@ def _describe(error: BaseException) -> Raised:
     pickled = None
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
-    return Raised(
+    return RankRaised(
         name,
         postmortem.error_message(error),
         postmortem.format_error(error),
@@ -247,7 +249,7 @@ def _report(
     leave: bool = False,
 ) -> None:
     raised = None if error is None else _describe(error)
-    report = Report(raised, state.probe.thread_errors if state.probe else [], now() - began)
+    report = RankReport(raised, state.probe.thread_errors if state.probe else [], now() - began)
     if leave:
         probe.leave()
     for stream in (sys.stdout, sys.stderr):

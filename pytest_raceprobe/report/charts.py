@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Counts, Entry, Span, Step
+from pytest_raceprobe.report.runs.trend import TrendPoint
 from pytest_raceprobe.report.stats import interval, rate
-from pytest_raceprobe.report.trend import Point
 
 RATE_TICKS = (0.0, 0.01, 0.1, 0.25, 0.5, 1.0)
 _FEWEST_TIME_BARS = 9
@@ -42,10 +42,10 @@ class TrendChart:
     """One kind of rate, with a column for each run."""
 
     top: float  # the rate at the chart's upper edge
-    columns: list[tuple[Point, RateBar | None]]
+    columns: list[tuple[TrendPoint, RateBar | None]]
 
 
-def trend_chart(points: Sequence[Point]) -> TrendChart:
+def trend_chart(points: Sequence[TrendPoint]) -> TrendChart:
     intervals = [interval(p.counts.failures, p.counts.trials) for p in points if p.counts]
     highest = max((bounds[1] for bounds in intervals if bounds), default=1.0)
     top = next(tick for tick in RATE_TICKS if tick >= highest)

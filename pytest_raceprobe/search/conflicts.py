@@ -8,7 +8,7 @@ a receive can't be matched with its send for certain. Both are tracked with vect
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from pytest_raceprobe.model.trace import ITERATES, Access, Event, Trace
+from pytest_raceprobe.model.trace import Access, Event, Trace, Verb
 from pytest_raceprobe.search import awaits
 
 # The work is quadratic in the accesses to one resource. The first and the last say the most.
@@ -19,7 +19,7 @@ _MOST_CONFLICTS = 4_000
 _Clock = dict[int, float]
 
 
-class Use(NamedTuple):
+class Touching(NamedTuple):
     """An access, and the event that made it."""
 
     event: Event
@@ -29,8 +29,8 @@ class Use(NamedTuple):
 class Conflict(NamedTuple):
     """Two accesses, in the order in which they came."""
 
-    first: Use
-    second: Use
+    first: Touching
+    second: Touching
     is_synchronised: bool  # a message or a collective seems to order them
     follows_own_use: bool  # the first's strand had used the resource before, as in check-then-act
     is_mid_loop: bool  # the first is a later round of a loop over the resource
@@ -43,7 +43,7 @@ class Conflict(NamedTuple):
 class _Stamped(NamedTuple):
     """A use, with what its strand then knew for certain, and through messages too."""
 
-    use: Use
+    use: Touching
     certain: _Clock
     likely: _Clock
 
@@ -68,8 +68,12 @@ def _uses(trace: Trace) -> dict[Hashable, list[_Stamped]]:
         for access in event.accesses:
             resource, mode = access[:2]
             known = likely.get(strand, nothing)
-            if mode in ("read", "write", "lock") and event.site and access.verb != "release":
-                stamped = _Stamped(Use(event, access), certain.get(strand, nothing), known)
+            if (
+                mode in ("read", "write", "lock")
+                and event.site
+                and access.verb is not Verb.RELEASES
+            ):
+                stamped = _Stamped(Touching(event, access), certain.get(strand, nothing), known)
                 uses.setdefault(resource, []).append(stamped)
             elif mode == "send":
                 sent[resource] = _merged(sent.get(resource, nothing), known, {strand: event.time})
@@ -89,7 +93,7 @@ def _pairs(uses: list[_Stamped]) -> Iterator[Conflict]:
     for index, (first, _, _) in enumerate(uses):
         strand, time = first.event.strand, first.event.time
         before, latest[strand] = latest.get(strand), first.access
-        is_mid_loop = before is not None and before.verb == first.access.verb == ITERATES
+        is_mid_loop = before is not None and before.verb == first.access.verb == Verb.ITERATES
         met: set[tuple[int, str]] = set()
         for second, certain, likely in uses[index + 1 :]:
             event = second.event

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.trace import Event, Place, Trace
+from pytest_raceprobe.model.trace import Event, Place, Trace, Verb
 from pytest_raceprobe.search import awaits, orders
 from pytest_raceprobe.search.conflicts import Conflict
 
 _MOST_CONFLICTS = 150  # the likeliest of one trace
 # Accesses that came close together are the likelier to swap by themselves (TSVD, SOSP 2019).
 _NEAR_SECONDS = 0.1
-# After the first three, what another actor relies on is gone. Threads must never share a group.
-_TELLING = {"takes from": 1.4, "removes": 1.4, "renames": 1.4, "calls a collective on": 6.0}
+# Removals and renames cause races more often, so they rank higher. Two threads that call
+# collectives on one group are a bug in any order.
+_TELLING = {Verb.TAKES_FROM: 1.4, Verb.REMOVES: 1.4, Verb.RENAMES: 1.4, Verb.CALLS_COLLECTIVE: 6.0}
 
 
 class Flip(NamedTuple):
@@ -37,8 +38,8 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value /= math.sqrt(event.visit) if event.visit > 2 else 1.0
     if earlier.mode == "lock":
         value *= 8.0 if _is_inversion(conflict, trace) else 0.03
-    elif earlier.mode == later.mode and earlier.verb == later.verb:
-        value *= 0.3 if earlier.verb == "adds to" else 1.0  # both get in, whichever is first
+    elif (earlier.mode, earlier.verb, earlier.method) == (later.mode, later.verb, later.method):
+        value *= 0.3 if earlier.verb is Verb.ADDS_TO else 1.0  # both get in, whichever is first
         value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= 0.4

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from pytest_raceprobe.agent import kernel
+from pytest_raceprobe.system import kernel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -4,11 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_raceprobe.agent import environ, source
-from pytest_raceprobe.agent.actors import matches
-from pytest_raceprobe.agent.functions import Function
-from pytest_raceprobe.agent.log import FileLog, read_log
-from pytest_raceprobe.agent.shared_state import SharedState
+from pytest_raceprobe.agent.accesses.functions import Function
+from pytest_raceprobe.agent.adapters.processes.commands import program_name
+from pytest_raceprobe.agent.session import environ
+from pytest_raceprobe.agent.session.actors import matches
+from pytest_raceprobe.agent.session.log import FileLog, read_log
+from pytest_raceprobe.agent.session.shared_state import SharedState
+from pytest_raceprobe.model.records import Note
+from pytest_raceprobe.system import source
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PIECES = ["a", "b", "1", "/", "#", "*", "?", "[ab]", "[!a]", "[0-9]"]
@@ -56,7 +59,7 @@ def test_a_module_is_named_by_its_packages(tmp_path):
     ],
 )
 def test_a_command_is_named_by_what_it_runs(command, name):
-    assert environ.program_name(command.split()) == name
+    assert program_name(command.split()) == name
 
 
 @pytest.mark.parametrize("env", [{}, {"PYTHONPATH": "a:b"}])
@@ -80,10 +83,10 @@ def test_pauses_that_overlap_count_once(tmp_path_factory, pauses):
 def test_a_full_log_keeps_what_fitted(tmp_path):
     path = str(tmp_path / "log")
     log = FileLog(path)
-    log.write(("first",))
-    log.write(("x" * (20 << 20),))
-    log.write(("last",))
+    log.write(Note("first"))
+    log.write(Note("x" * (20 << 20)))
+    log.write(Note("last"))
     assert read_log(path) == [
-        ("first",),
-        ("note", "a process wasn't recorded to its end: its log was full"),
+        Note("first"),
+        Note("a process wasn't recorded to its end: its log was full"),
     ]

@@ -156,7 +156,7 @@ def test_natural_trials_are_neither_traced_nor_paused(project):
     probed = project.run(
         """
         import sys
-        from pytest_raceprobe.agent import state
+        from pytest_raceprobe.agent.session import state
 
         def test_it():
             monitoring = getattr(sys, "monitoring", None)
@@ -189,7 +189,7 @@ def test_exceptions_in_threads(project):
         """
         import threading
         import pytest
-        from pytest_raceprobe.agent import state
+        from pytest_raceprobe.agent.session import state
 
         pytestmark = pytest.mark.raceprobe(10, explain=0, max_pause="1ms")
 

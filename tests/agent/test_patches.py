@@ -4,7 +4,7 @@ from functools import partialmethod
 
 import pytest
 
-from pytest_raceprobe.agent.patches import Patches
+from pytest_raceprobe.system.patches import Patches
 
 
 @pytest.mark.parametrize("name", ["plain", "static", "of_class", "partial", "inherited"])

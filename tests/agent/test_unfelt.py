@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_raceprobe.agent.actors import matches
+from pytest_raceprobe.agent.session.actors import matches
 
 
 def test_none_of_the_tests_hooks_is_run_and_nothing_is_kept(project):
@@ -133,7 +133,7 @@ def test_tracing_ends_once_no_rule_can_fire(project):
         import sys
         import pytest
         from pytest_raceprobe import Pause
-        from pytest_raceprobe.agent import state
+        from pytest_raceprobe.agent.session import state
 
         def add_up():
             total = 0

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_raceprobe.execution import alarm
+from pytest_raceprobe.processes import alarm
 
 
 def test_start_and_join_order_everything_and_one_line_loops_are_entered(project):
@@ -103,7 +103,7 @@ def test_a_python_that_cannot_spawn_into_a_new_session_will_do(project):
     project.write(
         """
         import posix
-        from pytest_raceprobe.agent import unpatched
+        from pytest_raceprobe.system import unpatched
 
         def spawn(*args, setsid=False, **kwargs):
             if setsid:

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_raceprobe import cli
-from pytest_raceprobe.execution.processes import has_pid
 from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.processes.by_id import has_pid
 from pytest_raceprobe.report import files
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Report
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_raceprobe.diagnose.collectives import compare, line_up
 from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.model.records import CollectivesDumped, ProcessBegan
 from pytest_raceprobe.report.model import Collective
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -57,8 +58,8 @@ def evidence_of(*by_rank, backend="gloo"):
             | {"pg_id": pg_id, "collective_seq_id": position, "input_sizes": [], "input_dtypes": []}
             for pg_id, position, op in calls or ()
         ]
-        record = ("collectives", rank, [json.dumps({"entries": entries}).encode()], 1)
-        begin = ("begin", f"rank{rank}", 100 + rank, 1, 0.0, 0.0, True)
+        record = CollectivesDumped(rank, [json.dumps({"entries": entries}).encode()], 1)
+        begin = ProcessBegan(f"rank{rank}", 100 + rank, 1, 0.0, 0.0, True)
         evidence.add_log([begin] if calls is None else [begin, record])
     return evidence
 

@@ -5,9 +5,9 @@ import pytest
 PRELUDE = """
     import collections, ctypes, multiprocessing, os, resource, signal, sys, threading, time
     import pytest
-    from pytest_raceprobe.execution import native
+    from pytest_raceprobe.execution import native_frames
 
-    native._PROGRAM = "no-py-spy"
+    native_frames._PROGRAM = "no-py-spy"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     pytestmark = pytest.mark.raceprobe(4, jitter="off")
     fork = multiprocessing.get_context("fork")

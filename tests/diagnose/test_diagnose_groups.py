@@ -7,9 +7,9 @@ pytestmark = pytest.mark.torch
 SOURCE = """
     import collections, datetime, os, sys, threading, time
     import pytest, torch, torch.distributed as dist
-    from pytest_raceprobe.execution import native
+    from pytest_raceprobe.execution import native_frames
 
-    native._PROGRAM = "no-py-spy"
+    native_frames._PROGRAM = "no-py-spy"
     pytestmark = [
         pytest.mark.raceprobe(1, jitter="off", timeout=2),
         pytest.mark.ranks(2, backend="gloo", start_method="fork"),

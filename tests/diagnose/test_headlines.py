@@ -5,9 +5,9 @@ import sys
 SOURCE = """
     import asyncio, multiprocessing, os, pickle, queue, subprocess, sys, threading, time
     import pytest
-    from pytest_raceprobe.execution import native
+    from pytest_raceprobe.execution import native_frames
 
-    native._PROGRAM = "no-py-spy"
+    native_frames._PROGRAM = "no-py-spy"
     pytestmark = pytest.mark.raceprobe(1, jitter="off", timeout=20)
     fork = multiprocessing.get_context("fork")
 

@@ -22,7 +22,8 @@ def lines_of(finding, actor):
 def without_py_spy(project):
     """It takes seconds for each new hang."""
     project.write(
-        "from pytest_raceprobe.execution import native\nnative._PROGRAM = 'no-py-spy'",
+        "from pytest_raceprobe.execution import native_frames\n"
+        "native_frames._PROGRAM = 'no-py-spy'",
         "conftest.py",
     )
 
@@ -132,9 +133,9 @@ def test_a_timeout_is_learned_and_slow_work_is_no_hang(project):
     run = project.run("""
         import itertools, threading, time
         import pytest
-        from pytest_raceprobe.execution import limit
+        from pytest_raceprobe.execution import time_limit
 
-        limit._LEAST_LEARNED = 0.3
+        time_limit._LEAST_LEARNED = 0.3
         calls = itertools.count(1)
 
         @pytest.mark.raceprobe(5, jitter="off")

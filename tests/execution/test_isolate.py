@@ -7,9 +7,9 @@ def test_each_fault_costs_one_trial(project):
     run = project.run("""
         import ctypes, os, pathlib, resource, signal, sys, time
         import pytest
-        from pytest_raceprobe.execution import native
+        from pytest_raceprobe.execution import native_frames
 
-        native._PROGRAM = "no-py-spy"
+        native_frames._PROGRAM = "no-py-spy"
         pytestmark = pytest.mark.raceprobe(4, jitter="off", isolate=True, timeout=1.5)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         leaked = []

@@ -24,7 +24,8 @@ def in_container(project):
 FILL = """
     import contextlib, os, subprocess, sys, tempfile
     import pytest
-    from pytest_raceprobe.agent import state
+    from pytest_raceprobe.agent.session import state
+    from pytest_raceprobe.model.records import Unprobed
 
     def fill():
         with contextlib.suppress(OSError), open(tempfile.gettempdir() + "/big", "ab", 0) as file:
@@ -44,7 +45,7 @@ def test_a_folder_that_fills_during_a_run_gives_a_message(project, in_container)
         if not (pid := os.fork()):
             fill()
             for _ in range(100):
-                state.probe.log.write(("ballast", bytes(4096)))
+                state.probe.log.write(Unprobed("ballast" * 600))
             os.unlink(tempfile.gettempdir() + "/big")
             os._exit(0)
         assert os.waitpid(pid, 0)[1] == 0

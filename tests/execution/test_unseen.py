@@ -2,7 +2,9 @@
 
 import pytest
 
-NO_PY_SPY = "from pytest_raceprobe.execution import native\nnative._PROGRAM = 'no-py-spy'\n"
+NO_PY_SPY = (
+    "from pytest_raceprobe.execution import native_frames\nnative_frames._PROGRAM = 'no-py-spy'\n"
+)
 
 
 def test_threads_signals_mocks_and_warnings(project):
@@ -97,9 +99,9 @@ def test_a_timed_wait_is_no_hang(project):
     source = """
 import asyncio, collections, concurrent.futures, ctypes, subprocess, threading, time
 import pytest
-from pytest_raceprobe.execution import limit
+from pytest_raceprobe.execution import time_limit
 
-limit._LEAST_LEARNED, limit._LEAST_PATIENCE, limit._TIMES_SLOWEST = 0.2, 0.9, 1
+time_limit._LEAST_LEARNED, time_limit._LEAST_PATIENCE, time_limit._TIMES_SLOWEST = 0.2, 0.9, 1
 calls = collections.Counter()
 
 def in_a_thread(seconds):

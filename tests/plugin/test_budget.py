@@ -1,7 +1,7 @@
 import pytest
 
-from pytest_raceprobe.plugin import budget
-from pytest_raceprobe.plugin.budget import Budget, Claim, Record
+from pytest_raceprobe.plugin.select import budget
+from pytest_raceprobe.plugin.select.budget import Budget, Claim, Record
 
 CONCURRENT, SEQUENTIAL = Claim(), Claim(is_concurrent=False)
 

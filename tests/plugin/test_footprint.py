@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_public_names():
-    names = ["Pause", "RankFailure", "RankResult", "Ranks", "device", "jitter"]
+    names = ["Access", "Call", "Host", "Pause", "RankFailure", "RankResult", "Ranks", "Use", "Verb"]
+    names += ["device", "jitter"]
     assert pytest_raceprobe.__all__ == names
     assert [getattr(pytest_raceprobe, name).__name__ for name in names] == names
 
@@ -30,7 +31,8 @@ def test_an_unused_plugin_changes_nothing_and_loads_next_to_nothing(project):
 
         def test_modules():
             assert not {"torch", "psutil", "cloudpickle", "jinja2", "msgspec"} & set(sys.modules)
-            assert len([name for name in sys.modules if "raceprobe" in name]) <= 3
+            ours = {name.partition(".")[2] for name in sys.modules if "raceprobe" in name}
+            assert ours <= {"", "plugin", "config", "config.options"}
     """)
     command = [word for word in project.command("-q", "-rA") if not word.startswith("--race-")]
     used, unused = (project.pytester.run(*command, *off) for off in ([], ["-pno:raceprobe"]))

@@ -7,7 +7,7 @@ import signal
 import pytest
 from plugin_support import by_name, counts, module
 
-from pytest_raceprobe.plugin.partial_report import PartialReport
+from pytest_raceprobe.plugin.output.partial_report import PartialReport
 from pytest_raceprobe.report import files
 from pytest_raceprobe.report.model import Entry, Report
 

@@ -18,7 +18,7 @@ TESTS = module("""
     def test_after(): ...
 """)
 EAGER = """
-from pytest_raceprobe import progress
+from pytest_raceprobe.report.text import progress
 
 progress._FIRST_LINE_SECONDS = progress._LATER_LINES_SECONDS = 0
 """

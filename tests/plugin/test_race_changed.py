@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin.changed import Changes, edited_names
+from pytest_raceprobe.plugin.select.changed import Changes, edited_names
 
 MODULE = """
     import pytest

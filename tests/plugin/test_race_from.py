@@ -5,7 +5,7 @@ import pytest
 from plugin_support import by_name
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin import junit
+from pytest_raceprobe.plugin.select import junit
 
 SOURCE = r"""
     import os

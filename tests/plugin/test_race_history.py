@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 from plugin_support import module
 
-from pytest_raceprobe.history import History
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report import files
+from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay, Report, Step
 
 SOURCE = """

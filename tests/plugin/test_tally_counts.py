@@ -5,8 +5,8 @@ from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.model.schedule import Schedule
-from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Entry, Finding
+from pytest_raceprobe.report.runs.merge import merge_entries
 
 
 def tallied(trials):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_raceprobe.config.options import PER_RUN, PER_TEST
+from pytest_raceprobe.config.settings import read_marker, read_run
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.seeds import Part, is_natural
-from pytest_raceprobe.options import PER_RUN, PER_TEST
-from pytest_raceprobe.settings import read_marker, read_run
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -7,10 +7,10 @@ pytestmark = pytest.mark.torch
 SOURCE = """
     import ctypes, functools, os, time
     import pytest, torch, torch.distributed as dist
-    from pytest_raceprobe.execution import native
+    from pytest_raceprobe.execution import native_frames
     from pytest_raceprobe.ranks import group
 
-    native._PROGRAM = "no-py-spy"
+    native_frames._PROGRAM = "no-py-spy"
     pytestmark = pytest.mark.ranks(2, backend="gloo", start_method="fork")
     once = pytest.mark.raceprobe(1, jitter="off", timeout=2)
 
@@ -25,7 +25,7 @@ SOURCE = """
         given = {}
         monkeypatch.setenv(group.GPU_COUNT_VARIABLE, "2")
         monkeypatch.setattr(dist, "init_process_group", lambda _, **more: given.update(more))
-        group.join_group(group.Group("nccl", str(tmp_path / "store"), 7), 0, 1)
+        group.join_group(group.Rendezvous("nccl", str(tmp_path / "store"), 7), 0, 1)
         assert (str(given["device_id"]), given["store"].timeout.seconds) == ("cuda:0", 7)
 
     def abort_in_a_native_thread():

@@ -13,15 +13,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_raceprobe.agent import torch_hooks
+from pytest_raceprobe.agent.adapters.torch.cuda import stall_stream
+from pytest_raceprobe.config import gpu_inventory
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.processes.ports import reserved_port
 from pytest_raceprobe.ranks import gpus
-from pytest_raceprobe.ranks.ports import reserved_port
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
-INSTALLED = [gpus.Gpu(uuid, "Stand-in") for uuid in UUIDS]
+INSTALLED = [gpu_inventory.Gpu(uuid, "Stand-in") for uuid in UUIDS]
 HOLDER = """
 import sys
+from pytest_raceprobe.config import gpu_inventory
 from pytest_raceprobe.ranks import gpus
 with gpus.lease(int(sys.argv[1])) as leased:
     print(",".join(gpu.uuid for gpu in leased), flush=True)
@@ -83,13 +85,13 @@ def holder():
     ],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(visible, expected):
-    assert gpus.select(INSTALLED, visible) == [INSTALLED[index] for index in expected]
+    assert gpu_inventory.select(INSTALLED, visible) == [INSTALLED[index] for index in expected]
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from(["0", "1", "5", "-1", "", "²", "GPU-", *UUIDS]) | st.text("0G, ")))
 def test_any_selection_is_of_distinct_installed_gpus(words):
-    chosen = gpus.select(INSTALLED, ",".join(words))
+    chosen = gpu_inventory.select(INSTALLED, ",".join(words))
     assert len(set(chosen) & set(INSTALLED)) == len(chosen)
 
 
@@ -148,7 +150,7 @@ def test_uuids_are_kept_for_a_user_who_wrote_them(monkeypatch):
 
 def test_each_rank_gets_a_mig_instance_of_its_own(tmp_path, monkeypatch):
     stand_in(tmp_path, monkeypatch, listing_of(UUIDS[:2], ["MIG-1", "MIG-2"]))
-    assert [gpu.uuid for gpu in gpus.usable_gpus()] == ["GPU-aa11", "MIG-1", "MIG-2"]
+    assert [gpu.uuid for gpu in gpu_inventory.usable_gpus()] == ["GPU-aa11", "MIG-1", "MIG-2"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with gpus.lease(2):
         shown = [gpus.share_of(rank)["CUDA_VISIBLE_DEVICES"] for rank in range(3)]
@@ -159,12 +161,12 @@ def test_a_broken_driver_is_not_a_host_without_gpus(tmp_path, monkeypatch):
     stand_in(tmp_path, monkeypatch, "echo 'Driver/library version mismatch'; exit 18")
     with pytest.raises(UsageError, match="18: Driver/library version mismatch"), gpus.lease(1):
         pass
-    assert gpus.visible_gpus() == []
+    assert gpu_inventory.visible_gpus() == []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert gpus.usable_gpus() == []
+    assert gpu_inventory.usable_gpus() == []
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     stand_in(tmp_path, monkeypatch, "echo 'No devices were found'; exit 6")
-    assert gpus.usable_gpus() == []
+    assert gpu_inventory.usable_gpus() == []
 
 
 def test_ranks_and_children_see_only_their_lease(project, monkeypatch):
@@ -340,6 +342,7 @@ def test_a_stall_goes_to_each_gpu_that_has_tensors(monkeypatch):
         current.pop()
 
     cuda = types.SimpleNamespace(
+        _initialized=True,
         device=device,
         device_count=lambda: 3,
         memory_reserved=lambda index: index > 0,
@@ -349,5 +352,5 @@ def test_a_stall_goes_to_each_gpu_that_has_tensors(monkeypatch):
         _sleep=lambda cycles: stalled.append(current[-1]),
     )
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
-    torch_hooks.stall_stream(0.01)
+    stall_stream(0.01)
     assert stalled == [1, 2]

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.ranks import ports
+from pytest_raceprobe.processes import ports
 
 
 def test_a_reserved_port_is_free_to_bind_and_given_to_no_one_else(monkeypatch):

@@ -96,10 +96,12 @@ def test_no_part_of_torch_that_starts_the_driver_is_preloaded(project):
     project.write(
         """
         import sys
-        from pytest_raceprobe.warm import forking, preload
+        from pytest_raceprobe.processes.warm import fork_safety
+        from pytest_raceprobe.processes.warm import preload
 
         preload.preload(["torch.harness"])
-        print(forking.fork_breaks_cuda(), *sorted(n for n in sys.modules if n.startswith("torch.")))
+        loaded = sorted(name for name in sys.modules if name.startswith("torch."))
+        print(fork_safety.fork_breaks_cuda(), *loaded)
         """,
         "check.py",
     )

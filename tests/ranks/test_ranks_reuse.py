@@ -3,13 +3,13 @@
 import pytest
 
 
-def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(project):
+def test_lasting_last_until_a_failure_and_follow_the_trials_surroundings(project):
     run = project.run("""
         import os, signal, time
         import pytest
-        from pytest_raceprobe.execution import native
+        from pytest_raceprobe.execution import native_frames
 
-        native._PROGRAM = "no-py-spy"
+        native_frames._PROGRAM = "no-py-spy"
         seen = {}
 
         def work(rank, fault):
@@ -44,7 +44,7 @@ def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(proj
     assert kinds == {"error", "crash", "hang"}
 
 
-def test_pauses_reach_kept_ranks_and_barriers_are_refused(project):
+def test_pauses_reach_lasting_and_barriers_are_refused(project):
     run = project.run("""
         import time
         import pytest

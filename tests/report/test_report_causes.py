@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from report_samples import MISSING_FILE, READS_EARLY, SET_ORDER, entry, report
 
-from pytest_raceprobe.plugin.result import ProbeResult, as_reports
-from pytest_raceprobe.report import terminal
+from pytest_raceprobe.plugin.output.result import ProbeResult, as_reports
 from pytest_raceprobe.report.formats.html import render as render_html
 from pytest_raceprobe.report.formats.markdown import render as render_markdown
-from pytest_raceprobe.report.merge import merge_entries
 from pytest_raceprobe.report.model import Pairs
+from pytest_raceprobe.report.runs.merge import merge_entries
+from pytest_raceprobe.report.text import terminal
 
 NEVER_FAILED = replace(MISSING_FILE, replay=replace(MISSING_FILE.replay, failures=0))
 

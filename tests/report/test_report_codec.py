@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from report_samples import FROZEN, counts, entry, hostile_report, report, rich_report, seeded
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report import codec, files, model, terminal
+from pytest_raceprobe.report import codec, files, model
 from pytest_raceprobe.report.formats.html import render as render_html
 from pytest_raceprobe.report.formats.markdown import render as render_markdown
-from pytest_raceprobe.report.merge import merge_entries, merge_reports
+from pytest_raceprobe.report.runs.merge import merge_entries, merge_reports
 from pytest_raceprobe.report.schema import schema_text
+from pytest_raceprobe.report.text import terminal
 
 SCHEMA = json.loads(resources.files("pytest_raceprobe.report").joinpath("schema.json").read_text())
 MODELS = [value for value in vars(model).values() if dataclasses.is_dataclass(value)]

@@ -1,8 +1,8 @@
 import pytest
 from report_samples import counts, entry, report
 
-from pytest_raceprobe.report.compare import compare
-from pytest_raceprobe.report.trend import histories, whole_runs
+from pytest_raceprobe.report.runs.compare import compare
+from pytest_raceprobe.report.runs.trend import histories, whole_runs
 
 RANDOM = {"jitter": "random", "focus": ["a", "b"], "max_pause": 1.0}
 

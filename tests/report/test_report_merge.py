@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from report_samples import MISSING_FILE, counts, entry, finding, report, seeded
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report.merge import merge_entries, merge_reports
 from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Recheck, Replay, Sites, Xfail
+from pytest_raceprobe.report.runs.merge import merge_entries, merge_reports
 
 
 @st.composite

@@ -7,11 +7,12 @@ import pytest
 from markdown_it import MarkdownIt
 from report_samples import CROSSED, MISSING_FILE, entry, hostile_report, report, rich_report
 
-from pytest_raceprobe.agent import groups
-from pytest_raceprobe.report import collectives, terminal, words
-from pytest_raceprobe.report.collectives import side_by_side
+from pytest_raceprobe.agent.adapters.torch import groups
+from pytest_raceprobe.report import words
 from pytest_raceprobe.report.formats.markdown import render as render_markdown
 from pytest_raceprobe.report.model import BlamedPause, Collective, Pairs, Recheck, Xfail
+from pytest_raceprobe.report.text import collectives, terminal
+from pytest_raceprobe.report.text.collectives import side_by_side
 
 
 def lines(text):

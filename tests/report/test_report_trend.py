@@ -4,8 +4,8 @@ import pytest
 from report_samples import entry, report
 
 from pytest_raceprobe.report.model import Recheck
-from pytest_raceprobe.report.remarks import spell_text
-from pytest_raceprobe.report.trend import histories
+from pytest_raceprobe.report.runs.trend import histories
+from pytest_raceprobe.report.text.remarks import spell_text
 
 NIGHTS = {
     ".": entry("0/60", "0/240"),

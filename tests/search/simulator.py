@@ -16,7 +16,7 @@ from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import NATURAL
 from pytest_raceprobe.model.sites import IDLE
-from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Wait
+from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Verb, Wait
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 
@@ -98,7 +98,9 @@ class Run:
             if kind == "write":
                 self.memory[subject] = value
             return self.memory.get(subject)
-        self.record(thread, *place, *[Access(subject, "lock", subject, "enter")] * (kind == "take"))
+        self.record(
+            thread, *place, *[Access(subject, "lock", subject, Verb.ENTERS)] * (kind == "take")
+        )
         if kind == "take":
             yield from self.block(thread, lambda: subject in self.owners)
             self.owners[subject] = thread

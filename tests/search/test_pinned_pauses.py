@@ -77,12 +77,14 @@ def test_random_sleeps_follow_the_seed(project):
         """
         import os
         from pytest_raceprobe import jitter
-        from pytest_raceprobe.agent import state
+        from pytest_raceprobe.agent.session import state
+        from pytest_raceprobe.model.records import WaitBegan
 
         def test_it():
             for step in range(3):
                 jitter("step")
-            pauses = [one[2:3] + one[4:8] for one in state.probe.log.records if one[0] == "wait"]
+            waits = [one for one in state.probe.log.records if isinstance(one, WaitBegan)]
+            pauses = [(one.actor, one.site, one.visit, one.rule, one.kind) for one in waits]
             with open(os.environ["PYTEST_CURRENT_TEST"][:7] + ".log", "a") as log:
                 print(pauses, file=log)
         """

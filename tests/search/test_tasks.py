@@ -205,7 +205,7 @@ SLOW_TO_START = """
 import asyncio, time, types
 import pytest
 from pytest_raceprobe import Pause
-from pytest_raceprobe.agent import arrivals
+from pytest_raceprobe.agent.adapters.asyncio import arrivals
 
 start = arrivals.thread.start_new_thread
 arrivals.thread = types.SimpleNamespace(

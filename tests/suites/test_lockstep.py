@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from pytest_raceprobe.ranks.ports import reserved_port
+from pytest_raceprobe.processes.ports import reserved_port
 
 PRELUDE = """
 import os, signal, threading, time

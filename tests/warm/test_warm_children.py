@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from pytest_raceprobe.execution.live import ordinary_run
-from pytest_raceprobe.execution.processes import has_pid
-from pytest_raceprobe.execution.workspace import Workspace
-from pytest_raceprobe.warm.starts import WarmStarts
+from pytest_raceprobe.processes.by_id import has_pid
+from pytest_raceprobe.processes.warm.starts import WarmStarts
+from pytest_raceprobe.processes.workspace import Workspace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="warm starts need a subreaper")
 

@@ -6,7 +6,7 @@ from pytest_raceprobe.agent.conditions import hash_seed, port_taken, random_seed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pytest_raceprobe.agent.participant import Participant
+    from pytest_raceprobe.agent.session.participant import Participant
 
 
 class Conditions:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 
-from pytest_raceprobe.agent.postmortem import stack_frames
-from pytest_raceprobe.agent.shared_state import now
+from pytest_raceprobe.agent.session.postmortem import stack_frames
+from pytest_raceprobe.model.records import FaultStruck
+from pytest_raceprobe.system.clock import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from pytest_raceprobe.agent.participant import Participant
+    from pytest_raceprobe.agent.session.participant import Participant
 
 
 class Condition:
@@ -24,16 +25,16 @@ class Condition:
         self.value: Any = probe.conditions.get(self.kind)
 
     def begin(self, *, is_fork: bool) -> None:
-        """As the process takes up its part, and again in a forked child."""
+        """Set it up as the process joins, and again in a forked child."""
 
     def attach(self) -> None:
         """Install hooks, in `probe.patches`."""
 
     def finish(self) -> None:
-        """As the process leaves the trial."""
+        """Take it down as the process leaves the trial."""
 
     def record(self, kind: str, resource: str) -> None:
-        """A fault that strikes this thread, here."""
+        """Record a fault that strikes this thread, here."""
         with self.probe.unobserved() as actor:
             frames = stack_frames(sys._getframe())
-            self.probe.log.write(("fault", now(), kind, actor, resource, frames))
+            self.probe.log.write(FaultStruck(now(), kind, actor, resource, frames))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os as shared_os
 from _thread import get_ident
 
-from pytest_raceprobe.agent import environ, state
+from pytest_raceprobe.agent.adapters.processes.commands import ENV_AT, command_words, runs_python
 from pytest_raceprobe.agent.conditions.condition import Condition
-from pytest_raceprobe.agent.unpatched import os, thread
+from pytest_raceprobe.agent.session import environ, state
+from pytest_raceprobe.model.records import HashSeedGiven, Note
+from pytest_raceprobe.system.unpatched import os, thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
     from typing import Any
 
-    from pytest_raceprobe.agent.participant import Participant
+    from pytest_raceprobe.agent.session.participant import Participant
 
 VARIABLE = "PYTHONHASHSEED"
 # Tells boot/sitecustomize.py that the seed is ours, and is to be taken out of the environment.
@@ -51,13 +53,13 @@ def choose(probe: Participant) -> int:
 def record(probe: Participant, seed: int) -> None:
     if (child := probe.forking.get(get_ident())) is not None:
         _drawn.pop((probe.epoch, child[0]), None)
-        probe.log.write(("hash seed", child[0], seed))
+        probe.log.write(HashSeedGiven(child[0], seed))
 
 
 def for_child(probe: Participant, words: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
     """The variables to add for a Python command, which must be one that will hide them again."""
     if is_users(shared_os.environ):
-        probe.log.write(("note", USERS_NOTE))
+        probe.log.write(Note(USERS_NOTE))
     if env.get(VARIABLE) or environ.VARIABLE not in env or _skips_our_start_up(words):
         return {}
     record(probe, seed := choose(probe))
@@ -73,6 +75,16 @@ def _skips_our_start_up(words: Sequence[str]) -> bool:
         if not set("EIS").isdisjoint(word):
             return True
     return False
+
+
+def _around_popen(execute: Callable[..., None], popen: Any, *args: Any) -> None:
+    """Add the seed to a command that the `processes` adapter has just given its address."""
+    __tracebackhide__ = True
+    probe, env = state.probe, args[ENV_AT]
+    if probe is not None and env is not None and get_ident() in probe.forking:
+        words = command_words(args[0])[1]
+        env = env | for_child(probe, words, env) if runs_python(words) else env
+    execute(popen, *args[:ENV_AT], env, *args[ENV_AT + 1 :])
 
 
 def _around_fork_exec(fork_exec: Callable[..., int], command: Any, *args: Any) -> int:
@@ -106,6 +118,9 @@ class HashSeed(Condition):
 
     def attach(self) -> None:
         patches = self.probe.patches
+        patches.when_imported(
+            "subprocess", lambda module: patches.wrap(module.Popen, "_execute_child", _around_popen)
+        )
         patches.when_imported(
             "_posixsubprocess", lambda module: patches.wrap(module, "fork_exec", _around_fork_exec)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from _signal import SIGKILL  # type: ignore[import-not-found]
 
 from pytest_raceprobe.agent.conditions.condition import Condition
-from pytest_raceprobe.agent.unpatched import os
+from pytest_raceprobe.system.unpatched import os
 
 
 class Killed(Condition):
@@ -14,7 +14,7 @@ class Killed(Condition):
     kind = "killed"
 
     def strike(self, holding: str) -> None:
-        """Unless this is the test's own process, or one that is older than the trial."""
+        """Kill this process, if the trial started it."""
         if self.probe.is_new and self.probe.process != "main":
             self.record("killed", holding)
             os.kill(os.getpid(), SIGKILL)

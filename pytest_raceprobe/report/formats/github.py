@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_raceprobe.report import remarks, terminal, verdict, words
+from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Report
+from pytest_raceprobe.report.text import remarks, terminal
 
 # The runner undoes exactly these, so no text of a test can end its command or start another.
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

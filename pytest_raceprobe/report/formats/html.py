@@ -10,11 +10,12 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from pytest_raceprobe.report import charts, remarks, stats, terminal, verdict, words
-from pytest_raceprobe.report.collectives import side_by_side
-from pytest_raceprobe.report.compare import compare, headline
+from pytest_raceprobe.report import charts, stats, verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Report, Stack
-from pytest_raceprobe.report.trend import histories, latest_run
+from pytest_raceprobe.report.runs.compare import compare, headline
+from pytest_raceprobe.report.runs.trend import histories, latest_run
+from pytest_raceprobe.report.text import remarks, terminal
+from pytest_raceprobe.report.text.collectives import side_by_side
 
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?:(?!\1)[^\\\n]|\\.)*+\1""")
 _ESCAPE = re.compile(r"\\.")

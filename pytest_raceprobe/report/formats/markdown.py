@@ -4,11 +4,16 @@ import re
 from collections.abc import Sequence
 
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.compare import Comparison, compare, headline
 from pytest_raceprobe.report.model import Entry, Report
-from pytest_raceprobe.report.remarks import entry_remarks, run_description, spell_text, trend_text
-from pytest_raceprobe.report.terminal import entry_lines, finding_details
-from pytest_raceprobe.report.trend import History, histories, latest_run
+from pytest_raceprobe.report.runs.compare import Comparison, compare, headline
+from pytest_raceprobe.report.runs.trend import Trend, histories, latest_run
+from pytest_raceprobe.report.text.remarks import (
+    entry_remarks,
+    run_description,
+    spell_text,
+    trend_text,
+)
+from pytest_raceprobe.report.text.terminal import entry_lines, finding_details
 
 _TREND = "Trend, oldest first"
 _EVIDENCE_LIMIT = 8000  # characters per finding, so that one chatty test doesn't crowd out the rest
@@ -51,7 +56,7 @@ def render(reports: Sequence[Report], baseline: Report | None, limit: int) -> st
 
 
 def _heading(
-    reports: Sequence[Report], tests: Sequence[History], comparisons: Sequence[Comparison]
+    reports: Sequence[Report], tests: Sequence[Trend], comparisons: Sequence[Comparison]
 ) -> str:
     text = f"## raceprobe: {words.outcomes(latest_run(reports).tests)}\n"
     text += f"\n{_code(run_description(reports))}\n"
@@ -78,7 +83,7 @@ def _needs_details(entry: Entry, comparison: Comparison | None) -> bool:
     return bool(entry.findings or entry.outcome == "failed" or entry_remarks(entry) or changed)
 
 
-def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
+def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
     entry = history.entry
     outcome: str = "**failed**" if entry.outcome == "failed" else entry.outcome
     if not entry.failures and entry.skipped is None:
@@ -100,7 +105,7 @@ def _cells(history: History, comparison: Comparison | None) -> dict[str, str]:
     }
 
 
-def _details(history: History, comparison: Comparison | None) -> str:
+def _details(history: Trend, comparison: Comparison | None) -> str:
     entry = history.entry
     against = [("baseline", detail) for detail in comparison.details] if comparison else []
     against += [("trend", spell_text(history.spell))] if history.spell else []

@@ -1,22 +1,22 @@
 """The strategies of the search. No one of them finds most races."""
 
-from pytest_raceprobe.search.strategies.build_on import BuildOn
-from pytest_raceprobe.search.strategies.give_way import GiveWay
-from pytest_raceprobe.search.strategies.kills import Kills
-from pytest_raceprobe.search.strategies.lockstep import Lockstep
-from pytest_raceprobe.search.strategies.native import Native
-from pytest_raceprobe.search.strategies.outlast import Outlast
-from pytest_raceprobe.search.strategies.overdue import Overdue
-from pytest_raceprobe.search.strategies.overtake import Overtake
-from pytest_raceprobe.search.strategies.ports import Ports
-from pytest_raceprobe.search.strategies.reverse import Reverse
-from pytest_raceprobe.search.strategies.shuffle import Shuffle
-from pytest_raceprobe.search.strategies.sleeps import Sleeps
-from pytest_raceprobe.search.strategies.starve import Starve
-from pytest_raceprobe.search.strategies.streams import Streams
+from pytest_raceprobe.search.strategies.blind.give_way import GiveWay
+from pytest_raceprobe.search.strategies.blind.native import Native
+from pytest_raceprobe.search.strategies.blind.outlast import Outlast
+from pytest_raceprobe.search.strategies.blind.round_robin import Lockstep
+from pytest_raceprobe.search.strategies.blind.sleeps import Sleeps
+from pytest_raceprobe.search.strategies.blind.starve import Starve
+from pytest_raceprobe.search.strategies.blind.streams import Streams
+from pytest_raceprobe.search.strategies.directed.build_on import BuildOn
+from pytest_raceprobe.search.strategies.directed.overdue import Overdue
+from pytest_raceprobe.search.strategies.directed.overtake import Overtake
+from pytest_raceprobe.search.strategies.directed.reverse import Reverse
+from pytest_raceprobe.search.strategies.directed.shuffle import Shuffle
+from pytest_raceprobe.search.strategies.directed.timeouts import Timeouts
+from pytest_raceprobe.search.strategies.directed.woken_first import WokenFirst
+from pytest_raceprobe.search.strategies.faults.kills import Kills
+from pytest_raceprobe.search.strategies.faults.ports import Ports
 from pytest_raceprobe.search.strategies.survey import Survey
-from pytest_raceprobe.search.strategies.timeouts import Timeouts
-from pytest_raceprobe.search.strategies.woken_first import WokenFirst
 from pytest_raceprobe.search.strategy import Strategy
 
 # Only when --race-faults names them.

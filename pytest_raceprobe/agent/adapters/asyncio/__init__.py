@@ -1,0 +1,1 @@
+"""Makes each asyncio task an actor, and what it awaits arrive late."""

@@ -1,0 +1,324 @@
+"""Stands around each callback of asyncio's own loops, to follow tasks and to hold arrivals."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from pytest_raceprobe.agent.accesses.resources import Use
+from pytest_raceprobe.agent.accesses.strands import Hold, Strand
+from pytest_raceprobe.agent.accesses.tasks import Cause, Notes, Tasks, TaskState, nearest
+from pytest_raceprobe.agent.adapters import hurry
+from pytest_raceprobe.agent.adapters.asyncio.arrivals import task_of, tasks_behind
+from pytest_raceprobe.agent.adapters.asyncio.internals import (
+    MOST_DEADLINES,
+    MOST_TIMERS,
+    arrival,
+    as_if_unwrapped,
+    coroutine_of,
+    has_own_clock,
+    is_asyncios,
+    is_woken,
+    timer_gaps,
+)
+from pytest_raceprobe.agent.adapters.asyncio.loop_state import LoopState, Timeout
+from pytest_raceprobe.agent.host import Host
+from pytest_raceprobe.agent.session.participant import call_as_test
+from pytest_raceprobe.model.records import Hurried, Unprobed
+from pytest_raceprobe.model.tasks import Wake
+from pytest_raceprobe.model.trace import Access, Mode, Verb
+from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.unpatched import time
+
+_MOST_OVERDUE = 20
+# A thread may have its answer before the task that asked has come to await it.
+_STEP_SECONDS, _POLL_SECONDS = 0.25, 0.0002
+# Futures and tasks are written in C, so their methods have no lines to trace.
+_FUTURE_USES: dict[str, tuple[Mode, Verb]] = {
+    "cancel": ("write", Verb.CANCELS),
+    **dict.fromkeys(("set_result", "set_exception"), ("write", Verb.COMPLETES)),
+    **dict.fromkeys(("done", "cancelled", "result", "exception"), ("read", Verb.LOOKS_AT)),
+}
+
+
+def install(host: Host) -> None:
+    loops = _Loops(host)
+    host.on("join", loops.begin)
+    host.on("foreign await", loops.note_other_loop)
+    host.objects("asyncio", "Future", _use_of_future)
+    host.wrap("asyncio", "Handle._run", loops._run)
+    host.wrap("asyncio", "BaseEventLoop.call_at", loops._call_at)
+    host.wrap("asyncio", "BaseEventLoop.call_soon_threadsafe", loops._call_from_thread)
+    host.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", loops._submit)
+    if sys.version_info >= (3, 12):
+        host.wrap("asyncio", "BaseEventLoop.create_task", loops._create_task)
+
+
+def _use_of_future(use: Use) -> Iterator[Access]:
+    if use.method in _FUTURE_USES:
+        mode, verb = _FUTURE_USES[use.method]
+        yield Access(use.identity, mode, use.label, verb)
+
+
+class _Loops:
+    """The loops of one process in one trial."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._probe = host, host.probe
+        self._selectors: set[type] = set()
+        self._unsteered: set[str] = set()
+        self._is_hurried = host.probe.is_hurried
+
+    def begin(self) -> None:
+        """Forget all loops: at first, and again in a forked child."""
+        self._tasks: Tasks = self._probe.tasks()
+        self._recorder = self._tasks.recorder
+        self._loops: Notes[LoopState] = Notes()
+        self._causes: Notes[Cause] = Notes()
+        self._timeouts: Notes[Timeout] = Notes()
+        self._running: dict[int, tuple[Any, LoopState]] = {}  # by thread
+        self._overdue = 0
+
+    def _current(self) -> TaskState | None:
+        running = self._running.get(get_ident())
+        return running[1].running if running else None
+
+    def _on_hold(self) -> None:
+        """Get ready to delay the first arrival that the running task awaits."""
+        loop, state = self._running[get_ident()]
+        assert state.running is not None
+        if (task := state.running.task()) is not None:
+            state.held[id(task)] = state.running
+        state.held_since = now()
+        self._steer(loop)
+
+    def _steer(self, loop: Any) -> None:
+        selector = type(getattr(loop, "_selector", None))
+        if selector.__module__ == "selectors" and selector not in self._selectors:
+            self._selectors.add(selector)
+            self._host.wrap("selectors", f"{selector.__name__}.select", self._select)
+
+    def note_other_loop(self) -> None:
+        """Name a loop whose tasks can't be held. Whatever runs coroutines sets this hook."""
+        hook = sys.get_asyncgen_hooks().firstiter
+        owner = getattr(hook, "__self__", None)
+        module = getattr(hook if owner is None else type(owner), "__module__", None) or "asyncio"
+        name = module.partition(".")[0]
+        if (
+            name not in ("asyncio", "trio")
+            and name not in self._unsteered
+            and not is_asyncios(owner)
+        ):
+            self._unsteered.add(name)
+            self._probe.log.write(Unprobed(f"the tasks of {name}"))
+
+    def _run(self, run: Callable[[Any], Any], handle: Any) -> Any:
+        __tracebackhide__ = True
+        thread, loop = get_ident(), handle._loop
+        actor = self._probe.actors.get(thread)
+        is_ours = thread not in self._running and is_asyncios(loop)
+        if actor is None or not is_ours or not self._probe.is_current():
+            return run(handle)
+        state = self._loops.get(loop) or self._loops.set(loop, LoopState())
+        is_timer = hasattr(handle, "_when")
+        if is_timer and self._is_steered(loop) and state.arrivals.defers(loop, handle):
+            return None
+        own = self._recorder.strand(actor)
+        cause = self._causes.get(handle) or Cause(wake=arrival(loop, handle))
+        task = self._task(state, task_of(handle._callback), own, cause)
+        if is_timer:
+            self._before_timer(loop, state, handle)
+        if task is None:
+            self._before_callback(state, handle, cause)
+        else:
+            cause = self._tasks.before_step(task, cause)
+        queued, running = len(loop._ready), self._running
+        running[thread], state.running = (loop, state), task
+        self._recorder.switch(task.strand if task else None)
+        try:
+            # Under a plugin's loop, no frame of the test's lies below a library's task.
+            return call_as_test(run, (handle,), {}) if state.is_the_tests else run(handle)
+        finally:
+            self._recorder.switch(None)
+            running.pop(thread, None)
+            state.running = None
+            if is_timer and (timeout := self._timeouts.get(handle)) is not None:
+                self._after_timer(handle, timeout)
+            self._after(loop, state, task, own, cause, queued)
+
+    def _is_steered(self, loop: Any) -> bool:
+        return type(getattr(loop, "_selector", None)) in self._selectors and not has_own_clock(loop)
+
+    def _task(self, state: LoopState, task: Any, own: Strand, cause: Cause) -> TaskState | None:
+        known = state.tasks.get(id(task))
+        if task is None or (known is not None and known.task() is task):
+            return known
+        new = self._begin_task(coroutine_of(task), own, cause)
+        return new and state.bind(new, task)
+
+    def _begin_task(self, coroutine: Any, own: Strand, cause: Cause) -> TaskState | None:
+        task = self._tasks.begin(coroutine, coroutine_of, own, cause)
+        if task is not None:
+            task.strand.on_hold = self._host.guard(self._on_hold)
+        return task
+
+    def _create_task(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An eager task takes its first step in here, and not in a callback of its own."""
+        __tracebackhide__ = True
+        running, actor = self._running.get(get_ident()), self._probe.actors.get(get_ident())
+        if running is None or actor is None or len(args) < 2 or args[0] is not running[0]:
+            return create(*args, **kwargs)
+        loop, state = running
+        if loop._task_factory is None and not kwargs.get("eager_start"):
+            return create(*args, **kwargs)
+        creator, own, queued = state.running, self._recorder.strand(actor), len(loop._ready)
+        if (task := self._begin_task(args[1], own, Cause())) is None:
+            return create(*args, **kwargs)
+        state.running = task
+        self._recorder.switch(task.strand)
+        try:
+            made = create(*args, **kwargs)
+        finally:
+            state.running = creator
+            self._recorder.switch(creator.strand if creator else None)
+        # Its first step is certain to come before the rest of its creator's.
+        self._recorder.join(own, [task.strand])
+        self._after(loop, state, state.bind(task, made), own, Cause(task.strand), queued)
+        return made
+
+    def _before_timer(self, loop: Any, state: LoopState, timer: Any) -> None:
+        """Note a timer that comes together with later ones."""
+        due = list(islice(loop._ready, MOST_TIMERS)) if self._overdue < _MOST_OVERDUE else []
+        if not (gaps := timer_gaps(timer._when, due)):
+            return
+        self._overdue += 1
+        behind = tasks_behind(timer._callback, timer._args) & state.tasks.keys()
+        # If all was slow, the task that it's for may not have come to await it yet.
+        for key in behind or list(reversed(state.tasks))[:MOST_DEADLINES]:
+            task = state.tasks[key]
+            if (call := self._tasks.waiting_at(task)) is not None:
+                late = self._tasks.wake_at(task, call, Wake("", "", 0, now(), True, gaps))
+                self._recorder.at_await(task.strand, call, [Access(tuple(late), "overdue")])
+
+    def _after_timer(self, timer: Any, timeout: Timeout) -> None:
+        """It was a timeout if it has woken or cancelled the task that set it."""
+        task, began = timeout.task, timeout.began
+        real = task.task()
+        if real is None or not (real.cancelling() or is_woken(real)):
+            return
+        calls = [call for call in self._tasks.suspended(task) if call in timeout.calls]
+        if (call := nearest(calls) or self._tasks.waiting_at(task)) is not None:
+            seconds = max(0.0, min(timer._when, now()) - began)
+            late = self._tasks.wake_at(task, call, Wake("", "", 0, began, False, (seconds,)))
+            found = [Access(began, "expire"), Access(tuple(late), "overdue")]
+            self._recorder.at_await(task.strand, call, found)
+
+    def _before_callback(self, state: LoopState, handle: Any, cause: Cause) -> None:
+        args: Any = handle._args or ()
+        ended = state.tasks.get(id(args[0])) if len(args) == 1 else None
+        if ended is not None and ended.strand is cause.waker:
+            # As in gather(), only the last of several to end does the waking.
+            for key in tasks_behind(handle._callback, ()) & state.tasks.keys():
+                state.tasks[key].awaited.append(ended.strand)
+
+    def _after(
+        self,
+        loop: Any,
+        state: LoopState,
+        task: TaskState | None,
+        own: Strand,
+        cause: Cause,
+        queued: int,
+    ) -> None:
+        """All that the callback has added to the loop's queue is its doing."""
+        passed_on = cause._replace(time=now())
+        for index in range(queued, len(loop._ready)):
+            if self._causes.get(handle := loop._ready[index]) is None:
+                self._causes.set(handle, passed_on)
+                if task is not None and task.strand.holds and (other := task_of(handle._callback)):
+                    state.arrivals.is_early |= id(other) not in state.tasks
+        if task is not None:
+            state.is_the_tests |= bool(task.strand.actor.visits)
+            state.strands.add(task.strand)
+            if not task.strand.holds:
+                state.held.pop(id(task.task()), None)
+        if loop._stopping and state.running is None:
+            self._recorder.join(own, state.strands)
+            state.strands.clear()
+
+    def _select(self, select: Callable[..., Any], selector: Any, timeout: Any = None) -> Any:
+        __tracebackhide__ = True
+        loop = sys.modules["asyncio.events"]._get_running_loop()
+        state = self._loops.get(loop)
+        if state is None or getattr(loop, "_selector", None) is not selector or has_own_clock(loop):
+            return select(selector, timeout)
+        poll = partial(state.arrivals.select, loop, partial(select, selector))
+        is_long = self._is_hurried and timeout is not None and timeout >= hurry.LEAST_SECONDS
+        if not (is_long and loop._scheduled and self._timeouts.get(loop._scheduled[0])):
+            return poll(timeout)
+        ready = hurry.until_all_are_blocked(self._probe, poll, timeout)
+        if not (ready or loop._ready):
+            loop._scheduled[0]._when = loop.time()
+            self._probe.log.write(Hurried())
+        return ready
+
+    def _call_at(self, call_at: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        timer, task = as_if_unwrapped(call_at(*args, **kwargs)), self._current()
+        is_sleep = timer._callback is sys.modules["asyncio.futures"]._set_result_unless_cancelled
+        if task is not None and not is_sleep:
+            calls, frame = [], sys._getframe().f_back
+            while frame is not None and frame.f_code is not _Loops._run.__code__:
+                calls += [call] if (call := self._tasks.find(frame)) else []
+                frame = frame.f_back
+            self._timeouts.set(timer, Timeout(task, now(), calls))
+            if self._is_hurried:
+                self._steer(timer._loop)
+        return timer
+
+    def _call_from_thread(
+        self, call: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The calling thread is held, since a callback keeps its place once it's given."""
+        __tracebackhide__ = True
+        state, actor = self._loops.get(loop), self._probe.actors.get(get_ident())
+        if state is None or not self._probe.is_current():
+            return as_if_unwrapped(call(loop, *args, **kwargs))
+        if state.held and args and loop._thread_id != get_ident():
+            deadline, task = state.held_since + _STEP_SECONDS, state.running
+            while (
+                task is not None
+                and task.strand.holds
+                and state.running is task
+                and now() < deadline
+            ):
+                time.sleep(_POLL_SECONDS)
+            if (wait := state.claim(args[0], args[1:])) is not None:
+                wait()
+        waker = None if actor is None else self._recorder.strand(actor)
+        cause = Cause(waker, now(), arrival(loop, None))
+        handle = as_if_unwrapped(call(loop, *args, **kwargs))
+        self._causes.set(handle, cause)
+        return handle
+
+    def _submit(self, submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A quick job may be done before the task awaits it, so the hold goes with the job."""
+        __tracebackhide__ = True
+        task = self._current()
+        is_plain = len(args) > 1 and type(args[0]).__name__ == "ThreadPoolExecutor"
+        if task is not None and task.strand.holds and is_plain:
+            args = (args[0], _late, task.strand.holds.pop()[1], *args[1:])
+        return submit(*args, **kwargs)
+
+
+def _late(hold: Hold, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    try:
+        return job(*args, **kwargs)
+    finally:
+        wait = hold()
+        wait()

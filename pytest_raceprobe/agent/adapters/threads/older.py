@@ -1,0 +1,64 @@
+"""Brings threads that are older than the trial into it, as they wake to take up work."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from pytest_raceprobe.agent.adapters.workers import target_name
+from pytest_raceprobe.agent.host import Host
+from pytest_raceprobe.model.records import Unprobed
+from pytest_raceprobe.system import kernel
+from pytest_raceprobe.system.attributes import class_name, names_of, stored
+
+# A thread that is blocked can't be given a tracer from outside. Most soon call one of these.
+_WAKING_CALLS = (
+    ("concurrent.futures.thread", "_WorkItem.run"),
+    ("threading", "Condition._acquire_restore"),
+    ("threading", "Condition.__enter__"),
+    ("asyncio.events", "Handle._run"),
+    ("socketserver", "BaseServer._handle_request_noblock"),
+)
+# Each trial may leave one more behind, and those have no part in later trials.
+_MOST_THREADS = 32
+# One that uses this much of a CPU in a trial has done some of its work, unless it's one of these.
+_WORK_SECONDS = 0.005
+_PLUMBING = ("multiprocessing.", "concurrent.futures.process", "pytest_timeout", "execnet")
+
+
+def install(host: Host) -> None:
+    probe = host.probe
+    threads: dict[int, tuple[Any, float]] = {}  # by ident, each with the CPU that it had used
+
+    def find_them(threading: Any) -> None:
+        for ident, thread in list(threading._active.items())[:_MOST_THREADS]:
+            is_plain = class_name(type(thread)) not in ("_MainThread", "_DummyThread")
+            if ident in probe.outsiders and is_plain:
+                threads.setdefault(ident, (thread, kernel.cpu_seconds(probe.pid, thread.native_id)))
+        for module, path in _WAKING_CALLS if threads else ():
+            if module in sys.modules:
+                host.wrap(module, path, around)
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        thread, _ = threads.pop(get_ident(), (None, 0)) if probe.is_current() else (None, 0)
+        if thread is not None and thread is sys.modules["threading"]._active.get(get_ident()):
+            probe.outsiders.discard(get_ident())
+            probe.thread_handles[get_ident()] = id(thread)
+            probe.native_actor(target_name(thread)[0])
+            probe.trace_this_thread()
+        return original(*args, **kwargs)
+
+    def name_the_rest() -> None:
+        for thread, before in list(threads.values()):
+            target = stored(thread, "_target")
+            is_plumbing = names_of(thread if target is None else target)[0].startswith(_PLUMBING)
+            used = kernel.cpu_seconds(probe.pid, thread.native_id) - before
+            if not is_plumbing and used > _WORK_SECONDS:
+                probe.log.write(Unprobed(f"thread {thread.name}"))
+        threads.clear()
+
+    host.when_imported("threading", find_them)
+    host.on("finish", name_the_rest)

@@ -1,0 +1,1 @@
+"""All that the agent knows of torch. It uses torch only where the test has imported it."""

@@ -1,0 +1,128 @@
+"""Says what tensors, stores, messages and collectives mean for a trace."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_raceprobe.agent.accesses.calls import Call
+from pytest_raceprobe.agent.accesses.resources import Use
+from pytest_raceprobe.agent.adapters import arrays, files
+from pytest_raceprobe.agent.adapters.torch import cuda, late_collectives
+from pytest_raceprobe.agent.adapters.torch.naming import C10D
+from pytest_raceprobe.agent.host import Host
+from pytest_raceprobe.model.records import UsedGpu
+from pytest_raceprobe.model.trace import Access, Mode, Verb
+from pytest_raceprobe.system.unpatched import os
+
+_COLLECTIVES = (
+    *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single"),
+    *("barrier", "broadcast", "gather", "reduce", "reduce_scatter", "reduce_scatter_tensor"),
+    *("scatter", "init_process_group", "new_group"),
+)
+_NEWER_COLLECTIVES = ("all_gather_single",)
+_STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
+
+
+def install(host: Host) -> None:
+    groups = _Groups()
+    host.on("join", groups.begin)
+    for name in (*_COLLECTIVES, *_NEWER_COLLECTIVES):
+        host.primitive(C10D, name, groups.collective, optional=name in _NEWER_COLLECTIVES)
+    for name in ("send", "recv", "isend", "irecv"):
+        host.primitive(C10D, name, groups.message)
+    # It opens its file in C++, so there's no audit event.
+    host.primitive("torch.serialization", "save", lambda call: files.writing(call.argument("f")))
+    host.objects("", "Tensor", groups.tensor, whole=True)
+    host.objects("torch", "Store", _store)
+    host.plumbing("torch.distributed.c10d_logger", "torch.distributed.rpc.internal")
+    host.native_entry("torch.distributed.rpc.internal", "_run_function", "rpc")
+    host.native_entry("torch.autograd.function", "BackwardCFunction.apply", "autograd")
+    host.when_imported("torch.autograd.function", lambda module: _enter_compiled(host, module))
+    host.when_imported("torch", lambda torch: _hide_from_compiler(host.probe.callbacks(), torch))
+
+
+def install_delays(host: Host) -> None:
+    def note_use() -> None:
+        if cuda.is_in_use():
+            host.probe.log.write(UsedGpu(host.probe.process))
+
+    host.delay("cuda", cuda.stall_stream)
+    host.delay("collective", lambda seconds: late_collectives.delay_next(host, seconds))
+    host.on("finish", note_use)
+
+
+def _enter_compiled(host: Host, module: Any) -> None:
+    """A compiled backward comes in by another method, in the versions that have it."""
+    if hasattr(module.BackwardCFunction, "apply_boxed"):
+        host.native_entry(module.__name__, "BackwardCFunction.apply_boxed", "autograd")
+
+
+def _hide_from_compiler(callbacks: list[Any], torch: Any) -> None:
+    """Keep torch.compile from compiling the agent's callbacks, or anything that they call.
+
+    It takes each frame that starts while it's on, and a tracer's starts before the test's own.
+    """
+    frames: Any = getattr(getattr(getattr(torch, "_C", None), "_dynamo", None), "eval_frame", None)
+    for callback in callbacks:
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
+        elif hasattr(frames, "skip_code"):  # before torch 2.7
+            frames.skip_code(callback.__code__)
+
+
+def _store(use: Use) -> Iterator[Access]:
+    if use.method:
+        label = f"store key {use.key!r}" if type(use.key) is str else "the store"
+        mode: Mode = "write" if use.method in _STORE_WRITERS else "read"
+        yield Access(label, mode, label, is_external=True)
+
+
+class _Groups:
+    """Counts one process's collectives, to match them with the other ranks'."""
+
+    def begin(self) -> None:
+        self._counts: Counter[str] = Counter()
+        # By a tensor's id: the operation that was given it. To use one is to use the other.
+        self._lent: dict[int, Access] = {}
+
+    def tensor(self, use: Use) -> Iterator[Access]:
+        yield (own := arrays.access(use))
+        if (lent := self._lent.get(id(use.thing))) is not None:
+            yield lent._replace(mode=own.mode, label=use.label, verb=Verb.PLAIN)
+
+    @staticmethod
+    def _own_turn(call: Call) -> Access:
+        """Two threads of one rank must keep to one order too."""
+        group = call.argument("group")
+        name = "default" if group is None else getattr(group, "group_name", "")
+        label = f"group {'default' if name == '0' else name}"
+        return Access((os.getpid(), label), "write", label, Verb.CALLS_COLLECTIVE, is_external=True)
+
+    def collective(self, call: Call) -> Iterator[Access]:
+        yield (turn := self._own_turn(call))
+        label = turn.label
+        if call.argument("async_op") is True:
+            use = Access(label, "write", label, Verb.ISSUES, is_external=True)
+            self._lent[id(call.argument("tensor"))] = use
+            yield use
+            return
+        self._counts[label] += 1
+        meeting = (label, self._counts[label])
+        call.on_return(Access(meeting, "receive"))
+        yield Access(meeting, "send")
+
+    def message(self, call: Call) -> Iterator[Access]:
+        """Messages conflict over a tensor that is lent to one, or over who is first."""
+        yield (turn := self._own_turn(call))
+        label = turn.label
+        yield (use := Access(label, "read", label, Verb.USES, is_external=True))
+        if call.name in ("isend", "irecv"):
+            self._lent[id(call.argument("tensor"))] = use
+        if call.name == "recv":
+            call.on_return(Access(label, "receive"))
+        if type(peer := call.argument("dst")) is int:
+            yield Access((label, "to", peer), "write", f"rank {peer}", Verb.SENDS_TO, False, True)
+            yield Access(label, "send")

@@ -1,0 +1,1 @@
+"""Holds actors where the schedule says so."""

@@ -1,0 +1,34 @@
+"""Says which trial this process, and this thread, is in."""
+
+from __future__ import annotations
+
+import os
+from _thread import get_ident
+
+from pytest_raceprobe.agent.session import environ
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pytest_raceprobe.agent.session.participant import Participant
+
+probe: Participant | None = None
+
+
+def probe_of_this_thread() -> Participant | None:
+    """Return the probe, if this thread is an actor in a trial that isn't over."""
+    current = probe
+    if current is not None and get_ident() in current.actors and current.is_current():
+        return current
+    return None
+
+
+def was_started_by_a_trial() -> bool:
+    """Whether this process is part of another's trial, even if it couldn't join that."""
+    return probe is not None or environ.VARIABLE in os.environ
+
+
+def jitter(label: str) -> None:
+    """Mark a place to pause. Outside a provoked trial it does nothing."""
+    current = probe
+    if current is not None:
+        current.at_label(str(label))

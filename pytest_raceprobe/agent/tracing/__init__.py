@@ -1,0 +1,1 @@
+"""Tells the scheduler where each thread is."""

@@ -1,0 +1,1 @@
+"""Reads what the user asked for: options, markers and the ini file."""

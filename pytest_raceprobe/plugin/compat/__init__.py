@@ -1,0 +1,1 @@
+"""Fits in with other plugins and harnesses."""

@@ -1,0 +1,1 @@
+"""Looks after the test's processes that outlive a trial."""

@@ -1,0 +1,1 @@
+"""Takes a result to pytest's reporters and to the report file."""

@@ -1,0 +1,1 @@
+"""Gives a test its ranks."""

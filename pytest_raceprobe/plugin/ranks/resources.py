@@ -1,0 +1,185 @@
+"""What a test holds from its first trial to its last: a GPU lease, and its ranks' launcher."""
+
+import ast
+import asyncio
+import contextlib
+import copy
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.ranks import parameters
+from pytest_raceprobe.ranks import gpus
+from pytest_raceprobe.ranks.api import Ranks
+from pytest_raceprobe.ranks.launcher import Launcher, RunnerServices
+from pytest_raceprobe.ranks.shipping import Compiled
+from pytest_raceprobe.system import source
+
+_HOME_OF_THE_FIXTURE = "pytest_raceprobe.plugin"
+
+
+def uses_ranks(item: pytest.Item) -> bool:
+    functions = internals.fixtures_in_effect(item, "ranks")
+    is_ours = any(function.__module__ == _HOME_OF_THE_FIXTURE for function in functions)
+    return is_ours or item.get_closest_marker("ranks") is not None
+
+
+def runs_in_every_rank(item: pytest.Item) -> bool:
+    is_marked = item.get_closest_marker("ranks") is not None
+    return is_marked and isinstance(item, pytest.Function) and "ranks" not in item.fixturenames
+
+
+class RankResources:
+    """One test's GPU lease and launcher, made at its first trial."""
+
+    def __init__(self, item: pytest.Item, gpus_asked: int, *, require_gpu: bool) -> None:
+        self._item, self._gpus_asked, self._require_gpu = item, gpus_asked, require_gpu
+        self._held = contextlib.ExitStack()
+        self.launcher: Launcher | None = None
+        self.is_ready = False
+
+    def prepare(self, *, needs_launcher: bool) -> None:
+        __tracebackhide__ = True
+        count = self._gpus_asked
+        if needs_launcher and self.launcher is None:
+            launcher = Launcher(parameters.rank_settings(self._item), _host(self._item))
+            launcher.choose_backend(count)
+            self.launcher, count = launcher, launcher.gpus
+        if count and not self.is_ready:
+            try:
+                self._held.enter_context(gpus.lease(count, self._tell))
+            except gpus.TooFewGpus as shortage:
+                if self._require_gpu:
+                    raise UsageError(
+                        f"this test {shortage}; --race-require-gpu forbids a skip"
+                    ) from None
+                internals.skip_at_the_test(str(shortage))
+        if self.launcher is not None:
+            self.launcher.warm_up()
+        self.is_ready = True
+
+    def _tell(self, line: str) -> None:
+        capture = self._item.config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\n{line}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        with self._held:
+            if self.launcher is not None:
+                self.launcher.discard()
+
+
+class Refusal(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """A UsageError, as pytest shows one with no traceback."""
+
+    __module__ = "builtins"  # so that the short summary leaves out its module
+
+
+def refuse(message: str) -> NoReturn:
+    raise Refusal(message, pytrace=False)
+
+
+def _conclude(verdict: str, reason: str) -> NoReturn:
+    __tracebackhide__ = True
+    raise (pytest.skip if verdict == "skip" else pytest.xfail).Exception(reason)
+
+
+def _warn(text: str) -> None:
+    warnings.warn(pytest.PytestUnhandledThreadExceptionWarning(text), stacklevel=1)
+
+
+def _host(item: pytest.Item) -> RunnerServices:
+    module = getattr(item, "module", None)
+    if module is None:
+        return RunnerServices({}, {}, _conclude, _warn)
+    return _host_of(module, item.config)
+
+
+@functools.lru_cache(maxsize=4)
+def _host_of(module: ModuleType, config: pytest.Config) -> RunnerServices:
+    imported = _imports(module)
+    conftests = [
+        plugin
+        for plugin in config.pluginmanager.get_plugins()
+        if isinstance(plugin, ModuleType) and _file(plugin).endswith("conftest.py")
+    ]
+    own = {
+        one.__name__: one
+        for one in (*conftests, *imported.values())
+        if internals.is_rewritten(one) and not source.is_installed(_file(one))
+        if sys.modules.get(one.__name__) is one and not source.is_harness(_file(one))
+    }
+    own[module.__name__] = module
+    compiled = {
+        name: Compiled(_file(one), internals.compile_as_pytest_does(_file(one), config))
+        for name, one in own.items()
+    }
+    preload = {name: _file(one) for name, one in imported.items() if name not in own}
+    has_project_code = any(file and not source.is_installed(file) for file in preload.values())
+    if sys.modules.get("torch") is not None and has_project_code:
+        preload = {"torch": _file(sys.modules["torch"])} | preload
+    return RunnerServices(compiled, preload, _conclude, _warn)
+
+
+def _file(module: ModuleType) -> str:
+    return str(vars(module).get("__file__") or "")
+
+
+def _imports(module: ModuleType) -> dict[str, ModuleType]:
+    """Not those inside functions, which may be there so as to run after something else."""
+    names: list[str] = []
+    text = Path(_file(module)).read_bytes()
+    pending: list[ast.AST] = [internals.despite_other_parsers(lambda: ast.parse(text))]
+    while pending:
+        node = pending.pop(0)
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            pending += ast.iter_child_nodes(node)
+    for value in list(vars(module).values()):
+        if isinstance(value, ModuleType):
+            names.append(value.__name__)
+        elif inspect.isfunction(value) or inspect.isclass(value):
+            names.append(value.__module__)
+    known = (name for name in names if name not in ("__main__", module.__name__))
+    return {
+        name: sys.modules[name] for name in known if isinstance(sys.modules.get(name), ModuleType)
+    }
+
+
+def _call_body(rank: int, body: Callable[..., Any], /, **arguments: Any) -> None:
+    __tracebackhide__ = True
+    if inspect.iscoroutine(returned := body(**arguments)):
+        asyncio.run(returned)
+
+
+def run_body_in_ranks(item: Any, function: Callable[..., Any], ranks: Ranks) -> None:
+    __tracebackhide__ = True
+    names = () if internals.is_unittest(item) else internals.argument_names(item)
+    if "subtests" in names:
+        raise UsageError("a rank can't report subtests: use plain asserts in a body that ranks run")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError("a test can't be a generator: none of its body would run")
+    instance = item.instance
+    if internals.is_unittest(item):
+        # Without its way back to pytest, so that a failing subTest raises.
+        instance = copy.copy(instance)
+        for name in (item.name, "_asyncioTestContext", "_asyncioRunner"):
+            vars(instance).pop(name, None)
+        instance._outcome, instance._cleanups = None, []
+    takes_self = instance is not None and not isinstance(
+        inspect.getattr_static(item.cls, item.originalname, None), staticmethod
+    )
+    body = functools.partial(function, instance) if takes_self else function
+    ranks.spawn(_call_body, (body,), {name: item.funcargs[name] for name in names})

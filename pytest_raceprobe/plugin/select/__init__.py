@@ -1,0 +1,1 @@
+"""Chooses the tests to probe, and shares the time among them."""

@@ -1,0 +1,1 @@
+"""Runs one item's trials."""

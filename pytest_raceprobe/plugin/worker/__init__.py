@@ -1,0 +1,1 @@
+"""Runs an item in another process."""

@@ -1,0 +1,17 @@
+"""Passes a message through a file, since the test's own children would hold a pipe open."""
+
+from io import BufferedWriter, FileIO
+
+from pytest_raceprobe.system import unpatched
+
+
+def post(path: str, message: bytes) -> None:
+    """Replace the message, so that a reader sees either the old one or all of the new."""
+    with BufferedWriter(FileIO(f"{path}.part", "w")) as file:
+        file.write(message)
+    unpatched.os.rename(f"{path}.part", path)
+
+
+def read(path: str) -> bytes:
+    with FileIO(path) as file:
+        return file.readall()

@@ -1,0 +1,1 @@
+"""Starts, keeps, finds and ends the processes of a run."""

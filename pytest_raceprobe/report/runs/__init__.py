@@ -1,0 +1,1 @@
+"""Relates a run to others: shards, a baseline and earlier nights."""

@@ -1,0 +1,168 @@
+"""What every renderer says about a test or a finding beyond its counts, as labelled lines."""
+
+import shlex
+from collections.abc import Sequence
+
+from pytest_raceprobe.report import verdict, words
+from pytest_raceprobe.report.model import Entry, Finding, Report
+from pytest_raceprobe.report.runs.trend import Spell, Trend, TrendPoint, latest_run
+
+Remark = tuple[str, str]
+
+# The labels of a shell command and of an order's steps, which go on from the remark before them.
+COMMAND, ORDER = "command", "order"
+
+_RECENT_RUNS = 10
+
+
+def entry_remarks(entry: Entry) -> list[Remark]:
+    remarks = [("problem", defect) for defect in verdict.defects(entry)]
+    if stopped := _stopped(entry):
+        remarks.append(("stopped", stopped))
+    if entry.trials and (allowance := verdict.allowance(entry)):
+        remarks.append(("limit", allowance))
+    if entry.skipped is not None:
+        remarks.append(("skipped", entry.skipped or "no reason given"))
+    if entry.gave_up is not None:
+        remarks.append(("xfail", entry.gave_up or "no reason given"))
+    elif entry.xfail:
+        strict = " (strict)" if entry.xfail.strict else ""
+        remarks.append(("xfail", (entry.xfail.reason or "expected to fail") + strict))
+    if entry.unprobed:
+        remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
+    remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
+    remarks += [("gone", summary) for summary in entry.gone]
+    replayed = {finding.summary for finding in entry.findings if finding.confirmed}
+    for recheck in entry.rechecks:
+        remarks.append(("baseline", words.recheck_text(recheck)))
+        if recheck.failures and recheck.summary not in replayed:
+            remarks.append(("baseline", f"to see it, add --race-replay={recheck.token}"))
+    return remarks + note_remarks(entry.notes)
+
+
+def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
+    remarks = [("cause", finding.cause)] if finding.cause else []
+    if finding.order:
+        remarks = remarks or [("cause", "it fails in this order")]
+        remarks.append((ORDER, "\n".join(words.order_lines(finding.order))))
+    causes = [] if remarks else list(map(words.cause, finding.pauses))
+    if finding.resource and finding.resource not in finding.cause:
+        causes.append(f"they share {finding.resource}")
+    causes += map(words.condition_text, finding.conditions)
+    if finding.explanation and (finding.confirmed or finding.kind == "timing"):
+        causes.append(finding.explanation)
+    if finding.shortest_ms is not None and all(p.ms != finding.shortest_ms for p in finding.pauses):
+        causes.append(f"the shortest pause that fails is {words.milliseconds(finding.shortest_ms)}")
+    remarks += [("cause", cause) for cause in causes]
+    if verdict.only_warns(entry, finding):
+        text = "a long pause outlasted a timeout or sleep of the test's own; counted as no failure"
+        remarks.append(("timing", text))
+    return remarks
+
+
+def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:
+    """How to see it again. Without a confirmed replay: why there's none, and what to run next."""
+    if replay := finding.confirmed:
+        remarks = [("replay", words.replay_counts(finding, replay))]
+        remarks.append((COMMAND, replay_command(entry, finding)))
+        return remarks + ([("pin", replay.pinned)] if replay.pinned else [])
+    is_replayed = entry.settings.get("jitter") == "pinned" and not finding.explanation
+    if finding.kind == "timing" or is_replayed:
+        return []
+    why = finding.explanation or "its cause wasn't searched for"
+    remarks = [("replay", f"none was confirmed: {why}")]
+    if finding.natural and verdict.standing(entry) == "fails always":
+        remarks += [] if finding.explanation else [("next", "run it again: it needs no pauses")]
+    elif finding.schedule:
+        remarks.append(("replay", "this schedule failed once, and may again:"))
+        remarks.append((COMMAND, replay_command(entry, finding)))
+        source = "" if report_file else ", from the report that --race-json writes"
+        remarks.append(("next", f"search on for its cause{source}:"))
+        remarks.append(
+            (COMMAND, shlex.join(["raceprobe", "explain", report_file or "REPORT.json"]))
+        )
+    elif finding.natural < finding.count:
+        remarks.append(("next", "run the test again with more time, such as --race-explain=5m"))
+    else:
+        more = (
+            "more --race-trials" if entry.settings.get("jitter") == "auto" else "--race-jitter=auto"
+        )
+        remarks.append(("next", f"run the test again with {more}, to provoke it"))
+    return remarks
+
+
+def finding_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:
+    return cause_remarks(entry, finding) + replay_remarks(entry, finding, report_file)
+
+
+def note_remarks(notes: Sequence[str]) -> list[Remark]:
+    return [("note", note) for note in notes]
+
+
+def trend_remarks(history: Trend) -> list[Remark]:
+    remarks = [("trend", "new flake: it failed in no earlier run")] if history.new_flake else []
+    if not history.current:
+        remarks.append(("trend", "not in the latest run; this is its last result"))
+    if history.spell:
+        remarks.append(("trend", spell_text(history.spell)))
+    for basis, points in history.rates.items():
+        remarks.append(("trend", f"{basis}, oldest first: {trend_text(points)}"))
+    return remarks
+
+
+def spell_text(spell: Spell) -> str:
+    """Such as `flaky since 2026-01-03 (commit 0123abcd0123); fixed on 2026-01-05`."""
+    start = "its first run, on " if spell.is_from_the_start else ""
+    text = f"flaky since {start}{run_name(spell.since)}"
+    if spell.quiet_since is None:
+        return text
+    ending = "fixed on" if spell.is_fixed else "no failures, which may be luck, since"
+    return f"{text}; {ending} {run_name(spell.quiet_since)}"
+
+
+def run_name(run: Report) -> str:
+    return run.started[:10] + (f" ({commit})" if (commit := _commit(run)) else "")
+
+
+def _commit(run: Report) -> str:
+    commit = run.environment.get("commit")
+    return f"commit {words.one_line(str(commit))[:12]}" if commit else ""
+
+
+def trend_text(points: Sequence[TrendPoint]) -> str:
+    """The most recent runs' counts, with a dash for a run that is left out."""
+    recent = [words.ratio(p.counts) if p.counts else "-" for p in points[-_RECENT_RUNS:]]
+    return ("... " if len(points) > _RECENT_RUNS else "") + " ".join(recent)
+
+
+def run_description(runs: Sequence[Report]) -> str:
+    latest = latest_run(runs)
+    parts = [f"seed {latest.seed}", f"started {latest.started}"]
+    if latest.shard:
+        parts.append(f"shard {latest.shard.index}/{latest.shard.count}")
+    if commit := _commit(latest):
+        parts.append(commit)
+    if len(runs) > 1:
+        parts.append(f"latest of {len(runs)} runs")
+    return ", ".join(parts)
+
+
+def replay_command(entry: Entry, finding: Finding) -> str:
+    """Runs the confirmed replay, or else the kept schedule."""
+    replay = finding.confirmed
+    command = replay.command if replay else finding.schedule_command
+    token = replay.token if replay else finding.schedule
+    return command or shlex.join(["pytest", entry.nodeid, f"--race-replay={token}"])
+
+
+def _stopped(entry: Entry) -> str | None:
+    done = words.count(entry.trials, "trial")
+    if entry.requested is not None:
+        done = f"{entry.trials} of {words.count(entry.requested, 'trial')}"
+    if entry.stopped_by == "interrupt":
+        return f"interrupted after {done}"
+    if entry.stopped_by == "failures":
+        return f"at {words.count(entry.failures, 'failure')}, after {done}, which inflates the rate"
+    if entry.stopped_by == "time":
+        return f"time ran out after {done}"
+    return None

@@ -1,0 +1,1 @@
+"""Strategies that aim at what a trace has shown."""

@@ -1,0 +1,1 @@
+"""Strategies that inject a fault. They run only when asked for."""

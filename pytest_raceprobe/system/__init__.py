@@ -1,0 +1,1 @@
+"""Looks at this process and the system, with the standard library alone."""
