@@ -3,6 +3,7 @@
 Each case and seed gets a row:
 
   trial    the first failing trial of test_racy
+  by       the strategy that proposed that trial
   s        seconds from the command to its exit, start-up and explaining included
   right    a step of the finding's order, its via or a blamed pause is on a Window: line,
            or the kind of one of its conditions is the case's Cause:
@@ -16,10 +17,13 @@ Arguments after -- go to each search and each test_fixed, as in: -- --race-fault
 
 import argparse
 import contextlib
+import json
 import math
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -50,6 +54,7 @@ class Score:
 
     case: Case
     trial: float = math.inf
+    by: str = ""
     seconds: float = math.inf
     right: bool = False
     sides: bool = False
@@ -86,8 +91,8 @@ def run_options(case, test, label, options):
     }
 
 
-def probe_case(case, test, seed, trials, options):
-    args = ["-x", f"--race-trials={trials}", f"--race-seed={seed}"]
+def probe_case(case, test, seed, trials, options, *more):
+    args = [*more, "-x", f"--race-trials={trials}", f"--race-seed={seed}"]
     if options.method != "auto":
         args.append(f"--race-jitter={options.method}")
     if options.strategy:
@@ -118,7 +123,9 @@ def blamed(finding):
 
 def search(score, seed, options):
     case = score.case
-    run = probe_case(case, "racy", seed, options.trials, options)
+    with tempfile.NamedTemporaryFile("r") as log:
+        run = probe_case(case, "racy", seed, options.trials, options, f"--race-debug={log.name}")
+        proposers = {line["trial"]: line["by"] for line in map(json.loads, log)}
     (test,) = run.tests
     findings = [finding for finding in test["findings"] if finding["kind"] != "timing"]
     if not findings:
@@ -128,6 +135,7 @@ def search(score, seed, options):
         return
     finding = next((finding for finding in findings if finding["replay"]), findings[0])
     score.trial, score.seconds = test["first_failure"], run.wall_seconds
+    score.by = proposers.get(score.trial, "")
     score.right = case.is_right(finding)
     actors = {step["actor"] for step in finding["order"]}
     score.sides = len(actors) > 1 or bool(case.labels("Cause"))
@@ -176,19 +184,19 @@ def number(value, form):
 
 def score_cells(score):
     if not score.found:
-        return ["-"] * 5
+        return ["-"] * 6
     answers = ["yes" if answer else "**no**" for answer in (score.right, score.sides)]
     counts = "{}/{}".format(*score.replay) if score.replay else "-"
-    return [score.trial, f"{score.seconds:.1f}", *answers, counts]
+    return [score.trial, score.by, f"{score.seconds:.1f}", *answers, counts]
 
 
 def score_cases(options):
     """Print a row for each case and seed. Returns the scores, and whether each twin is clean."""
-    print_header("case", "seed", "trial", "s", "right", "sides", "replay", "fixed", "blamed")
+    print_header("case", "seed", "trial", "by", "s", "right", "sides", "replay", "fixed", "blamed")
     scores, twins = [], []
     for case in options.cases:
         for seed in options.seeds:
-            cells, fixed, remark = [""] * 5, "", ""
+            cells, fixed, remark = [""] * 6, "", ""
             if options.racy and "racy" in case.tests:
                 scores.append(score := score_case(case, seed, options))
                 cells, remark = score_cells(score), score.remark
@@ -220,6 +228,8 @@ def print_totals(scores, options):
         trial, seconds = median_of(group, "trial"), median_of(group, "seconds")
         medians = number(trial, "g"), number(seconds, ".1f")
         print_row(kind, found, *medians, right, sides, replayed if options.replay else "-")
+    finders = Counter(score.by for score in scores if score.by).most_common()
+    print("\nFound by:", ", ".join(f"`{name}` {count}" for name, count in finders))
 
 
 def targets(scores, twins, options):

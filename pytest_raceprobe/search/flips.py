@@ -18,6 +18,27 @@ _NEAR_SECONDS = 0.1
 # collectives on one group are a bug in any order.
 _TELLING = {Verb.TAKES_FROM: 1.4, Verb.REMOVES: 1.4, Verb.RENAMES: 1.4, Verb.CALLS_COLLECTIVE: 6.0}
 
+# Factors of a conflict's promise. They only order the trials: every conflict has its turn.
+_IN_A_LIBRARY = 0.6  # libraries are better tested than the code that uses them
+_WEAK = 0.25  # the resource may have been mistaken for another
+_LOCK_INVERSION = 8.0  # the other order is a deadlock for sure
+_LOCK_TURN = 0.03  # a lock is there to make either order right
+_BOTH_ADD = 0.3  # both items get in, whichever is first
+_ALIKE, _SAME_LINE = 0.5, 0.25  # to swap two accesses that do the same changes little
+_COMMON_LOCK = 0.4  # the author has thought of this pair
+_LATER_VISIT = 0.85  # a first visit is the easiest to find again
+_MID_LOOP = 3.0  # a container that changes while it's walked nearly always raises
+_CHECK_THEN_ACT = 2.0  # what the strand saw before may no longer hold
+_SYNCHRONISED = 0.05  # a message seems to forbid the other order
+_MIDWAY = 1.5  # the held strand's work is then half done
+_WHOLE_SWAP = 0.6  # two copies of one actor only change places
+# Factors of each way to hold a strand.
+_UNTIL_ACCESS = 0.9  # after giving way, which shows how far the others can get
+_TIMER_STARTS_LATE = 0.8  # it needs a sleep, which is the weaker proof
+_BEFORE_STORE, _WITHIN_UPDATE = 2.0, 1.6  # inside a line that reads a resource and then changes it
+_WITHIN_LINE = 0.1  # inside any other line
+_ONE_OF_A_CROWD = 0.25  # another copy can stand in for the held one
+
 
 class Flip(NamedTuple):
     """One pause that should make the second access of a conflict come first."""
@@ -29,25 +50,25 @@ class Flip(NamedTuple):
 
 
 def promise(conflict: Conflict, trace: Trace) -> float:
-    """Most races are a read on the wrong side of a write, in the user's code, early in its loop."""
+    """Rate a conflict. Most races are a read on the wrong side of a write, in the user's code."""
     (first, earlier), (second, later) = conflict.first, conflict.second
     value = 1.0
     for event, access in (conflict.first, conflict.second):
-        is_near_user = trace.point(event.site).is_own or access.is_external
-        value *= (1.0 if is_near_user else 0.6) * (0.25 if access.is_weak else 1.0)
+        value *= 1.0 if trace.point(event.site).is_own or access.is_external else _IN_A_LIBRARY
+        value *= _WEAK if access.is_weak else 1.0
         value /= math.sqrt(event.visit) if event.visit > 2 else 1.0
     if earlier.mode == "lock":
-        value *= 8.0 if _is_inversion(conflict, trace) else 0.03
+        value *= _LOCK_INVERSION if _is_inversion(conflict, trace) else _LOCK_TURN
     elif (earlier.mode, earlier.verb, earlier.method) == (later.mode, later.verb, later.method):
-        value *= 0.3 if earlier.verb is Verb.ADDS_TO else 1.0  # both get in, whichever is first
-        value *= 0.25 if first.site == second.site and not earlier.is_external else 0.5
+        value *= _BOTH_ADD if earlier.verb is Verb.ADDS_TO else 1.0
+        value *= _SAME_LINE if first.site == second.site and not earlier.is_external else _ALIKE
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
-        value *= 0.4
+        value *= _COMMON_LOCK
     value *= _TELLING.get(later.verb, 1.0)
-    value *= 1.0 if first.visit == 1 else 0.85
-    value *= 3.0 if conflict.is_mid_loop else 1.0
-    value *= 2.0 if conflict.follows_own_use else 1.0
-    value *= 0.05 if conflict.is_synchronised else 1.0
+    value *= 1.0 if first.visit == 1 else _LATER_VISIT
+    value *= _MID_LOOP if conflict.is_mid_loop else 1.0
+    value *= _CHECK_THEN_ACT if conflict.follows_own_use else 1.0
+    value *= _SYNCHRONISED if conflict.is_synchronised else 1.0
     return value / (1 + math.log1p((second.time - first.time) / _NEAR_SECONDS))
 
 
@@ -110,9 +131,9 @@ def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
     def worth(conflict: Conflict) -> float:
         first, second = conflict.first.event, conflict.second.event
         if first.time > starts.get((first.strand, second.strand), first.time):
-            return promise(conflict, trace) * (1.0 if conflict.follows_own_use else 1.5)
+            return promise(conflict, trace) * (1.0 if conflict.follows_own_use else _MIDWAY)
         are_alike = orders.family(first.actor) == orders.family(second.actor)
-        return promise(conflict, trace) * (0.6 if are_alike else 1.0)
+        return promise(conflict, trace) * (_WHOLE_SWAP if are_alike else 1.0)
 
     ranked = sorted(((worth(one), one) for one in conflicts), key=lambda pair: -pair[0])
     crowds = orders.crowds(trace)
@@ -125,7 +146,7 @@ def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
             if is_its_own and name in crowds and name != orders.family(second.actor):
                 # Any one of them could stand in for the held one.
                 yield flip._replace(pause=orders.for_family(pause, first.actor, trace))
-                flip = flip._replace(promise=flip.promise / 4)
+                flip = flip._replace(promise=flip.promise * _ONE_OF_A_CROWD)
             yield flip
 
 
@@ -135,9 +156,9 @@ def _pauses(
     if awaits.share_a_loop(first, second):
         if (wake := awaits.wake_before(first, second, trace)) is not None:
             yield awaits.holding(wake), 1.0
-            yield orders.waiting_for(awaits.holding(wake), first, second, trace), 0.9
+            yield orders.waiting_for(awaits.holding(wake), first, second, trace), _UNTIL_ACCESS
             if late := awaits.starting_late(wake, second.time - first.time, trace):
-                yield late, 0.8
+                yield late, _TIMER_STARTS_LATE
         return
     outside = _outside_locks(conflict, trace)
     loose = orders.giving_way(first.actor, outside or orders.place_before(first, trace))
@@ -145,12 +166,12 @@ def _pauses(
         loose = replace(loose, actor=orders.literal(tasks.thread_of(first.actor)))
     # The other strand runs on for as long as it can, or stops right after its access.
     yield loose, 1.0
-    yield orders.waiting_for(loose, first, second, trace), 0.9
+    yield orders.waiting_for(loose, first, second, trace), _UNTIL_ACCESS
     if outside is None and first.phase == "start":
         # A line that reads a resource and then changes it has a window of its own.
         resource = conflict.first.access.resource
         modes = {access.mode for access in first.accesses if access.resource == resource}
         if len(modes) > 1 and conflict.first.access.is_external:
-            yield replace(loose, at=sites.moment(first.site, sites.STORE)), 2.0
+            yield replace(loose, at=sites.moment(first.site, sites.STORE)), _BEFORE_STORE
         for site in reversed(trace.point(first.site).inside[:-1][-3:]):
-            yield replace(loose, at=site), 1.6 if len(modes) > 1 else 0.1
+            yield replace(loose, at=site), _WITHIN_UPDATE if len(modes) > 1 else _WITHIN_LINE

@@ -14,6 +14,9 @@ from pytest_raceprobe.search.orders import family
 _MOST_REMEMBERED = 40_000
 # Long enough for an actor that polls to come round again.
 _LEAST_PATIENCE = 0.025
+_GAP_MARGIN = 1.5  # the others may take longer than they did in the survey
+# A trial's pauses may last this long, and this many of its runtimes, besides their own sleeps.
+_LEAST_BUDGET, _BUDGET_RUNTIMES = 0.25, 3
 # Libraries are recorded in every directed trial if that costs no more than this.
 CHEAP_EVENTS = 2_500
 
@@ -66,16 +69,11 @@ class Knowledge:
         records: Recording = "own",
     ) -> Schedule:
         """With time for the others to get as far as they did `gap` seconds later."""
-        patience = round(min(self.max_pause, 1.5 * gap) + _LEAST_PATIENCE, 3)
+        patience = round(min(self.max_pause, _GAP_MARGIN * gap) + _LEAST_PATIENCE, 3)
         sleeps = sum(pause.ms or 0 for pause in pauses) / 1000
         # An actor that spins never lets the others look idle, so there has to be an end.
-        budget = round(
-            min(
-                self.max_pause,
-                0.25 + 3 * max(self.runtime, self._survey_seconds) + 2 * patience + sleeps,
-            ),
-            3,
-        )
+        runtimes = _BUDGET_RUNTIMES * max(self.runtime, self._survey_seconds)
+        budget = round(min(self.max_pause, _LEAST_BUDGET + runtimes + 2 * patience + sleeps), 3)
         return Schedule(pauses, scatter, records, patience=patience, budget=budget)
 
     def learn(self, attempt: Attempt) -> Lesson:

@@ -18,7 +18,12 @@ from pytest_raceprobe.search.strategy import Strategy
 _RECENCY = 0.25
 # One that has stopped paying keeps this much of its share, since the blind ones pay seldom.
 _LEAST_WORTH = 0.5
+# A trial's cost is measured against the usual one's plus this, or any pause would seem dear.
 _USUAL_PAUSE_SECONDS = 0.05
+# A test whose code can't be traced gives no survey, however often one is tried.
+_MOST_FIRST_SURVEYS = 2
+# In strides. The larger a strategy's share, the sooner its first turn comes.
+_FIRST_TURN = 1.5
 
 
 @dataclass
@@ -44,8 +49,7 @@ class Portfolio:
         self._survey = Survey(knowledge)
         chosen = [kind(knowledge) for kind in STRATEGIES if not names or kind.name in names]
         chosen += [kind(knowledge) for kind in FAULTS if kind.name in faults]
-        # The larger a strategy's share, the more of a head start it has.
-        self._accounts = [_Account(strategy, 1.5 / strategy.share) for strategy in chosen]
+        self._accounts = [_Account(strategy, _FIRST_TURN / strategy.share) for strategy in chosen]
         self._proposer: _Account | None = None
         self._clock = 0.0
         self._surveys = 0
@@ -53,17 +57,18 @@ class Portfolio:
         self._failures: set[str | None] = {None}
 
     def propose(self, rng: Random) -> tuple[Schedule, str]:
-        """A schedule, and the name of the strategy that it came from."""
+        """Return a schedule, and the name of the strategy that it came from."""
         self._proposer = None
-        # A test whose code can't be traced gives no survey, however often one is tried.
-        if self._knowledge.surveys or self._surveys >= 2:
-            for account in sorted(self._accounts, key=lambda account: account.due):
-                if (schedule := account.strategy.propose(rng)) is not None:
-                    self._proposer = account
-                    self._clock = account.due = max(account.due, self._clock)
-                    return schedule, account.strategy.name
-        self._surveys += 1
-        return self._survey.propose(rng), Survey.name
+        if not self._knowledge.surveys and self._surveys < _MOST_FIRST_SURVEYS:
+            self._surveys += 1
+            return self._survey.propose(rng), Survey.name
+        for account in sorted(self._accounts, key=lambda account: account.due):
+            if (schedule := account.strategy.propose(rng)) is not None:
+                self._proposer = account
+                self._clock = account.due = max(account.due, self._clock)
+                return schedule, account.strategy.name
+        # Any pause here would find races, and the chosen strategies would get the credit.
+        return Schedule(records="nothing"), "nothing to try"
 
     def observe(self, attempt: Attempt) -> None:
         lesson = self._knowledge.learn(attempt)

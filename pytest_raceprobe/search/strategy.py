@@ -17,8 +17,8 @@ class Strategy:
         self.knowledge = knowledge
 
     def propose(self, rng: Random) -> Schedule | None:
-        """None while it has nothing to try."""
+        """Return a schedule, or None while there's nothing to try."""
         raise NotImplementedError
 
     def observe(self, lesson: Lesson) -> None:
-        """Called after each trial, whoever proposed it."""
+        """Learn from a trial, whoever proposed it."""

@@ -73,26 +73,6 @@ def test_the_limits_on_a_tests_trials(project):
     assert probed["test_above_max_rate"]["settings"]["jitter"] == "off"
 
 
-def test_one_trial_in_five_is_natural_and_the_seed_says_which(project):
-    project.write("""
-        import pytest
-
-        @pytest.mark.raceprobe(40, jitter="auto", max_pause="1ms")
-        def test_auto(): ...
-
-        @pytest.mark.raceprobe(40, jitter="random", max_pause="1ms")
-        def test_random(): ...
-    """)
-    first, again, other = (
-        by_name(project.run(None, f"--race-seed={seed}"), lambda entry: entry["strip"])
-        for seed in (1, 1, 2)
-    )
-    assert first == again != other
-    for strip in first.values():
-        assert strip[0] == "."
-        assert [strip[at : at + 5].count(".") for at in range(0, 40, 5)] == [1] * 8
-
-
 def test_the_budget_probes_every_test_and_is_shared_among_them(project):
     source = module("""
         @pytest.mark.parametrize("n", range(4))

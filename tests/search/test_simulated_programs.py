@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import inverted_locks, late_store, lost_update, relink, together, two_locked_stages
 from simulator import Simulator, join, read, release, sleep, start, take, write
 
 from pytest_raceprobe.explain.contrast import IN_TURNS
@@ -13,92 +14,6 @@ from pytest_raceprobe.search.conflicts import find_conflicts
 from pytest_raceprobe.search.strategies import STRATEGIES
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=40)
-
-
-def together(*workers, check=None):
-    def main():
-        threads = []
-        for worker in workers:
-            threads.append((yield start(worker)))
-        for thread in threads:
-            yield join(thread)
-        if check:
-            yield from check()
-
-    return main
-
-
-def late_store(joined=False):
-    def store():
-        yield write("other", 1)
-        yield write("value", 1)
-
-    def main():
-        thread = yield start(store)
-        yield join(thread) if joined else sleep(0.02)
-        assert (yield read("value"))
-
-    return main
-
-
-def lost_update():
-    def add():
-        count = yield read("count")
-        yield write("count", (count or 0) + 1)
-
-    def check():
-        assert (yield read("count")) == 2
-
-    return together(add, add, check=check)
-
-
-def two_locked_stages():
-    def publish():
-        for part in ("index", "sum"):
-            yield take(f"{part} lock")
-            yield write(part, 2)
-            yield release(f"{part} lock")
-
-    def look():
-        seen = []
-        for part in ("index", "sum"):
-            yield take(f"{part} lock")
-            seen.append((yield read(part)))
-            yield release(f"{part} lock")
-        assert seen != [2, None]
-
-    return together(*[publish] * 8, look)
-
-
-def inverted_locks():
-    def forward():
-        yield from nested("a", "b")
-
-    def backward():
-        yield from nested("b", "a")
-
-    return together(forward, backward)
-
-
-def nested(outer, inner):
-    yield take(outer)
-    yield take(inner)
-    yield release(inner)
-    yield release(outer)
-
-
-def relink():
-    """It takes two orders at once: both miss the file, and one reads while the other remakes it."""
-
-    def load():
-        if not (yield read("/link")):
-            yield take("lock")
-            yield write("/link", None)
-            yield write("/link", "blob")
-            yield release("lock")
-        assert (yield read("/link"))
-
-    return together(load, load)
 
 
 RACES = [late_store, lost_update, two_locked_stages, inverted_locks, relink]
@@ -124,7 +39,12 @@ def test_the_first_flip_or_the_second_finds_a_plain_race(race):
 
 
 def test_two_orders_at_once_need_a_schedule_to_build_on():
+    assert Simulator(relink()).search(60, ["reverse"]) is None
     assert Simulator(relink()).search(60, ["reverse", "build_on"]) is not None
+
+
+def test_a_strategy_with_nothing_to_try_pauses_nobody():
+    assert Simulator(late_store()).search(200, ["streams"]) is None
 
 
 @pytest.mark.parametrize("name", ["reverse", "give_way", "starve", "outlast", "sleeps"])
@@ -173,7 +93,7 @@ def test_a_race_that_always_fails_is_explained_by_the_order_that_passes():
 
     simulator = Simulator(main)
     failed = simulator(IN_TURNS)
-    result = explain_by_contrast(simulator.lab(failed), failed)
+    result = explain_by_contrast(simulator.experiments(failed), failed)
     assert (result.passes_otherwise, result.is_reliable, result.control_rate) == (True, True, 1)
     assert tell(result.attempt).resource == "value"
 
@@ -187,7 +107,7 @@ def test_a_failure_that_no_order_prevents_is_blamed_on_none():
 
     simulator = Simulator(together(store, store, check=check))
     failed = simulator(IN_TURNS)
-    assert explain_by_contrast(simulator.lab(failed), failed) is None
+    assert explain_by_contrast(simulator.experiments(failed), failed) is None
     assert "contrast" in simulator.origins
 
 

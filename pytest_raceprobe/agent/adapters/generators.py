@@ -1,4 +1,4 @@
-"""Seeds, saves and restores the global random generators of `random`, NumPy and torch."""
+"""Seeds, saves and restores the global random generators of `random`, NumPy, torch and trio."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ GENERATORS = {
     "random": ("_inst", "seed", "getstate", "setstate"),
     "numpy.random.mtrand": ("_rand", "seed", "get_state", "set_state"),
     "torch": ("default_generator", "manual_seed", "get_state", "set_state"),
+    "trio._core._run": ("_r", "seed", "getstate", "setstate"),  # it shuffles the ready tasks
 }
 _SEED, _SAVE, _RESTORE = 1, 2, 3
 
@@ -42,7 +43,7 @@ def left_to_chance() -> list[str]:
         "numpy.random.mtrand": getattr(getattr(numpy, "_bit_generator", None), "seed_seq", None),
         "torch": type(first := torch and torch.initial_seed()) is int and first >= SEEDS,
     }
-    return [module for module in GENERATORS if is_unseeded[module]]
+    return [module for module in GENERATORS if is_unseeded.get(module)]
 
 
 def save() -> dict[str, Any]:

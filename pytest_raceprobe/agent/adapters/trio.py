@@ -19,6 +19,7 @@ from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import thread
 
 _CORE = "trio._core._run"
+_TRIOS_OWN = ("<init>", "<TrioToken.run_sync_soon task>")
 _MOST_DEADLINES, _MOST_TIMERS = 3, 200
 _NEVER_SECONDS = 3600.0
 
@@ -50,11 +51,11 @@ class _Run:
 
     def scheduled(self, task: Any) -> None:
         """Note why a task has just been put in the queue, and take it out again if it's held."""
+        state = self._states.get(task) or self._begin(task)
         if self._cause is not None:
             self._causes.set(task, self._cause._replace(time=now()))
             return
         self._causes.set(task, Cause(wake=Wake("", "", 0, now(), self.is_expiring, self._gaps())))
-        state = self._states.get(task)
         if state is not None and self.is_expiring:
             self._recorder.note_expiry(state.strand)
         if state is not None and self._may_hold() and (wait := state.take_hold()) is not None:
@@ -90,18 +91,21 @@ class _Run:
         for task in [task for task, is_timer in self._held.items() if is_timer]:
             self._release(task)
 
-    def _before_step(self, task: Any) -> None:
-        actor = self._probe.actors.get(get_ident())
-        is_trios = task is self._runner.init_task or task.name == "<TrioToken.run_sync_soon task>"
-        if actor is None or is_trios or not self._probe.is_current():
-            return
-        cause, state = self._causes.get(task) or Cause(), self._states.get(task)
-        if state is None:
-            own = self._recorder.strand(actor)
-            if (state := self._tasks.begin(task.coro, _coroutine_of, own, cause)) is None:
-                return
+    def _begin(self, task: Any) -> TaskState | None:
+        """Name a task as it's spawned, since trio shuffles the order of first steps."""
+        if task.name in _TRIOS_OWN:
+            return None
+        own = self._recorder.strand(self._probe.actors[get_ident()])
+        state = self._tasks.begin(task.coro, _coroutine_of, own, Cause())
+        if state is not None:
             self._states.set(task, state).bind(task)
-        self._cause = self._tasks.before_step(state, cause)
+        return state
+
+    def _before_step(self, task: Any) -> None:
+        state = self._states.get(task)
+        if state is None or not self._probe.is_current():
+            return
+        self._cause = self._tasks.before_step(state, self._causes.get(task) or Cause())
         self._strands.add(state.strand)
         self._recorder.switch(state.strand)
 

@@ -3,7 +3,7 @@
 from pytest_raceprobe.search.strategies.blind.give_way import GiveWay
 from pytest_raceprobe.search.strategies.blind.native import Native
 from pytest_raceprobe.search.strategies.blind.outlast import Outlast
-from pytest_raceprobe.search.strategies.blind.round_robin import Lockstep
+from pytest_raceprobe.search.strategies.blind.round_robin import RoundRobin
 from pytest_raceprobe.search.strategies.blind.sleeps import Sleeps
 from pytest_raceprobe.search.strategies.blind.starve import Starve
 from pytest_raceprobe.search.strategies.blind.streams import Streams
@@ -29,7 +29,7 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Timeouts,
     GiveWay,
     Starve,
-    Lockstep,
+    RoundRobin,
     Outlast,
     Overdue,
     Sleeps,

@@ -13,8 +13,14 @@ from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import in_company
 from pytest_raceprobe.search.strategy import Strategy
 
-_OWN_SHARE = 0.6
-_SAMPLE = 200
+_OWN_SHARE = 0.6  # of the turns go to the test's own code, while it has sites that are untried
+_SAMPLE = 200  # events that are rated for one turn, since a trace may have thousands
+_OUTWARD = 6.0  # what reaches outside its process may race with what no trace shows
+_WRITES = 2.0  # others can see the difference
+_SILENT = 0.5  # the line touches nothing that is known
+_IN_MAIN = 0.5  # main mostly just waits
+_LEAST_DRAW = 0.3  # a rating is scaled by a draw from this to 1, so that seeds differ
+_WHOLE_CROWD = 0.3  # how often all the copies of an actor are held
 
 
 class GiveWay(Strategy):
@@ -37,7 +43,6 @@ class GiveWay(Strategy):
             actor = rng.choice(sorted({event.actor for event in events}))
             events = [event for event in events if event.actor == actor]
         sample = rng.sample(events, min(len(events), _SAMPLE))
-        # What reaches outside its process may race with what no trace shows, such as a handler.
         outward = {
             (event.actor, event.via or event.place)
             for event in trace.events
@@ -48,13 +53,13 @@ class GiveWay(Strategy):
         }
 
         def worth(event: Event) -> float:
-            return self._worth(event) * (6 if (event.actor, event.place) in outward else 1)
+            return self._worth(event) * (_OUTWARD if (event.actor, event.place) in outward else 1)
 
-        event = max(sample, key=lambda one: worth(one) * rng.uniform(0.3, 1), default=None)
+        event = max(sample, key=lambda one: worth(one) * rng.uniform(_LEAST_DRAW, 1), default=None)
         if event is None:
             return None
         pause = orders.giving_way(event.actor, event.place)
-        if orders.family(event.actor) in orders.crowds(trace) and rng.random() < 0.3:
+        if orders.family(event.actor) in orders.crowds(trace) and rng.random() < _WHOLE_CROWD:
             pause = orders.for_family(pause, event.actor, trace)
         return self.knowledge.schedule(pause, records=self.knowledge.recording)
 
@@ -62,8 +67,8 @@ class GiveWay(Strategy):
         return self.knowledge.held[orders.family(event.actor), event.site, event.visit]
 
     def _worth(self, event: Event) -> float:
-        """A return is where a reply is sent or a result handed on, and main mostly just waits."""
+        """Rate a site. A return counts as telling, since a result is handed on there."""
         is_telling = bool(event.accesses) or event.site.endswith(sites.RETURN_TEXT)
-        value = (1.0 if is_telling else 0.5) * (0.5 if event.actor == "main" else 1.0)
-        value *= 2.0 if any(access.mode == "write" for access in event.accesses) else 1.0
+        value = (1.0 if is_telling else _SILENT) * (_IN_MAIN if event.actor == "main" else 1.0)
+        value *= _WRITES if any(access.mode == "write" for access in event.accesses) else 1.0
         return value / math.sqrt(event.visit) / (1 + self._tries(event)) ** 2

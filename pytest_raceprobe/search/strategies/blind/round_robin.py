@@ -14,9 +14,10 @@ from pytest_raceprobe.search.strategy import Strategy
 
 # There are many turns, so none can wait long for an actor that polls.
 _PATIENCE = 0.004
+_CHANCES = (0.3, 0.8)  # of a turn at each line, after the first trial, so that the actors drift
 
 
-class Lockstep(Strategy):
+class RoundRobin(Strategy):
     """In the test's own code, or in a few library functions that several strands run."""
 
     name, share = "lockstep", 1.6
@@ -28,7 +29,7 @@ class Lockstep(Strategy):
     def propose(self, rng: Random) -> Schedule:
         self._turns += 1
         pauses = self._in_libraries(rng) if self._turns % 2 == 0 else []
-        chance = 1.0 if self._turns == 1 else rng.uniform(0.3, 0.8)
+        chance = 1.0 if self._turns == 1 else rng.uniform(*_CHANCES)
         scatter = None if pauses else Scatter(chance, seed=rng.getrandbits(48))
         return replace(self.knowledge.schedule(*pauses, scatter=scatter), patience=_PATIENCE)
 

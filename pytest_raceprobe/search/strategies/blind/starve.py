@@ -12,6 +12,9 @@ from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.strategies.blind.victims import Victims
 from pytest_raceprobe.search.strategy import Strategy
 
+# Of giving way at each line, after a victim's first turn, so that it sometimes gets ahead.
+_CHANCES = (0.2, 0.7)
+
 
 class Starve(Strategy):
     """At the lines of the test's own code, or at some of a library's."""
@@ -28,7 +31,7 @@ class Starve(Strategy):
         victim, turn, events, trace = picked
         in_libraries = [event.place for event in events if not trace.point(event.site).is_own]
         if len(in_libraries) < len(events) and (turn % 2 == 0 or not in_libraries):
-            chance = 1.0 if turn == 0 else rng.uniform(0.2, 0.7)
+            chance = 1.0 if turn == 0 else rng.uniform(*_CHANCES)
             scatter = Scatter(chance, actor=orders.literal(victim), seed=rng.getrandbits(48))
             return self.knowledge.schedule(scatter=scatter)
         places = rng.sample(in_libraries, min(len(in_libraries), MOST_PAUSES // 2))

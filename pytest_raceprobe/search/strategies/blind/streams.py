@@ -10,6 +10,8 @@ from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.strategy import Strategy
 
+_LONGEST_MS = 30  # most kernels are far shorter. Lengths are spread evenly on a log scale
+
 
 class Streams(Strategy):
     """At a few of the test's own lines, in processes that use a GPU."""
@@ -30,7 +32,7 @@ class Streams(Strategy):
                 actor=orders.literal(event.actor),
                 at=event.site,
                 visit=event.visit,
-                ms=round(30 ** rng.random(), 1),
+                ms=round(_LONGEST_MS ** rng.random(), 1),
                 on="cuda",
             )
             for event in rng.sample(events, min(len(events), rng.choice((2, 4, 8))))

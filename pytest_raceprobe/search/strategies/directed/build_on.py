@@ -10,8 +10,9 @@ from pytest_raceprobe.search.strategies.directed.reverse import Candidate, Rever
 
 # Nearly all real bugs need an order of at most four accesses (Lu et al., ASPLOS 2008).
 _MOST_PAUSES = 3
-_PER_PAUSE = 0.4
-_NEW_CODE, _SEEN_BEFORE = 4.0, 0.3
+_PER_PAUSE = 0.4  # each further order that a race needs makes it rarer
+_NEW_CODE = 4.0  # a path that only a pause opens is one that the tests never ran
+_SEEN_BEFORE = 0.3  # `reverse` has these two lines already
 
 
 class BuildOn(Reverse):

@@ -17,7 +17,8 @@ from pytest_raceprobe.search.strategy import Strategy
 _MOST_CANDIDATES = 3_000
 # What is left of a flip's promise after each trial of its site, and of its two lines.
 _SITE_TRIED, _LINES_TRIED = 0.6, 0.7
-_ORDERED = 0.05
+_ORDERED = 0.05  # a trial has shown that the two lines can't swap
+_LEAST_DRAW = 0.95  # a promise is scaled by a draw from this to 1, to break ties
 
 
 class Candidate(NamedTuple):
@@ -57,7 +58,7 @@ class Reverse(Strategy):
             value *= (
                 _SITE_TRIED ** self._tries[_site(flip)] * _LINES_TRIED ** self._tries[flip.lines]
             )
-            return float(value * rng.uniform(0.95, 1.0))
+            return float(value * rng.uniform(_LEAST_DRAW, 1.0))
 
         pauses = max(self._candidates, key=worth)
         self._running = self._candidates.pop(pauses)

@@ -13,6 +13,7 @@ from pytest_raceprobe.search.knowledge import Knowledge, Lesson
 from pytest_raceprobe.search.strategy import Strategy
 
 _MOST_PLACES = 1_000
+_ANY_ACTOR = 0.4  # how often the pauses hold whoever comes by, which suits copies of one actor
 
 
 class Shuffle(Strategy):
@@ -35,7 +36,7 @@ class Shuffle(Strategy):
             return None
         count = rng.choice((2, 3, 4, 6, 8))
         drawn = rng.choices(list(self._weights), list(self._weights.values()), k=count)
-        if rng.random() < 0.4:
+        if rng.random() < _ANY_ACTOR:
             # Whoever comes by: the first lets another catch up, and that one lets the first go on.
             drawn = [Pause(actor="*", at=pause.at, until=IDLE) for pause in drawn[: count // 2]]
         return self.knowledge.schedule(*dict.fromkeys(drawn), records=self.knowledge.recording)

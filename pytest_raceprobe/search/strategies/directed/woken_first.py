@@ -13,7 +13,9 @@ from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import Knowledge, Lesson
 from pytest_raceprobe.search.strategy import Strategy
 
-_MOST_VISITS = 3
+_MOST_VISITS = 3  # later rounds of a loop are like the earlier
+_OWN_CODE = 2.0  # libraries seldom say "ready" too early
+_LEAST_DRAW = 0.7  # a worth is scaled by a draw from this to 1, so that seeds differ
 
 
 class WokenFirst(Strategy):
@@ -35,7 +37,7 @@ class WokenFirst(Strategy):
             if waker and event.site and event.phase == "start" and event.visit <= _MOST_VISITS:
                 # An event or a signal says more than one of a queue's many items.
                 worth = sum(not one.is_weak for one in waker.accesses) / event.visit
-                worth *= 2.0 if trace.point(event.site).is_own else 1.0
+                worth *= _OWN_CODE if trace.point(event.site).is_own else 1.0
                 self._worths.setdefault(orders.giving_way(event.actor, event.place), worth)
                 del wakers[event.strand]
             if _wakes(event):
@@ -45,7 +47,7 @@ class WokenFirst(Strategy):
         untried = [pause for pause, worth in self._worths.items() if worth]
         if not untried:
             return None
-        pause = max(untried, key=lambda one: self._worths[one] * rng.uniform(0.7, 1))
+        pause = max(untried, key=lambda one: self._worths[one] * rng.uniform(_LEAST_DRAW, 1))
         self._worths[pause] = 0.0
         return self.knowledge.schedule(pause, records=self.knowledge.recording)
 

@@ -323,3 +323,36 @@ def test_another_kind_of_loop_is_named(project):
             tinyloop.run(main())
         """
     assert project.run(source, "--race-trials=3").entry["unprobed"] == ["the tasks of tinyloop"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "is_racy"), [("contextlib.nullcontext", True), ("trio.Lock", False)]
+)
+def test_tasks_under_trio_are_reordered(project, guard, is_racy):
+    pytest.importorskip("trio")
+    source = f"""
+        import contextlib, trio
+
+        async def deposit(account, guard, delay):
+            await trio.sleep(delay)
+            async with guard:
+                balance = account["balance"]
+                await trio.to_thread.run_sync(int)
+                account["balance"] = balance + 10
+
+        async def main():
+            account, guard = {{"balance": 0}}, {guard}()
+            async with trio.open_nursery() as nursery:
+                for delay in (0, 0.05):
+                    nursery.start_soon(deposit, account, guard, delay)
+            assert account["balance"] == 20
+
+        def test_it():
+            trio.run(main)
+    """
+    probed = project.run(source, "--race-trials=20", "--race-stop-after=1", "--race-seed=1")
+    assert probed.entry["unprobed"] == []
+    assert bool(probed.entry["findings"]) == is_racy
+    if is_racy:
+        assert probed.finding["replay"]["failures"] == probed.finding["replay"]["trials"]
+        assert all("task:deposit" in one["actor"] for one in probed.finding["order"])

@@ -1,7 +1,8 @@
 """A second executor: small modelled programs, really interleaved, in simulated time.
 
 An actor is a generator that yields steps such as `read("x")`, and gets their results. A step is its
-own site. A failed `assert` fails the run, and so does a deadlock.
+own site. A variable whose name begins with "native" shows in no trace.
+A failed `assert` fails the run, and so does a deadlock.
 """
 
 import itertools
@@ -10,18 +11,33 @@ from collections import Counter
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from pytest_raceprobe.config.settings import Settings
+from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.diagnose.outcome import Outcome, Result
+from pytest_raceprobe.diagnose.stacks import Locator
+from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.execution.time_limit import TimeLimit
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.explainer import explain
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import NATURAL
+from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.model.sites import IDLE
 from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Verb, Wait
+from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 
 STEP_SECONDS = 1e-5
 NEVER = float("inf")
+
+
+class Fails(AssertionError):
+    """A failure that is told from others by its name."""
+
+    def __init__(self, name):
+        self.name = name
 
 
 def _step(kind):
@@ -30,6 +46,7 @@ def _step(kind):
 
 read, write, take, release = map(_step, ("read", "write", "take", "release"))
 start, join, sleep = map(_step, ("start", "join", "sleep"))
+signal, wait = map(_step, ("signal", "wait"))  # an event, and a wait for it with a time limit
 
 
 @dataclass
@@ -94,10 +111,15 @@ class Run:
     def perform(self, thread, place, kind, subject, value):
         if kind in ("read", "write"):
             is_file = subject.startswith("/")
-            self.record(thread, *place, Access(subject, kind, subject, is_external=is_file))
+            access = Access(subject, kind, subject, is_external=is_file)
+            self.record(thread, *place, *[access] * (not subject.startswith("native")))
             if kind == "write":
                 self.memory[subject] = value
             return self.memory.get(subject)
+        if kind == "signal":
+            self.record(thread, *place, Access(subject, "send", subject))
+            self.memory[subject] = True
+            return None
         self.record(
             thread, *place, *[Access(subject, "lock", subject, Verb.ENTERS)] * (kind == "take")
         )
@@ -112,6 +134,15 @@ class Run:
             child = self.start(subject, thread)
             yield "let it run"  # as Thread.start does
             return child
+        elif kind == "wait":
+            began = self.time
+            yield from self.block(
+                thread, lambda: subject not in self.memory, began + (value or NEVER)
+            )
+            ends = [Access(subject, "receive"), *[Access((began, value), "timer")] * bool(value)]
+            is_set = subject in self.memory
+            self.record(thread, *place, *(ends if is_set else []), phase="within")
+            return is_set
         elif kind == "join":
             yield from self.block(thread, lambda: not subject.is_done)
             self.record(thread, *place, Access(subject.number, "follow"), phase="within")
@@ -183,8 +214,8 @@ class Run:
             try:
                 if next(self.bodies[current.number], None):
                     current = self.threads[-1]
-            except AssertionError:
-                return "assertion"
+            except AssertionError as error:
+                return getattr(error, "name", "assertion")
         return None
 
     def stall(self, live):
@@ -200,9 +231,44 @@ class Run:
 
 
 class Simulator:
+    """An `Executor` for the engine. It can also be called, to run one schedule."""
+
+    has_older_actors = left_stuck_threads = False
+
     def __init__(self, main, seed=0, preemption=0.0):
         self.main, self.rng, self.preemption = main, random.Random(seed), preemption
-        self.origins = []
+        self.origins, self.seed, self.seconds = [], seed, 0.0
+        self.limit, self.locator = TimeLimit(None), Locator(["sim.py"], "/")
+
+    def now(self):
+        return self.seconds
+
+    def run(self, schedule, *, is_counted):
+        run = Run(schedule, self.rng, self.preemption)
+        failure = run.finish(self.main)
+        seconds = run.time - 1.0
+        self.seconds += seconds
+        evidence = Evidence(lives={one.name: [1.0] for one in run.threads}, trace=run.trace)
+        is_hang = failure == "deadlock"
+        finding = failure and Finding(failure, "hang" if is_hang else "error", 1, failure)
+        return Outcome(schedule, Result(), evidence, seconds, finding, hung=is_hang)
+
+    def may_be_echo(self, outcome):
+        return False
+
+    def excuse(self, identity, is_excused): ...
+
+    def end_templates(self, *, for_good): ...
+
+    def notes(self):
+        return ()
+
+    def close(self): ...
+
+    def probe(self, *, budget=None, wide_fixtures=False, **settings):
+        """Run the whole engine, and return the test's entry in the report."""
+        request = Request("sim", self.seed, Part(), budget, has_wide_fixtures=wide_fixtures)
+        return TrialLoop(self, Settings(**settings), request).run()
 
     def __call__(self, schedule, errand="test"):
         self.origins.append(getattr(errand, "by", errand))
@@ -224,9 +290,9 @@ class Simulator:
                 return attempt
         return None
 
-    def lab(self, attempt, runs=2000):
+    def experiments(self, attempt, runs=2000):
         last = len(self.origins) + runs
         return Experiments(self, attempt.failure, lambda: NEVER if len(self.origins) < last else 0)
 
     def explain(self, attempt, **limits):
-        return explain(self.lab(attempt, **limits), [attempt])
+        return explain(self.experiments(attempt, **limits), [attempt])
