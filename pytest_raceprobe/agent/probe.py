@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
-import os
+import os as shared_os
 import sys
 from _thread import get_ident
 from time import process_time
@@ -19,6 +19,7 @@ from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, HIDDEN, NO_TRIAL, RANK, Address, parse
 from pytest_raceprobe.system import patches
 from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Probe(Participant):
             self.provoker.stop()
         self.patches.undo()
         if state.probe is self:
-            environ.unmark(os.environ)
+            environ.unmark(shared_os.environ)
             state.probe = None
 
     def finish(self) -> None:

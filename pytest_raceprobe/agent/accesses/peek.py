@@ -25,7 +25,7 @@ if sys.version_info >= (3, 12):
     _get_variable.argtypes, _get_variable.restype = [ctypes.py_object] * 2, ctypes.py_object
 
     def local(frame: FrameType, name: str, slot: int, is_cell: bool) -> tuple[Any, int]:
-        """Its value, and the identity of its cell where that can be known."""
+        """Return its value, and the identity of its cell where that can be known."""
         try:
             return _get_variable(frame, name), 0
         except NameError:
@@ -41,7 +41,7 @@ else:
     _objects = (ctypes.py_object * _ALL_MEMORY).from_address(0)
 
     def local(frame: FrameType, name: str, slot: int, is_cell: bool) -> tuple[Any, int]:
-        """Its value, and the identity of its cell where that can be known."""
+        """Return its value, and the identity of its cell where that can be known."""
         data = _words[(id(frame) + _DATA_AT) // _WORD]
         try:
             value: Any = _objects[(data + _LOCALS_AT) // _WORD + slot]
@@ -67,3 +67,12 @@ def item(owner: Any, key: Any) -> Any:
     if (type(owner) is list or type(owner) is tuple) and type(key) is int and 0 <= key < len(owner):
         return owner[key]
     return MISSING
+
+
+def argument(frame: FrameType, name: str) -> Any:
+    """Return the value of a frame's parameter, or None if it has no such."""
+    code = frame.f_code
+    if name not in code.co_varnames:
+        return None
+    value, _ = local(frame, name, code.co_varnames.index(name), name in code.co_cellvars)
+    return None if value is MISSING else value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import time as shared_time
 from _weakref import ref
 from collections.abc import Callable, Hashable
 from sys import getrefcount
@@ -35,7 +35,7 @@ _METHODS = {
     "iterate": "__iter__",
 }
 _CLOCKS = frozenset(
-    id(getattr(time, name + unit))
+    id(getattr(shared_time, name + unit))
     for name in ("time", "monotonic", "perf_counter")
     for unit in ("", "_ns")
 )

@@ -80,7 +80,9 @@ def _around_preparation(prepare: Callable[[str], dict[str, Any]], name: str) -> 
     data, probe = prepare(name), state.probe
     child = probe.forking.get(get_ident()) if probe is not None else None
     if probe is not None and child and (seed := probe.conditions.get(RandomSeed.kind)) is not None:
-        popen = caller().f_locals.get("self")
+        from pytest_raceprobe.agent.accesses import peek  # here, since most children start none
+
+        popen = peek.argument(caller(), "self")
         is_fork = getattr(popen, "method", None) != "spawn"
         data["raceprobe"] = _EarlySeeding(_for_process(seed, child[0]), is_fork)
     return data

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import os as shared_os
 import sys
 from _thread import get_ident, get_native_id
 from _weakref import ref
@@ -15,9 +15,9 @@ from pytest_raceprobe.agent.session.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.session.shared_state import EPOCH, SharedState
 from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, Address
-from pytest_raceprobe.system import unpatched
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.patches import Patches
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -131,9 +131,9 @@ class Participant:
     def mark_environment(self) -> None:
         """For children that start where we have no hook, as under os.system."""
         if self.hidden:
-            environ.unmark(os.environ)
+            environ.unmark(shared_os.environ)
         else:
-            environ.mark(os.environ, self.address(f"{self.process}/python"))
+            environ.mark(shared_os.environ, self.address(f"{self.process}/python"))
 
     def address(self, name: str, role: str = CHILD) -> Address:
         """Give all that a child needs to join this trial under `name`."""
@@ -161,9 +161,7 @@ class Participant:
         self.shared.enrol(pid)
         self.log.write(records.ChildStarted(name, pid, is_python))
         try:
-            unpatched.os.close(
-                unpatched.os.open(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600)
-            )
+            os.close(os.open(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
         except OSError:
             return  # the test has used up its descriptors, or the run is over
 

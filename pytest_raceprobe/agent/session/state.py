@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import os as shared_os
 from _thread import get_ident
 
 from pytest_raceprobe.agent.session import environ
@@ -24,7 +24,7 @@ def probe_of_this_thread() -> Participant | None:
 
 def was_started_by_a_trial() -> bool:
     """Whether this process is part of another's trial, even if it couldn't join that."""
-    return probe is not None or environ.VARIABLE in os.environ
+    return probe is not None or environ.VARIABLE in shared_os.environ
 
 
 def jitter(label: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import os as shared_os
 import sys
 from _thread import get_ident
 from os import fsdecode
@@ -19,8 +19,8 @@ from pytest_raceprobe.agent.session import environ, postmortem, state
 from pytest_raceprobe.agent.session.shared_state import SPAWNED
 from pytest_raceprobe.model.address import CHILD, HIDDEN, RANK
 from pytest_raceprobe.model.records import SentForkSemaphore
-from pytest_raceprobe.system import unpatched
 from pytest_raceprobe.system.attributes import class_module, class_name, own_attributes, stored
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def _variables_for(command: Any, env: Any) -> dict[str, str] | None:
     if probe is None or not isinstance(command, str | bytes | list | tuple):
         return None
     words = command_words(command)[1]
-    is_marked = environ.VARIABLE in map(fsdecode, os.environ if env is None else env)
+    is_marked = environ.VARIABLE in map(fsdecode, shared_os.environ if env is None else env)
     # multiprocessing's children join as they unpickle their Process, and its servers never do.
     if is_marked or not runs_python(words) or "from multiprocessing." in " ".join(words):
         return None
@@ -173,7 +173,7 @@ def _around_other_spawn(spawn: Callable[..., Any], *args: Any, **kwargs: Any) ->
 def _around_execv(execv: Callable[..., Any], *args: Any) -> Any:
     __tracebackhide__ = True
     if len(args) == 2 and (env := _variables_for(args[1], None)):
-        return unpatched.os.execve(args[0], args[1], env)
+        return os.execve(args[0], args[1], env)
     return execv(*args)
 
 

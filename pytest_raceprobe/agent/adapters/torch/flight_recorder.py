@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
+import os as shared_os
 import sys
 
 from pytest_raceprobe.agent.adapters.torch.naming import C10D, has_group
+from pytest_raceprobe.system.unpatched import os
 
 # Flight Recorder's size, as named from torch 2.8 and before that. From 2.11 it has this default.
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -15,7 +16,7 @@ _RECORDER_ENTRIES = "2000"
 def enable() -> None:
     """Turn it on before the first group. Only C++ reads the variable, so os.environ lacks it."""
     version = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-    if version < (2, 11) and not any(name in os.environ for name in _RECORDER_VARIABLES):
+    if version < (2, 11) and not any(name in shared_os.environ for name in _RECORDER_VARIABLES):
         os.putenv(_RECORDER_VARIABLES[version < (2, 8)], _RECORDER_ENTRIES)
 
 

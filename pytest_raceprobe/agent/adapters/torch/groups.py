@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 from _thread import get_ident, start_new_thread
 from time import sleep
 
+from pytest_raceprobe.agent.accesses import peek
 from pytest_raceprobe.agent.adapters.torch import flight_recorder, naming
 from pytest_raceprobe.agent.adapters.torch.naming import C10D
 from pytest_raceprobe.agent.host import Host, caller
@@ -15,6 +15,7 @@ from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.agent.session.actors import is_rank, rank_name
 from pytest_raceprobe.agent.session.shared_state import DUMP_REQUESTS
 from pytest_raceprobe.model.records import CollectivesDumped, HasGroup, ShapePassed
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ def _around_tensor_check(original: Callable[..., None], tensor: Any, *args: Any)
 def _gloo_group_of_call(frame: FrameType, tensor: Any) -> str | None:
     """Name the group of a collective in c10d, if this rank is a member and gloo carries it."""
     c10d = sys.modules[C10D]
-    world, group = c10d.GroupMember.WORLD, frame.f_locals.get("group")
+    world, group = c10d.GroupMember.WORLD, peek.argument(frame, "group")
     group = world if group is None else group
     try:
         is_gloo = group._get_backend(tensor.device).name() == "gloo"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from pytest_raceprobe.system.attributes import names_of
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
