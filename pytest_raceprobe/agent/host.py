@@ -79,13 +79,7 @@ class Host:
         self, module: str, path: str, around: Callable[..., Any], *, optional: bool = False
     ) -> None:
         """Have `around(original, *args, **kwargs)` called in place of a function or method."""
-        guarded = _Guarded(self, around)
-
-        def patch(found: Any) -> None:
-            if (target := patches.locate(found, path, is_optional=optional)) is not None:
-                self.probe.patches.wrap(*target, guarded)
-
-        self.when_imported(module, patch)
+        self._hook(module, _Wrapping(self, path, _Guarded(self, around), optional))
 
     def record(self, *accesses: Access) -> None:
         """Record that this thread's current statement makes these accesses."""
@@ -109,9 +103,12 @@ class Host:
 
     def when_imported(self, module: str, action: Callable[[Any], None]) -> None:
         """Give a module to `action`: now if it's imported, and else as soon as it is."""
-        self._patching.append((module, self.guard(action)))
+        self._hook(module, self.guard(action))
+
+    def _hook(self, module: str, action: Callable[[Any], None]) -> None:
+        self._patching.append((module, action))
         if self.probe is state.probe:
-            self.probe.patches.when_imported(*self._patching[-1])
+            self.probe.patches.when_imported(module, action)
 
     def attach(self) -> None:
         """Make the patches, or make them again after the trial was suspended."""
@@ -172,6 +169,22 @@ def _is_from_a_signal_handler(error: Exception) -> bool:
     return entry is not None
 
 
+class _Wrapping:
+    """Wraps one target, when it's given the module. Every trial makes a dozen, so it's lean."""
+
+    __slots__ = ("_around", "_host", "_is_optional", "_path")
+
+    def __init__(self, host: Host, path: str, around: Callable[..., Any], optional: bool) -> None:
+        self._host, self._path, self._around, self._is_optional = host, path, around, optional
+
+    def __call__(self, module: Any) -> None:
+        try:
+            if target := patches.locate(module, self._path, is_optional=self._is_optional):
+                self._host.probe.patches.wrap(target[0], target[1], self._around)
+        except Exception as error:
+            self._host.switch_off(error)
+
+
 class _Original:
     """Calls a wrapped function, and remembers how that went."""
 
@@ -190,6 +203,8 @@ class _Original:
 
 class _Guarded:
     """An adapter's `around`. If that raises by itself, the call goes on as if it weren't there."""
+
+    __slots__ = ("_around", "_host")
 
     def __init__(self, host: Host, around: Callable[..., Any]) -> None:
         self._host, self._around = host, around

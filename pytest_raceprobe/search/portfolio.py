@@ -72,7 +72,7 @@ class Portfolio:
 
     def observe(self, attempt: Attempt) -> None:
         lesson = self._knowledge.learn(attempt)
-        for account in self._accounts:
+        for account in self._accounts if attempt.schedule.provoked else ():
             account.strategy.observe(lesson)
         proposer, self._proposer = self._proposer, None
         if proposer is not None:

@@ -21,4 +21,4 @@ class Strategy:
         raise NotImplementedError
 
     def observe(self, lesson: Lesson) -> None:
-        """Learn from a trial, whoever proposed it."""
+        """Learn from a provoked trial, whoever proposed it."""

@@ -143,7 +143,7 @@ def _remove(patch: _Patch) -> None:
     stack.remove(patch)
     if not stack:
         del _registry[key]
-    above = next((one for one in stack if one.below is patch.value), None)
+    above = next((one for one in stack if one.below is patch.value), None) if stack else None
     if above is not None:
         above.below, above.inner = patch.below, patch.inner
         if above.around is not None:

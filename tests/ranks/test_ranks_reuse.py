@@ -3,7 +3,7 @@
 import pytest
 
 
-def test_lasting_last_until_a_failure_and_follow_the_trials_surroundings(project):
+def test_kept_ranks_last_until_a_failure_and_follow_the_trials_surroundings(project):
     run = project.run("""
         import os, signal, time
         import pytest
@@ -44,7 +44,7 @@ def test_lasting_last_until_a_failure_and_follow_the_trials_surroundings(project
     assert kinds == {"error", "crash", "hang"}
 
 
-def test_pauses_reach_lasting_and_barriers_are_refused(project):
+def test_pauses_reach_kept_ranks_and_barriers_are_refused(project):
     run = project.run("""
         import time
         import pytest
