@@ -1,14 +1,17 @@
 """Reads what a user typed, in a marker, an option or an ini file, or says what's wrong with it."""
 
-import difflib
+from __future__ import annotations
+
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_raceprobe.errors import UsageError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _UNITS = {
     name: seconds
@@ -38,6 +41,8 @@ def read(where: str, value: Any, parse: Callable[[Any], Any]) -> Any:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    import difflib  # here, since every process under test imports this module
+
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
@@ -183,3 +188,10 @@ def shard(value: Any) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise BadValue("I/N with I from 1 to N, such as 2/4")
     return int(match[1]), int(match[2])
+
+
+def failing_lateness(timing: object) -> float:
+    """Return the milliseconds of lateness below which a timing finding fails its test."""
+    if timing == "fail":
+        return math.inf
+    return 1000 * seconds if (seconds := _seconds(timing)) > 0 else 0.0

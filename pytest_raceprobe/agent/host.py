@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pytest_raceprobe.agent.accesses.resources import Use
     from pytest_raceprobe.agent.session.catalog import Moment
     from pytest_raceprobe.agent.session.participant import Participant
+    from pytest_raceprobe.agent.timing.timekeeping import Describe
     from pytest_raceprobe.model.trace import Access
 
     Accesses = Iterable[Access] | None
@@ -101,6 +102,48 @@ class Host:
         """Carry out `Pause(on=...)`. `start` is given seconds, and says whether it could."""
         self.probe.catalog.delays[on] = self.guard(start)
 
+    def timed_wait(
+        self, module: str, path: str, describe: Describe, *, optional: bool = False
+    ) -> None:
+        """Put a call that waits for a limited time on the trial clock.
+
+        `describe(original, *args, **kwargs)` returns a `TimedWait`, or None if there's no limit.
+        """
+        from pytest_raceprobe.agent.timing.timekeeping import Waiting
+
+        self._keep_time(module, path, Waiting(self.guard(describe)), optional)
+
+    def clock(
+        self, module: str, path: str, shifted: Callable[..., Any], *, is_date: bool = False
+    ) -> None:
+        """Have `shifted(original, offset, *args)` read a clock, `offset()` seconds ahead."""
+        from pytest_raceprobe.agent.timing.timekeeping import Reading
+
+        self._keep_time(module, path, Reading("date" if is_date else "clock", shifted), False)
+
+    def _keep_time(
+        self, module: str, path: str, around: Callable[..., Any], optional: bool
+    ) -> None:
+        from pytest_raceprobe.agent.timing.timekeeping import replace
+
+        def patch(found: Any) -> None:
+            if target := patches.locate(found, path, is_optional=optional):
+                replace(self.probe.patches, *target, around)
+
+        self.when_imported(module, patch)
+
+    def own_clock(self, reason: Callable[[], str | None]) -> None:
+        """Have `reason` asked before time is skipped. If it gives one, time stays real."""
+        self.probe.catalog.clock_owners.append(self.guard(reason))
+
+    def keep_real_time(self, reason: str) -> None:
+        """Say why this test's time mustn't be skipped."""
+        self.probe.timers().clock.keep_real(reason)
+
+    def event_loops(self, *packages: str) -> None:
+        """Name packages whose own waits and readings only serve their tasks' timers."""
+        self.probe.catalog.event_loops.update(packages)
+
     def when_imported(self, module: str, action: Callable[[Any], None]) -> None:
         """Give a module to `action`: now if it's imported, and else as soon as it is."""
         self._hook(module, self.guard(action))
@@ -118,9 +161,9 @@ class Host:
     def guard(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         """Return a callback that switches this adapter off in place of raising."""
 
-        def guarded(*args: Any) -> Any:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
             try:
-                return None if self.is_off else callback(*args)
+                return None if self.is_off else callback(*args, **kwargs)
             except RecursionError:
                 return None  # the test's own next call will raise it
             except Exception as error:

@@ -14,11 +14,11 @@ from pytest_raceprobe.agent.conditions import Conditions
 from pytest_raceprobe.agent.session import environ, postmortem, state
 from pytest_raceprobe.agent.session.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.session.participant import Participant, Ticket, call_as_test
-from pytest_raceprobe.agent.session.shared_state import EPOCH, SPAWNED, SharedState
+from pytest_raceprobe.agent.session.shared_state import EPOCH, SKIPPED, SPAWNED, SharedState
 from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, HIDDEN, NO_TRIAL, RANK, Address, parse
 from pytest_raceprobe.system import patches
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import follow, now, trace_time
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -37,14 +37,13 @@ class Probe(Participant):
     """A participant with its hooks installed, which pauses as the schedule says."""
 
     def __init__(self, shared: SharedState, plan: dict[str, Any], log: MemoryLog | None) -> None:
-        """`plan` is what the supervisor has told every process of this trial."""
         super().__init__(shared, log)
+        follow(shared.times[SKIPPED : SKIPPED + 1])
         self.plan, self.conditions = plan, plan["conditions"]
         self._conditions = Conditions(self)
         self.provoker = load_provoker()(self, plan) if plan["schedule"] else None
         listed = [*adapters.IN_EVERY_TRIAL]
         if self.provoker is not None:
-            self.is_hurried = self.provoker.schedule.hurried
             listed += adapters.IN_PROVOKED_TRIALS
             if self.provoker.schedule.tracing:
                 listed += [*adapters.IN_TRACED_TRIALS, *plan["adapters"]]
@@ -55,7 +54,7 @@ class Probe(Participant):
         self.become(process)
         if not self.supervises:
             self._open_files()
-        began = (get_ident(), now(), process_time(), supervised)
+        began = (get_ident(), trace_time(), process_time(), supervised)
         self.log.write(records.ProcessBegan(process, self.pid, *began))
         self._conditions.begin(is_fork=is_fork)
 
@@ -86,7 +85,7 @@ class Probe(Participant):
         self._conditions.finish()
         for target in list(patches.missing):
             self.log.write(records.TargetMissing(target))
-        self.log.write(records.ActorEnded(self.process, now()))
+        self.log.write(records.ActorEnded(self.process, trace_time()))
 
     def work(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -109,6 +108,9 @@ class Probe(Participant):
 
     def tasks(self) -> Any:
         return self.provoker and self.provoker.scheduler.tasks
+
+    def timers(self) -> Any:
+        return self.provoker and self.provoker.scheduler.timers
 
     def record(self, accesses: list[Access]) -> None:
         if self.provoker is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _thread import get_native_id
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from pytest_raceprobe.agent.conditions.killed import Killed
 from pytest_raceprobe.agent.pausing.scheduler import Scheduler
 from pytest_raceprobe.agent.pausing.switching import Switching
 from pytest_raceprobe.agent.session.participant import Participant
+from pytest_raceprobe.agent.timing import timekeeping
 from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Access
@@ -52,6 +54,9 @@ class Provoker:
     def stop(self) -> None:
         self.tracer.stop()
         self.scheduler.recorder.listen(False)
+        left = [*self._probe.native_ids.values()]
+        left += [] if self._probe.supervises else [get_native_id()]
+        timekeeping.restore(dict.fromkeys(left, self.scheduler.timers.read()))
         if self._switching is not None:
             self._switching.restore()
             self._switching = None

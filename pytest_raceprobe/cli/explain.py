@@ -26,7 +26,7 @@ _MOST_TRIALS, _ENOUGH_FAILURES = 100, 3
 # All that explaining learns. The counts, the kind and the evidence stay as they were.
 _EXPLANATION = (
     *("cause", "order", "resource", "conditions", "pauses"),
-    *("shortest_ms", "explanation", "replay", "timeline"),
+    *("shortest_ms", "explanation", "replay", "timeline", "timer", "fix"),
 )
 
 
@@ -62,9 +62,7 @@ def _handle(args: argparse.Namespace) -> int:
         (test, number)
         for test, entry in enumerate(report.tests)
         for number, finding in enumerate(entry.findings)
-        if finding.kind != "timing"
-        and not finding.confirmed
-        and args.k.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
+        if not finding.confirmed and args.k.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
     ]
     explained, failures, status = 0, [], 0
     shutdown.install()

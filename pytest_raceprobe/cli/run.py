@@ -37,7 +37,7 @@ from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.report.publish import Publisher
 from pytest_raceprobe.report.text import terminal
 from pytest_raceprobe.report.text.progress import Display
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 _INTERRUPTED = 130
 
@@ -166,4 +166,4 @@ def _run_once(command: Sequence[str], trial: Trial) -> Result:
         if member.exitcode == 0:
             return Result()
         output = clip(member.stdout.take() + member.stderr.take(), 6000)
-        return Result(Failure(replace(death(member), time=now()), output))
+        return Result(Failure(replace(death(member), time=trace_time()), output))

@@ -31,13 +31,16 @@ PER_TEST = (
     Option("max_pause", "TIME", "for how long actors may be held in one trial (default 1s)"),
     Option("timeout", "TIME", "limit per trial (default: pytest-timeout's, else learned)"),
     Option("max_rate", "RATE", "fail only if the natural rate is surely above RATE: 0.02, 2%%"),
-    Option("timing", "MODE", "warn (default) or fail on pauses that outlast a test's own timer"),
+    Option(
+        "timing", "MODE", "on a lost timeout: warn (default), fail, or fail under a lateness: 250ms"
+    ),
     Option("isolate", None, "fork each trial, so that a crash or deadlock costs only that trial"),
     Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
     Option("strategy", "NAMES", "search with these strategies alone, such as reverse,starve"),
     Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
+    Option("real_time", None, "don't skip idle time in provoked trials"),
     Option("interpreters", "N", "share the trials among N new interpreters, for N hash seeds"),
-    Option("faults", "NAMES", "also provoke with these: ports (take a freed port), kill (a child)"),
+    Option("faults", "NAMES", "also provoke with these: ports, kill, clock"),
     Option("gpus", "N", "lease N GPUs for each probed test"),
     Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
 )

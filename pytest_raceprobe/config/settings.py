@@ -1,6 +1,8 @@
 """What the options, a marker and the ini file add up to, for the run and for one test."""
 
+import contextlib
 import importlib.util
+import math
 import os
 import secrets
 import sys
@@ -14,6 +16,7 @@ from pytest_raceprobe.config.options import PER_RUN, PER_TEST
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.pause import Pause, pause_list
 from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.values import failing_lateness
 
 DEFAULT_TRIALS = 300
 PINNED_TRIALS = 20
@@ -21,15 +24,25 @@ _MOST_TRIALS = 10**9  # that a report can hold
 
 
 def _strategy_names(value: Any) -> tuple[str, ...]:
-    from pytest_raceprobe.search.strategies import STRATEGIES
+    from pytest_raceprobe.search.strategies import FORMER_NAMES, STRATEGIES
 
-    return values.some_of(*(strategy.name for strategy in STRATEGIES))(value)
+    names = values.some_of(*(strategy.name for strategy in STRATEGIES), *FORMER_NAMES)(value)
+    return tuple(FORMER_NAMES.get(name, name) for name in names)
 
 
 def _fault_names(value: Any) -> tuple[str, ...]:
     from pytest_raceprobe.search.strategies import FAULTS
 
     return values.some_of(*(fault.name for fault in FAULTS))(value)
+
+
+def _timing(value: Any) -> str:
+    """Read a word, or a time, which is kept as text in milliseconds."""
+    with contextlib.suppress(values.BadValue):
+        return values.one_of("warn", "fail")(value)
+    with contextlib.suppress(values.BadValue):
+        return f"{1000 * values.duration(value):.10g}ms"
+    raise values.BadValue("'warn', 'fail' or a time above zero, such as '250ms' or '2s'")
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -41,12 +54,13 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_pause": values.duration_or_zero,
     "timeout": values.duration,
     "max_rate": values.rate,
-    "timing": values.one_of("warn", "fail"),
+    "timing": _timing,
     "isolate": values.boolean,
     "explain": values.duration_or_zero,
     "pauses": pause_list,
     "strategy": _strategy_names,
     "warm": values.boolean,
+    "real_time": values.boolean,
     "interpreters": values.whole_number(1, _MOST_TRIALS),
     "faults": _fault_names,
     "gpus": values.whole_number(0),
@@ -62,7 +76,7 @@ _RUN_PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 _PROBE_UNMARKED = ("trials", "duration", "budget", "from", "changed")
 # What a replay keeps of the marker: the conditions that the test needs, not how it's judged.
-_KEPT_IN_REPLAY = ("timeout", "isolate", "gpus", "spread")
+_KEPT_IN_REPLAY = ("timeout", "isolate", "gpus", "spread", "real_time")
 
 Layer = Mapping[str, Any]
 
@@ -85,6 +99,7 @@ class Settings:
     pauses: tuple[Pause, ...] = ()
     strategy: tuple[str, ...] = ()
     warm: bool = True
+    real_time: bool = False
     interpreters: int = 1
     faults: tuple[str, ...] = ()
     gpus: int = 0
@@ -136,6 +151,7 @@ class RunSettings:
             given["pauses"] = replay.pauses
             given["isolate"] = given.get("isolate") or replay.isolate
             given.setdefault("timeout", replay.timeout)
+            given |= {"timing": "fail"} if replay.is_timing else {}
         given |= self.options
         if replay is not None or given.get("pauses"):
             given["jitter"] = "pinned"
@@ -157,10 +173,18 @@ class RunSettings:
         # A replay is explained only when that's asked for, as `raceprobe explain` does.
         searches = given.get("jitter", "auto") in ("auto", "random")
         is_asked = replay is not None and "explain" in self.options
+        limits_pauses = "max_pause" in given
+        # Lateness that is to fail the test has to be tried.
+        if (
+            Settings.max_pause
+            < (seconds := failing_lateness(given.get("timing")) / 1000)
+            < math.inf
+        ):
+            given.setdefault("max_pause", seconds)
         return Settings(
             **given,
             replay=replay,
-            limits_pauses="max_pause" in given,
+            limits_pauses=limits_pauses,
             explains=(searches or is_asked) and given.get("explain") != 0,
             debug=self.debug,
         )

@@ -1,13 +1,14 @@
 """What the processes of one trial recorded, as plain data."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_raceprobe.model import records, sites
-from pytest_raceprobe.model.trace import Access, Event, Fault, Place, Point, Trace, Wait
+from pytest_raceprobe.model.trace import Access, Event, Fault, Place, Point, Timer, Trace, Wait
 from pytest_raceprobe.system import source
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 # File, line and function, outermost first.
 Frames = Sequence[tuple[str, int, str]]
@@ -54,7 +55,8 @@ class Evidence:
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
     unprobed: list[str] = field(default_factory=list)
-    was_hurried: bool = False  # a timeout was cut short, since every actor was blocked
+    skipped: float = 0.0  # seconds, by the trial clock
+    kept_real_time: dict[str, bool] = field(default_factory=dict)  # why, and if that is lasting
     notes: list[str] = field(default_factory=list)
     missing_targets: list[str] = field(default_factory=list)
     failed_adapters: dict[str, str] = field(default_factory=dict)  # with their errors
@@ -66,6 +68,7 @@ class Evidence:
         """Take in one process's records."""
         pid, trace = 0, self.trace
         waits: dict[float, Wait] = {}
+        timers: dict[float, Timer] = {}
         for record in log:
             match record:
                 case records.Stepped():
@@ -74,17 +77,23 @@ class Evidence:
                     trace.points[record.site] = _point(record)
                 case records.WaitBegan():
                     intends = tuple(map(Access.from_plain, record.intends))
-                    unended = (now() - record.began, "over", intends)
+                    unended = (trace_time() - record.began, "over", intends)
                     waits[record.began] = Wait._make((*record[:-1], *unended))
                 case records.WaitEnded(began, seconds, ending):
                     if began in waits:  # not if the process forked in the middle
                         waits[began] = waits[began]._replace(seconds=seconds, ending=ending)
+                case records.TimerSet():
+                    timers[record.began] = Timer._make((*record, math.inf, False))
+                case records.TimerEnded(began, ended, has_expired):
+                    if began in timers:
+                        timers[began] = timers[began]._replace(ended=ended, has_expired=has_expired)
                 case records.ProcessBegan(name, pid, ident, time, cpu, is_supervised):
                     self.processes[pid] = Process(name, pid, time, cpu, is_supervised)
                     self.ended.pop(pid, None)
                     self._add(records.ThreadBegan(name, ident, time), pid)
                 case _:
                     self._add(record, pid)
+        trace.timers = sorted([*trace.timers, *timers.values()], key=lambda timer: timer.began)
         trace.waits += waits.values()
         trace.waits.sort(key=lambda wait: wait.began)
         trace.events.sort(key=lambda event: event.time)
@@ -131,8 +140,10 @@ class Evidence:
                 self.trace.faults = sorted([*self.trace.faults, Fault._make(record)])
             case records.HashSeedGiven(process, seed):
                 self.hash_seeds[process] = seed
-            case records.Hurried():
-                self.was_hurried = True
+            case records.Spun(function):
+                self.trace.spinning.add(function)
+            case records.KeptRealTime(reason, is_lasting):
+                self.kept_real_time[reason] = is_lasting
             case records.TasksRan():
                 self.has_tasks = True
             case records.TargetMissing(target):

@@ -7,6 +7,7 @@ from pytest_raceprobe.diagnose.failing_step import up_to_failure
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
+from pytest_raceprobe.model.trace import Timer
 from pytest_raceprobe.report.model import Finding, Xfail
 
 
@@ -34,11 +35,14 @@ class Outcome:
     finding: Finding | None = None
     cause: Incident | None = None  # the one that its finding is named for
     hung: bool = False
-    timer: str | None = None  # of the test's own, if it failed only since our pauses used that up
+    timer: Timer | None = None  # with more time on this, the same schedule passed
+    is_timing: bool = False  # and the actor that gave up did no more than report that
     in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
     suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
     warm: int = 0  # how many of its children were started from a template
     beside_templates: bool = False  # they were running, as children of the test's process
+    on_clock: bool = False  # the trial clock may have made a difference to it
+    is_behind: bool = False  # it began before the time that an earlier run's clock had reached
 
     @property
     def ran(self) -> bool:
@@ -63,4 +67,6 @@ class Outcome:
         trace = self.evidence.trace
         if self.cause is not None:
             trace = up_to_failure(trace, self.cause)
-        return Attempt(self.schedule, trace, self.seconds, failure, bool(self.timer), seeds)
+        return Attempt(
+            self.schedule, trace, self.seconds, failure, self.is_timing, seeds, self.timer
+        )

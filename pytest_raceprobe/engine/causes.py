@@ -10,6 +10,7 @@ from pytest_raceprobe.diagnose.evidence import Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.model.schedule import ConditionValue
 from pytest_raceprobe.model.trace import Trace
+from pytest_raceprobe.model.wall_clock import UNITS
 from pytest_raceprobe.report.model import Condition, ConditionKind, Finding, Step
 from pytest_raceprobe.system import source
 
@@ -35,6 +36,10 @@ _WORDS = {
         "bound again",
         "keep the socket open and pass it on, have the server bind port 0 itself, or retry with "
         "another port",
+    ),
+    "wall_clock": _Words(
+        "a new {resource} begins between two readings of the clock",
+        "read the clock once, or freeze it in the test",
     ),
     "killed": _Words(
         "{actor} is killed while it holds {resource}, and leaves it behind as it was",
@@ -69,6 +74,8 @@ def with_fault(
     faults = [fault for fault in trace.faults if fault.kind in _WORDS]
     if not faults:
         return finding
+    if faults[0].kind == "wall_clock":
+        return _with_turn(finding, trace, locator)
     refusals = {one.resource: one for one in reversed(trace.faults) if one.kind == "refused"}
     fault = next((one for one in faults if one.resource in refusals), faults[0])
     sides = (fault, refusals.get(fault.resource, failure))
@@ -80,6 +87,20 @@ def with_fault(
         order=tuple(filter(None, steps)),
         resource=fault.resource if fault.kind == "killed" else None,
         conditions=(Condition(cast(ConditionKind, fault.kind), value),),
+    )
+
+
+def _with_turn(finding: Finding, trace: Trace, locator: Locator) -> Finding:
+    """Name the last reading before the turn, and the first after it."""
+    readings = [one for one in trace.faults if one.kind in ("before the turn", "wall_clock")]
+    unit = UNITS[int(readings[-1].resource)]
+    steps = [_step(one.actor, one.frames, locator) for one in readings]
+    return replace(
+        finding,
+        cause=_WORDS["wall_clock"].sentence.format(resource=unit),
+        order=tuple(filter(None, steps)),
+        resource=None,
+        conditions=(Condition("wall_clock", unit),),
     )
 
 

@@ -9,7 +9,10 @@ A run doesn't count if its result may be our doing, or an earlier failure's:
     fails no worse than a killed child must          it passes: see `deaths`
     has an exception in a thread, as most runs do    it passes
     fails whenever it's traced, or beside templates  it's dropped, and so are those: see `presence`
-    fails only with children started warm            it's dropped, and the rest start cold
+    fails only warm, or on the trial clock           it's dropped, and the rest do without
+    passes a replay only on the trial clock          it's run again, and the rest, in real time
+    fails on a wall clock that is merely ahead       it passes: see `turns`
+    fails only by a limit that our pause outlasted   it's a timing finding: see `timing`
     fails, as all do after one hang                  it's dropped, and the trials stop
 """
 
@@ -20,8 +23,10 @@ from dataclasses import replace
 
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.engine.deaths import Deaths
-from pytest_raceprobe.engine.presence import Presence
+from pytest_raceprobe.engine.checks import turns
+from pytest_raceprobe.engine.checks.deaths import Deaths
+from pytest_raceprobe.engine.checks.presence import Presence
+from pytest_raceprobe.engine.checks.timing import Timing
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.model.attempt import Errand, Purpose
@@ -60,9 +65,11 @@ class Counting:
         self._settings, self._after_each = settings, after_each
         self._has_wide_fixtures = has_wide_fixtures
         self._deaths, self._presence = Deaths(self.run), Presence(runner, self.run)
-        self._seen_cold: set[str] = set()  # ids of findings
+        self._timing = Timing(self.run)
+        self._seen_plainly: set[str] = set()  # ids of findings that have come with no shortcut
+        self._replays: dict[str, bool] = {}  # whether each has failed in real time
         self._warm_only: dict[str, str] = {}  # their summaries
-        self._warm_trials = self._natural_passes = 0
+        self._shortcut_trials = self._natural_passes = 0
         self._thread_errors: Counter[str] = Counter()  # in natural runs that passed
         self._checked_errors: set[str] = set()
         self.held_back: list[Outcome] = []  # a hang, and the failures since
@@ -70,15 +77,43 @@ class Counting:
     def run(self, schedule: Schedule, errand: Errand) -> Outcome:
         """Run the test until a result comes that can be believed, as far as one run tells."""
         is_control = errand.purpose is Purpose.CONTROL
-        # A control stands beside warm runs and enters no rate, so it may be warm too.
-        outcome = self._run(replace(schedule, cold=False) if is_control else schedule, errand)
-        if outcome.warm and (finding := outcome.finding) is not None:
-            is_unproven = errand.purpose is Purpose.RECHECK and finding.id not in self._seen_cold
-            if is_control or is_unproven:
-                outcome = self._run(replace(schedule, cold=True), errand)
+        is_pinned = errand.purpose is Purpose.TRIAL and self._settings.jitter == "pinned"
+        if is_pinned or errand.purpose is Purpose.RECHECK:
+            outcome = self._replay(schedule, errand)
+        else:
+            # A control stands beside warm runs and enters no rate, so it may be warm too.
+            outcome = self._run(replace(schedule, cold=False) if is_control else schedule, errand)
+        if _has_shortcut(outcome) and (finding := outcome.finding) is not None:
+            is_unproven = finding.id not in self._seen_plainly
+            is_told = is_control or errand.purpose is Purpose.RECHECK
+            if (is_control and outcome.warm) or (is_told and is_unproven):
+                outcome = self._run(_plainly(schedule), errand)
+        if errand.purpose in (Purpose.TRIAL, Purpose.RECHECK):
+            outcome = self.judged(outcome)
         if errand.purpose is Purpose.TRIAL and self._is_provoked_skip(outcome):
             return self.run(NATURAL, errand._replace(by="natural"))
         self._after_each(outcome, errand)
+        return outcome
+
+    def judged(self, outcome: Outcome) -> Outcome:
+        """Make the runs that tell what kind of failure this is, if it's one."""
+        outcome = turns.judged(outcome, self.run)
+        try:
+            return self._timing.judged(outcome)
+        except KeyboardInterrupt:
+            self._tally.add(outcome)  # the run ends before it could be told
+            raise
+
+    def _replay(self, schedule: Schedule, errand: Errand) -> Outcome:
+        """Run pinned pauses: first in real time, then on the trial clock while that agrees."""
+        if (key := repr(schedule)) in self._replays:
+            outcome = self._run(schedule, errand)
+            if outcome.finding is not None or not (outcome.on_clock and self._replays[key]):
+                return outcome
+        outcome = self._run(replace(schedule, real_time=True), errand)
+        if self._replays.get(key) and outcome.finding is not None:
+            self.runner.real_time_reason = "its replay failed in real time only"
+        self._replays[key] = outcome.finding is not None
         return outcome
 
     def _run(self, schedule: Schedule, errand: Errand) -> Outcome:
@@ -89,8 +124,8 @@ class Counting:
 
         outcome = self._deaths.judged(schedule, past_echoes)
         self._presence.note(outcome)
-        if outcome.finding is not None and not outcome.warm:
-            self._seen_cold.add(outcome.finding.id)
+        if outcome.finding is not None and not _has_shortcut(outcome):
+            self._seen_plainly.add(outcome.finding.id)
         elif outcome.finding is None and outcome.ran and not schedule.provoked:
             self._note_thread_errors(outcome)
         return outcome
@@ -118,7 +153,7 @@ class Counting:
 
     def count(self, outcome: Outcome) -> None:
         """Add a trial to the tally, unless it has to be held back. Raises FixtureWedged."""
-        self._warm_trials += outcome.schedule.provoked and outcome.warm > 0
+        self._shortcut_trials += outcome.schedule.provoked and _has_shortcut(outcome)
         if self.held_back and outcome.finding is not None:
             self._extend_streak(outcome)
             return
@@ -139,8 +174,8 @@ class Counting:
             for _ in range(_USUAL_ERROR_RUNS):
                 self.run(NATURAL, Errand(Purpose.CHECK, "usual exceptions"))
         self._tally.tolerate(self._usual_errors)
-        if trial.warm and trial.finding is not None:
-            self.drop_warm_failures(only_unbroken=True)
+        if _has_shortcut(trial) and trial.finding is not None:
+            self.drop_shortcut_failures(only_unbroken=True)
 
     def release_held_back(self) -> None:
         streak, self.held_back = self.held_back, []
@@ -167,37 +202,51 @@ class Counting:
         )
 
     def _unconfirmed(self) -> list[Group]:
-        """List the failures that came only warm, each before the others that have its cause."""
-        groups = [one for key, one in self._tally.groups.items() if key not in self._seen_cold]
-        return sorted(filter(self._tally.fails, groups), key=lambda one: one.same_as is not None)
+        """List the failures that came only with a shortcut, each before its cause's others."""
+        groups = [one for key, one in self._tally.groups.items() if key not in self._seen_plainly]
+        return sorted(
+            (one for one in groups if one.came_on_clock or self._tally.fails(one)),
+            key=lambda one: one.same_as is not None,
+        )
 
-    def drop_warm_failures(self, *, only_unbroken: bool = False) -> bool:
-        """Take out of the tally what shows only warm. Returns whether there was any."""
-        dropped = len(self._warm_only)
+    def drop_shortcut_failures(self, *, only_unbroken: bool = False) -> bool:
+        """Take out of the tally what shows only with a shortcut. Returns whether there was any."""
+        dropped = False
         for group in self._unconfirmed():
             key = group.finding.id
-            is_due = not only_unbroken or group.count == self._warm_trials == _UNBROKEN
-            if not is_due or key in self._seen_cold:
+            is_due = not only_unbroken or group.count == self._shortcut_trials == _UNBROKEN
+            if not is_due or key in self._seen_plainly:
                 continue
-            fails = group.same_as in self._seen_cold or self._fails_cold(group)
+            fails = group.same_as in self._seen_plainly or self._fails_plainly(group)
             if fails:
-                self._seen_cold.add(key)
+                self._seen_plainly.add(key)
             elif fails is not None:
                 self._tally.void(key)
-                self._warm_only[key] = group.finding.summary
-                self._executor.end_templates(for_good=True)
-        return len(self._warm_only) > dropped
+                self._do_without_shortcuts(group)
+                dropped = True
+        return dropped
 
-    def _fails_cold(self, group: Group) -> bool | None:
-        """Whether it, or any failure that is new, comes cold. None if no run could have shown it.
+    def _do_without_shortcuts(self, group: Group) -> None:
+        summary = group.finding.summary
+        if group.came_on_clock:
+            self.runner.real_time_reason = f"{summary} came on the trial clock only"
+        if group.came_warm:
+            self._warm_only[group.finding.id] = summary
+            self._executor.end_templates(for_good=True)
 
-        One bug may fail in another way when cold.
+    def _fails_plainly(self, group: Group) -> bool | None:
+        """Whether it comes with no shortcut. None if no run could have shown it.
+
+        One bug may fail in another way when cold, so there any failure that is new will do.
         """
-        known, began, was_tried = set(self._seen_cold), self._executor.now(), False
+        known, began, was_tried = set(self._seen_plainly), self._executor.now(), False
         for runs, schedule in enumerate(_best_chances(group), 1):
-            outcome = self.run(replace(schedule, cold=True), Errand(Purpose.CONFIRM, "confirm"))
-            is_new = outcome.finding is not None and outcome.finding.id not in known
-            if is_new and (group.is_timing or not outcome.timer):
+            outcome = self.run(_plainly(schedule), Errand(Purpose.CONFIRM, "confirm"))
+            found = outcome.finding and outcome.finding.id
+            if found == group.finding.id:
+                return True
+            is_new = group.came_warm and found is not None and found not in known
+            if is_new and (group.is_timing or not self.judged(outcome).is_timing):
                 return True
             # A pause that ran out of time hasn't brought about its order, and so refutes nothing.
             waits = (wait for wait in outcome.evidence.trace.waits if wait.rule is not None)
@@ -218,18 +267,32 @@ class Counting:
             f"{summary} showed only when children were started warm, so it's raceprobe's doing. "
             "Those trials aren't counted, and the rest were started cold"
             for key, summary in self._warm_only.items()
-            if key not in self._seen_cold
+            if key not in self._seen_plainly
         ]
         notes += [
             f"{group.finding.summary} came with children started warm, and couldn't be tried cold "
             "in time: see whether it stays under --race-no-warm"
+            if group.came_warm
+            else f"{group.finding.summary} came on the trial clock, and couldn't be tried without "
+            "it: see whether it stays under --race-real-time"
             for group in self._unconfirmed()
         ]
         return notes + self._presence.notes
 
 
+def _has_shortcut(outcome: Outcome) -> bool:
+    return outcome.warm > 0 or outcome.on_clock
+
+
+def _plainly(schedule: Schedule) -> Schedule:
+    return replace(schedule, cold=True, real_time=True)
+
+
 def _best_chances(group: Group) -> Iterator[Schedule]:
     schedules = [sample.seeded_schedule for sample in group.samples]
+    # In real time, to record libraries may itself use up the test's timers.
+    costly = [one for one in schedules if one.records == "all" and one.pauses]
+    schedules[:0] = [replace(one, records="own") for one in costly if group.came_on_clock]
     if (replay := group.finding.replay) is not None:
         schedules[:0] = [Token.decode(replay.token).schedule] * 2
     return itertools.cycle(schedules)

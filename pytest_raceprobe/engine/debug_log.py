@@ -12,7 +12,7 @@ from pytest_raceprobe.system.unpatched import os
 def append(path: Path, test: str, errand: Errand, outcome: Outcome) -> None:
     trace, finding = outcome.evidence.trace, outcome.finding
     began = min((process.began for process in outcome.evidence.processes.values()), default=0.0)
-    verdict = "timing" if outcome.timer else "failed" if finding else "passed"
+    verdict = "timing" if outcome.is_timing else "failed" if finding else "passed"
     line = {
         "test": test,
         "trial": errand.trial,
@@ -31,6 +31,8 @@ def append(path: Path, test: str, errand: Errand, outcome: Outcome) -> None:
             for wait in trace.waits
         ],
         "warm": outcome.warm,
+        "skipped": round(outcome.evidence.skipped, 4),
+        "timers": len(trace.timers),
         "events": len(trace.events),
         "seconds": round(outcome.seconds, 4),
         "outcome": verdict if outcome.ran else "not run",

@@ -31,6 +31,9 @@ class Executor(Protocol):
     def end_templates(self, *, for_good: bool) -> None:
         """End the interpreters from which children start warm."""
 
+    def catch_up(self) -> None:
+        """Wait until real time has come as far as any trial's clock has."""
+
     def notes(self) -> tuple[str, ...]:
         """Say what wasn't reached, and what was left running."""
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from pytest_raceprobe.agent.adapters import hurry
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes, wording
 from pytest_raceprobe.engine.counting import Counting
+from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.explain.confirmation import Confirmation
@@ -21,8 +21,6 @@ from pytest_raceprobe.explain.explainer import explain, explain_by_contrast
 from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
-from pytest_raceprobe.model.sites import IDLE
-from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
@@ -37,6 +35,7 @@ _SEARCH_RUNS = 40
 _DRAW_RUNS, _DRAW_SECONDS = 300, 5.0
 # While a known hang is explained, a trial that has stood still for this long is taken to have it.
 _LEAST_HANG_SECONDS, _TIMES_RUNTIME = 0.4, 4
+_TIMER_SECONDS = 3.0  # for a timer's margin, even when the time for explaining is up
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Explaining:
     tally: Tally
     command: Callable[[str], Sequence[str]]  # the words that replay a token
     rng: Random
+    margins: Margins
     _doubted: set[str] = field(default_factory=set)  # ids of findings
 
     @property
@@ -70,9 +70,7 @@ class Explaining:
         ]:
             group = min(waiting, key=lambda group: (group.is_timing, -group.count))
             done.add(group.finding.id)
-            if group.is_timing and seconds > 0:
-                self._try_without_waiting(group)
-            if group.is_timing or group.same_as is not None:
+            if group.same_as is not None:
                 continue
             group.is_explained = True
             share = (deadline - self._now()) * (1.0 if len(waiting) == 1 else _FIRST_SHARE)
@@ -87,18 +85,33 @@ class Explaining:
         if found is None or found.id == group.finding.id or found.id in self._doubted:
             return outcome
         again, limit = outcome, self.runner.executor.limit
-        if outcome.evidence.was_hurried or (outcome.hung and limit.fixed != self.settings.timeout):
+        if outcome.hung and limit.fixed != self.settings.timeout:
             # Our own impatience may have failed it, so it has to come without that.
             self._doubted.add(found.id)
             short, limit.fixed = limit.fixed, self.settings.timeout
             try:
-                patient = replace(outcome.attempt().seeded_schedule, hurried=False)
+                patient = outcome.attempt().seeded_schedule
                 again = self.counting.run(patient, Errand(Purpose.CHECK, "other failure"))
             finally:
                 limit.fixed = short
-        if again.finding is not None and not again.timer and not self.counting.is_our_doing(again):
+        known = self.tally.groups.get(found.id)
+        if known is not None and known.count:
+            return outcome
+        again = self.counting.judged(again)
+        if again.finding and not again.is_timing and not self.counting.is_our_doing(again):
             self.tally.add_uncounted(again, again.finding)
         return outcome
+
+    def name_timers(self) -> None:
+        """Give their timers and margins to the findings that weren't explained."""
+        for group in list(self.tally.groups.values()):
+            samples = [one for one in group.samples if one.trace.waits]
+            if samples and not group.has_margin and group.same_as is None:
+                group.has_margin = True
+                is_judged = group.is_timing and self.settings.timing not in ("warn", "fail")
+                is_replay = self.settings.jitter == "pinned" and not is_judged
+                seconds = 0.0 if is_replay else min(_TIMER_SECONDS, self.runner.seconds_left())
+                self.margins.name_timer(group, samples[0], self._now() + seconds, {})
 
     def keep_schedule(self, group: Group) -> None:
         provoked = [sample for sample in group.samples if sample.schedule.provoked]
@@ -109,20 +122,6 @@ class Explaining:
             token = self._token(group, schedule).encode()
             command = shlex.join(self.command(token))
             group.finding = replace(group.finding, schedule=token, schedule_command=command)
-
-    def _try_without_waiting(self, group: Group) -> None:
-        """A lost wake-up also ends in a timeout, but needs no long pause."""
-        if group.is_triaged or not group.samples:
-            return
-        group.is_triaged = True
-        schedule = trimmed(group.samples[0]).schedule
-        pauses = tuple(
-            replace(one, ms=None, until=one.until or IDLE, on="host") for one in schedule.pauses
-        )
-        schedule = replace(schedule, pauses=pauses, patience=0.002)
-        outcome = self._run(schedule, Errand(Purpose.SIMPLIFY, "triage"), group)
-        if outcome.finding and outcome.finding.id == group.finding.id and not outcome.timer:
-            group.add_sample(outcome)
 
     @contextlib.contextmanager
     def _quick_hangs(self, group: Group) -> Iterator[None]:
@@ -152,7 +151,7 @@ class Explaining:
             group.finding.id,
             lambda: deadline - self._now(),
             group.natural / max(2, self.tally.natural),
-            hurried=any(map(_waited_out_a_timeout, group.samples)),
+            group.timer,
         )
         try:
             unavoidable = self._whatever_runs_first(group, experiments)
@@ -178,6 +177,11 @@ class Explaining:
                 why = "it fails about as often without pauses"
             return f"no order was found that makes it fail reliably: {why}"
         self._conclude(group, result, confirming[0])
+        group.has_margin = True
+        deadline = max(deadline, self._now() + _TIMER_SECONDS)
+        self.margins.name_timer(group, result.attempt, deadline, experiments.least_lateness)
+        if group.finding.timer is None and result.is_reliable:
+            self.margins.note_order(result.attempt)
         remarks = [
             wording.describe_settings(result.schedule),
             *causes.cures(result.schedule.conditions),
@@ -196,7 +200,9 @@ class Explaining:
         if not self._is_unbroken(group) and group.natural < _ALWAYS * max(2, self.tally.natural):
             return None
         experiments.begin("control", Purpose.CONTROL)
-        schedules = [NATURAL] * (1 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS)
+        plain = NATURAL if group.natural or not group.came_on_clock else Schedule(records="nothing")
+        schedules = [plain] * (1 if group.natural >= _PLAIN_RUNS else _PLAIN_RUNS)
+        schedules += [] if plain is NATURAL else [NATURAL]
         if self.runner.is_concurrent:
             schedules += [Schedule(scatter=Scatter(1.0), patience=0.004), IN_TURNS]
         for schedule in schedules:
@@ -242,7 +248,7 @@ class Explaining:
     def _token(self, group: Group, schedule: Schedule) -> Token:
         seconds = group.limit or self.runner.executor.limit.seconds
         timeout = float(f"{seconds:.2g}") if group.hung else None
-        return Token(self.test, schedule, timeout, self.settings.isolate)
+        return Token(self.test, schedule, timeout, self.settings.isolate, group.is_timing)
 
     def _conclude(self, group: Group, result: Confirmation, outcome: Outcome) -> None:
         token = self._token(group, result.schedule)
@@ -251,6 +257,8 @@ class Explaining:
             pinned = f"pauses={list(token.pauses)!r}"
             if token.timeout:
                 pinned += f", timeout={token.timeout:g}"
+            if token.is_timing:
+                pinned += ', timing="fail"'
         control = Counts(result.control_runs, result.control_failures)
         command = shlex.join(self.command(text))
         finding = replace(
@@ -276,13 +284,3 @@ class Explaining:
                 group.same_as = other.finding.id
             elif not (other.is_explained or other.natural) and other.finding.id in group.symptoms:
                 other.same_as = group.finding.id
-
-
-def _waited_out_a_timeout(attempt: Attempt) -> bool:
-    return any(
-        access.mode == "expire" and event.time - access.resource >= hurry.LEAST_SECONDS
-        for event in attempt.trace.events
-        if thread_of(event.actor) == "main"
-        for access in event.accesses
-        if isinstance(access.resource, float)
-    )

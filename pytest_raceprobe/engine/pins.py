@@ -11,6 +11,7 @@ from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Finding, Recheck
+from pytest_raceprobe.search.timers import is_proof
 
 # A slow replay that has failed this often, and never passed, needs no more runs.
 _DECISIVE, _PATIENT_SECONDS = 5, 10.0
@@ -24,24 +25,26 @@ class PinRecord:
 
     def __init__(self, pauses: Sequence[Pause]) -> None:
         self._pauses = pauses
-        self._endings: dict[int, set[str]] = {}
+        self._are_proofs: dict[int, set[bool]] = {}  # of each rule's waits
 
     def add(self, outcome: Outcome) -> None:
-        for wait in outcome.evidence.trace.waits:
+        trace = outcome.evidence.trace
+        for wait in trace.waits:
             if wait.rule is not None and wait.kind != "hand over":
-                self._endings.setdefault(wait.rule, set()).add(wait.ending)
+                until = self._pauses[wait.rule].until if wait.rule < len(self._pauses) else None
+                self._are_proofs.setdefault(wait.rule, set()).add(is_proof(wait, until, trace))
 
     def unreached(self) -> tuple[str, ...]:
         return tuple(
-            repr(one) for rule, one in enumerate(self._pauses) if rule not in self._endings
+            repr(one) for rule, one in enumerate(self._pauses) if rule not in self._are_proofs
         )
 
     def ruled_out(self) -> tuple[str, ...]:
-        """Those whose actor was held every time until nobody else could go on."""
+        """List those whose actor was held every time until nobody else could ever go on."""
         return tuple(
             f"`{_text(pause.until or '')}` before {pause.actor} runs `{_text(pause.at)}`"
             for rule, pause in enumerate(self._pauses)
-            if pause.is_order and self._endings.get(rule) == {"idle"}
+            if pause.is_order and self._are_proofs.get(rule) == {True}
         )
 
 
@@ -89,7 +92,7 @@ def recheck(finding: Finding, counting: Counting, faults: Sequence[str]) -> Rech
                 return None
             runs += 1
             record.add(outcome)
-            if outcome.finding and not outcome.timer:
+            if outcome.finding and (token.is_timing or not outcome.is_timing):
                 failures.append(outcome.finding)
                 failed = outcome
         if failed is not None and counting.is_our_doing(failed):

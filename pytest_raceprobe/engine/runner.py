@@ -1,11 +1,11 @@
-"""Runs the test under a schedule, and judges whether a failure is only timing."""
+"""Runs the test under a schedule, within the limits that the settings and earlier runs impose."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.diagnose.timers import outlasted_timer
 from pytest_raceprobe.engine import debug_log
 from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.seeding import Seeding
@@ -17,6 +17,10 @@ from pytest_raceprobe.search.knowledge import Knowledge
 _ORDER_SECONDS = 5.0
 # A cold child may need as long as a whole natural run to come to what a pause waits for.
 _COLD_RUNTIMES = 2
+# A pinned order waits out a sleep of up to this, since a longer sleep is no fix.
+_OUTWAITED_SECONDS = 30.0
+# Where time can't be skipped after all, a search for the margin gives up after this.
+_MARGINS_REAL_SECONDS = 0.5
 
 
 class Runner:
@@ -36,12 +40,24 @@ class Runner:
         self._test, self._settings, self._knowledge = test, settings, knowledge
         self.most_tracing = Tracing.ALL
         self.is_concurrent = False
+        self.real_time_reason = "as asked" if settings.real_time else None  # for all later runs
+        self.real_time_remark: str | None = None  # for some
 
     def run(self, schedule: Schedule, errand: Errand) -> Outcome:
         limited = self._seeding.seeded(schedule.tracing_at_most(self.most_tracing))
-        limited = replace(limited, budget=self._budget(schedule, errand.purpose))
+        is_real = schedule.real_time or self.real_time_reason is not None
+        is_replay = self._settings.jitter == "pinned" or errand.purpose is Purpose.RECHECK
+        is_narrow = is_replay or self._knowledge.has_much_own_code
+        budget = self._budget(schedule, errand.purpose)
+        spinning = tuple(self._knowledge.spinning)
+        limited = replace(
+            limited, real_time=is_real, is_narrow=is_narrow, spinning=spinning, **budget
+        )
         outcome = self.executor.run(limited, is_counted=errand.purpose is Purpose.TRIAL)
-        outcome = replace(outcome, schedule=schedule, timer=self._timer(outcome))
+        outcome = replace(outcome, schedule=schedule, on_clock=not is_real and _minds_time(outcome))
+        for reason, is_lasting in outcome.evidence.kept_real_time.items():
+            self.real_time_reason = self.real_time_reason or (reason if is_lasting else None)
+            self.real_time_remark = reason
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
         self.is_concurrent |= evidence.has_tasks or bool(
@@ -51,22 +67,25 @@ class Runner:
             debug_log.append(self._settings.debug, self._test, errand, outcome)
         return outcome
 
-    def _budget(self, schedule: Schedule, purpose: Purpose) -> float:
+    def _budget(self, schedule: Schedule, purpose: Purpose) -> dict[str, Any]:
         """Work out for how long this run's actors may be held."""
         allowed = self._settings.max_pause
+        sleeps = sum(pause.ms or 0 for pause in schedule.pauses) / 1000
+        if purpose is Purpose.MARGIN:
+            return {"budget": allowed + sleeps, "real_budget": max(allowed, _MARGINS_REAL_SECONDS)}
         # What is confirmed must be what the replay will do, and a replay keeps no `max_pause`.
         is_unlimited = purpose is Purpose.CONFIRM or not self._settings.limits_pauses
         extra = _COLD_RUNTIMES * self._knowledge.runtime if schedule.cold else 0.0
         if schedule.patience is None and schedule.pauses and is_unlimited:
-            sleeps = sum(pause.ms or 0 for pause in schedule.pauses) / 1000
             has_orders = any(pause.ms is None for pause in schedule.pauses)
             wanted = sleeps + _ORDER_SECONDS * has_orders + extra
-            return max(allowed, min(wanted, extra + _ORDER_SECONDS + max(0.0, self.seconds_left())))
-        return extra + (allowed if schedule.budget is None else min(allowed, schedule.budget))
+            budget = min(wanted, extra + _ORDER_SECONDS + max(0.0, self.seconds_left()))
+            return {"budget": max(allowed, budget), "outwaits": _OUTWAITED_SECONDS}
+        own = allowed if schedule.budget is None else schedule.budget
+        return {"budget": extra + min(allowed, own)}
 
-    def _timer(self, outcome: Outcome) -> str | None:
-        is_exempt = outcome.hung or outcome.evidence.was_hurried or not outcome.schedule.provoked
-        if outcome.cause is None or is_exempt:
-            return None
-        trace, runtime = outcome.evidence.trace, self._knowledge.runtime
-        return outlasted_timer(outcome.cause, trace, self.executor.locator, runtime)
+
+def _minds_time(outcome: Outcome) -> bool:
+    """A clock that has only stood still is felt by those alone who read it, or wait it out."""
+    timers = outcome.evidence.trace.timers
+    return outcome.evidence.skipped > 0 or any(one.is_reading or one.has_expired for one in timers)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.model.attempt import Attempt
+from pytest_raceprobe.model.trace import Timer
 from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding
+from pytest_raceprobe.report.verdict import is_tolerated
 
 _MOST_SAMPLES = 3
 
@@ -25,9 +27,10 @@ class Group:
     hung: bool = False
     limit: float | None = None  # that a hang ran into
     samples: list[Attempt] = field(default_factory=list)  # the simplest first
-    timer: str | None = None  # one of the test's own that our pauses used up
-    is_real: bool = False  # it has failed for some other reason than that
-    is_triaged: bool = False
+    is_real: bool = False  # it has been more than timing
+    came_warm: bool = False
+    came_on_clock: bool = False
+    has_margin: bool = False  # the least lateness that brings it on has been searched for
     is_explained: bool = False
     symptoms: list[str] = field(default_factory=list)  # the findings that its cause led to
     same_as: str | None = None  # the id of a group that has the same cause
@@ -36,27 +39,48 @@ class Group:
     def is_timing(self) -> bool:
         return not self.is_real
 
+    @property
+    def timer(self) -> Timer | None:
+        """The one that an experiment has shown to be needed."""
+        return next((one.timer for one in self.samples if one.timer), None)
+
     def add_sample(self, outcome: Outcome) -> None:
-        self.timer = self.timer or outcome.timer
-        self.is_real |= outcome.timer is None
+        if self.is_timing and not outcome.is_timing and self.samples:
+            self.finding = outcome.finding or self.finding  # what was said of it no longer holds
+            self.is_explained = self.has_margin = False
+        self.is_real |= not outcome.is_timing
+        self.came_warm |= outcome.warm > 0
+        self.came_on_clock |= outcome.on_clock
         if (attempt := outcome.attempt()).schedule.provoked or attempt.seeds:
             samples = [*self.samples, attempt]
             samples = [one for one in samples if one.is_timing == self.is_timing]
             self.samples = sorted(samples, key=_complexity)[:_MOST_SAMPLES]
 
 
-def _complexity(attempt: Attempt) -> tuple[bool, bool, bool, int]:
+def _complexity(attempt: Attempt) -> tuple[bool, bool, bool, int, bool]:
     """One that failed with no pause may just have been unlucky."""
     waits = attempt.trace.waits
     schedule = attempt.schedule
-    return not schedule.provoked, not waits, schedule.scatter is not None, len(waits)
+    return (
+        not schedule.provoked,
+        not waits,
+        schedule.scatter is not None,
+        len(waits),
+        not attempt.timer,
+    )
+
+
+def _outlasted(finding: Finding) -> str:
+    timer = finding.timer
+    limit = f"the limit at {timer.file}:{timer.line}  {timer.text}" if timer else "a limit"
+    return f"the pause only outlasts {limit}"
 
 
 class Tally:
     """The counts of one test."""
 
-    def __init__(self, *, timing_fails: bool) -> None:
-        self._timing_fails = timing_fails
+    def __init__(self, timing: str = "warn") -> None:
+        self._timing = timing
         self.natural = self.provoked = self._unpaused = 0
         self.groups: dict[str, Group] = {}
         self._tolerated: set[str] = set()
@@ -72,7 +96,7 @@ class Tally:
         return sum(group.count for group in self.groups.values() if self.fails(group))
 
     def fails(self, group: Group) -> bool:
-        return self._timing_fails or not group.is_timing
+        return not (group.is_timing and is_tolerated(self._timing, group.finding.shortest_ms))
 
     def add(self, outcome: Outcome) -> None:
         provoked = outcome.schedule.provoked
@@ -151,8 +175,8 @@ class Tally:
                 expected=group.expected,
             )
             if group.is_timing:
-                explanation = f"the pause only outlasts {group.timer}"
-                finding = replace(finding, kind="timing", explanation=explanation)
+                said = finding.explanation or _outlasted(finding)
+                finding = replace(finding, kind="timing", explanation=said)
             twin = findings.get(group.same_as or "")
             if twin is not None and (twin.kind == "timing") == group.is_timing:
                 finding = replace(

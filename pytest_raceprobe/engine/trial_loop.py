@@ -14,6 +14,7 @@ from pytest_raceprobe.engine import causes
 from pytest_raceprobe.engine.counting import Counting, FixtureWedged
 from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.explaining import Explaining
+from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.natural_share import NaturalShare
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
@@ -34,6 +35,8 @@ from pytest_raceprobe.search.strategies.blind.sleeps import random_sleeps
 _TRIALS_SHARE = 0.75
 # Under a budget, a test that has started nothing in this many trials hands its time on.
 _TRIALS_IF_ALONE = 10
+# Of a test's time, for the search for its margin, if it has timers and no finding.
+_MARGIN_SHARE, _LEAST_MARGIN_SECONDS = 0.15, 3.0
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class TrialLoop:
         self._runner = Runner(
             test, executor, self._seeding, settings, self._knowledge, lambda: self._seconds_left(1)
         )
-        self._tally = Tally(timing_fails=settings.timing == "fail")
+        self._tally = Tally(settings.timing)
         self._counting = Counting(
             self._runner,
             self._tally,
@@ -74,6 +77,7 @@ class TrialLoop:
             self._after_run,
             has_wide_fixtures=request.has_wide_fixtures,
         )
+        self._margins = Margins(self._counting)
         self._explaining = Explaining(
             test,
             settings,
@@ -83,6 +87,7 @@ class TrialLoop:
             self._tally,
             request.command,
             random.Random(seed_for(seed, test, "explain")),
+            self._margins,
         )
         # The rest are for trials that take the place of those that didn't count.
         self._indexes = itertools.chain(*map(part.indexes, (settings.trials, None)))
@@ -105,6 +110,7 @@ class TrialLoop:
             with contextlib.closing(self._executor), contextlib.closing(self._seeding):
                 self._recheck()
                 self._run_and_explain()
+                self._probe_margin()
         except _Stop:
             pass
         except FixtureWedged as wedged:
@@ -146,18 +152,35 @@ class TrialLoop:
                 self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
                 seconds -= now() - began
                 self._spent_seconds += now() - began
-            if self._counting.drop_warm_failures():
+            self._explaining.name_timers()
+            if self._counting.drop_shortcut_failures():
                 continue
             # The failure that stopped the trials may have turned out to be none.
             if stopped_by != "failures" or self._has_failed_enough():
                 return
+
+    def _may_probe_margin(self) -> bool:
+        """A failure beyond `max_pause` must harm nothing that later tests share."""
+        surveys, runner = self._knowledge.surveys, self._runner
+        shares_state = self._request.has_wide_fixtures and self._executor.has_older_actors
+        can_skip = runner.real_time_reason is None and runner.real_time_remark is None
+        is_wanted = self._settings.jitter == "auto" and self._settings.max_pause > 0
+        return is_wanted and can_skip and not shares_state and bool(surveys)
+
+    def _probe_margin(self) -> None:
+        if self._may_probe_margin() and not self._tally.groups:
+            seconds = max(_LEAST_MARGIN_SECONDS, _MARGIN_SHARE * self._spent_seconds)
+            deadline = self._executor.now() + min(seconds, self._seconds_left(1.0))
+            self._margins.probe(self._knowledge.surveys[0], deadline)
 
     def _has_failed_enough(self) -> bool:
         return self._tally.failures >= (self._settings.stop_after or math.inf)
 
     def _seconds_left(self, share: float | None = None) -> float:
         if share is None:
-            share = _TRIALS_SHARE if self._tally.failures and self._settings.explains else 1.0
+            has_margin = self._may_probe_margin() and bool(self._knowledge.surveys[0].timers)
+            share = 1 - _MARGIN_SHARE if has_margin else 1.0
+            share = _TRIALS_SHARE if self._tally.groups and self._settings.explains else share
         left = share * (self._settings.duration or math.inf) - self._spent_seconds
         if (budget := self._request.budget) is not None:
             left = min(left, self._began + budget * share - self._executor.now())
@@ -279,7 +302,12 @@ class TrialLoop:
         if settings.faults and settings.jitter in ("off", "random"):
             notes.append(f"no fault was tried: jitter={settings.jitter} runs no search")
         # A test that always fails may not have come as far as its threads or processes.
-        if tally.provoked and self._is_alone() and tally.failures < tally.trials:
+        if (
+            tally.provoked
+            and self._is_alone()
+            and tally.failures < tally.trials
+            and not self._margins.least
+        ):
             notes.append("nothing ran concurrently: the test started no thread and no process")
         if settings.jitter == "auto":
             pairs = (knowledge.pairs, knowledge.both_ways, knowledge.ordered)
@@ -292,6 +320,8 @@ class TrialLoop:
             entry,
             seconds=self._elapsed(),
             notes=tuple(notes),
+            margin=self._margins.least,
+            real_time=self._runner.real_time_reason or self._runner.real_time_remark,
             unreached=self._pins.unreached() if could_reach else (),
             ruled_out=self._pins.ruled_out() if not tally.failures else (),
         )

@@ -6,11 +6,16 @@ from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.engine import causes
 from pytest_raceprobe.explain.confirmation import Confirmation
+from pytest_raceprobe.explain.lateness import Lateness, span_of
 from pytest_raceprobe.explain.story import tell
+from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
-from pytest_raceprobe.model.trace import Event, Trace
-from pytest_raceprobe.report.model import BlamedPause, Finding, Step, Via
+from pytest_raceprobe.model.sites import RETURN_TEXT
+from pytest_raceprobe.model.trace import Event, Place, Trace
+from pytest_raceprobe.report import words
+from pytest_raceprobe.report.model import BlamedPause, Finding, Margin, OutlastedTimer, Step, Via
+from pytest_raceprobe.system import source
 
 
 def with_cause(
@@ -38,11 +43,31 @@ def with_cause(
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:
     point, via = trace.point(event.site), None
-    if event.via is not None and (own := trace.point(event.via.site)).file:
+    place = _tests_line(event, trace) or event.via
+    if place is not None and (own := trace.point(place.site)).file:
         via = Via(locator.short(own.file), own.line, own.text)
     file = point.file and locator.short(point.file)
     text = point.text if file else f"jitter({event.site!r})"
     return Step(event.actor, file, point.line, point.function, text, via)
+
+
+def _tests_line(event: Event, trace: Trace) -> Place | None:
+    """Find the line of the test's own file that led to an event, and tells it from its likes."""
+    callers: dict[int, Place] = {}  # by frame, innermost first
+    returned = {event.frame}
+    for one in reversed(trace.events):
+        if one.strand == event.strand and one.time < event.time and one.site:
+            if (
+                one.site.endswith(RETURN_TEXT)
+                or sites.split(one.site)[1] == sites.split(event.site)[1]
+            ):
+                returned.add(one.frame)
+            elif one.frame not in returned and trace.point(one.site).file in trace.test_files:
+                callers.setdefault(one.frame, one.place)
+    if trace.point(event.site).file in trace.test_files and event.visit == 1:
+        return None
+    places = list(callers.values())
+    return next((place for place in places if place.visit == 1), places[0] if places else None)
 
 
 def _blame(pause: Pause, trace: Trace, locator: Locator) -> BlamedPause:
@@ -71,3 +96,66 @@ def earlier_trial(first_failure: int) -> str:
         f"an earlier trial left something behind in this process: it passed {first_failure - 1} "
         "times, and has failed ever since, with or without pauses"
     )
+
+
+def margin(actor: str, site: str, seconds: float, trace: Trace, locator: Locator) -> Margin:
+    point = trace.point(site)
+    file, text = point.file and locator.short(point.file), point.text or f"jitter({site!r})"
+    return Margin(float(f"{1000 * seconds:.3g}"), actor, file, point.line, text)
+
+
+def with_timer(finding: Finding, late: Lateness, locator: Locator) -> Finding:
+    """Say which timer counted on whom, by how much it may be missed, and the usual fix."""
+    timer, trace = late.timer, late.trace
+    least = margin(late.wait.actor, late.wait.site, late.seconds, trace, locator)
+    who, seconds = least.actor, float(f"{span_of(late):.3g}")
+    length, place = words.milliseconds(1000 * seconds), f"{least.file}:{least.line}"
+    place = place if least.file else least.text
+    counting = f"and counts on {who} having got past {place} by then"
+    if timer.is_reading:
+        counted = "itself" if who == timer.actor else who
+        sentence = (
+            f"{timer.actor} reads the clock, and counts on {counted} not being slow at {place}"
+        )
+        fix = "allow more time, or give the code a clock that the test controls"
+    elif timer.kind == "sleep":
+        sentence = f"{timer.actor} sleeps {length} {counting}"
+        fix = f"wait for {who}, with an event or a join, in place of the sleep"
+    else:
+        sentence = f"{timer.actor} waits up to {length} {counting}"
+        fix = (
+            "raise the limit, which costs nothing while the test passes, or handle its running out"
+        )
+    if len(finding.order) > 2 and finding.resource:
+        fix += f". If the two may overlap, put a lock around their use of {finding.resource}"
+    sentence += f". It fails if {who} is {words.milliseconds(least.ms)} late"
+    has_order = finding.resource or finding.conditions or late.wait.kind == "order"
+    (file, line), via = timer.where, timer.via
+    return replace(
+        finding,
+        cause=f"{finding.cause}. {sentence}"
+        if finding.resource or finding.conditions
+        else sentence,
+        fix=fix,
+        order=_with_both_sides(finding.order if has_order else (), late, locator),
+        shortest_ms=least.ms,
+        timer=OutlastedTimer(
+            *(timer.actor, locator.short(file), line, source.line_text(file, line), seconds),
+            via and Via(locator.short(via[0]), via[1], source.line_text(*via)),
+            "clock" if timer.is_reading else "sleep" if timer.kind == "sleep" else "limit",
+        ),
+    )
+
+
+def _with_both_sides(order: tuple[Step, ...], late: Lateness, locator: Locator) -> tuple[Step, ...]:
+    """Add the late line and the failing one, if the order lacks their actors."""
+    trace, wait = late.trace, late.wait
+    if not order:
+        held = Event(wait.began, wait.actor, wait.strand, 0, wait.site, wait.visit)
+        order = (_step(held, trace, locator),)
+    if trace.failing is None or (failing := _step(trace.failing, trace, locator)) in order:
+        return order
+    is_first = trace.failing.time < wait.began + wait.seconds
+    if len({step.actor for step in order}) > 1:
+        return order
+    return (failing, *order) if is_first else (*order, failing)

@@ -9,13 +9,14 @@ from typing import NoReturn
 
 from pytest_raceprobe.agent.session.actors import Actor
 from pytest_raceprobe.agent.session.postmortem import stack_frames
+from pytest_raceprobe.agent.session.shared_state import SKIPPED, SKIPPED_IN_PAUSES, STOOD
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.diagnose.symptom import Diagnostician
 from pytest_raceprobe.execution import live
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.execution.time_limit import TimeLimit
+from pytest_raceprobe.execution.time_limit import FIRST_LIMIT, TimeLimit
 from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.processes import by_id, shutdown
@@ -28,10 +29,13 @@ from pytest_raceprobe.system.unpatched import os, time
 
 _THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
 _TRIALS_WATCHING_THREADS = 10
+_LONGEST_CATCH_UP = 60.0
 _MISSING_TARGETS = "not found in this version of their library, so races through them may be missed"
 
 # Left running by trials that failed. One that is deadlocked will never end.
 stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+# The latest time that a trial's clock has shown. The program may have kept such a time.
+_clock_reached = 0.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class RealExecutor:
         self.remarks: dict[str, dict[str, None]] = {}
         self.has_older_actors = False
         self.left_stuck_threads = False
+        self._usually_end: set[str] = set()  # children that passing trials don't keep, by name
         self._excused: set[str] = set()
         self._cpu: dict[int, float] = {}  # of each older thread, after the first trial
         self._older_processes: list[str] = []
@@ -90,10 +95,17 @@ class RealExecutor:
     def end_templates(self, *, for_good: bool) -> None:
         self._starts.end_templates(for_good=for_good)
 
+    def catch_up(self) -> None:
+        time.sleep(min(_LONGEST_CATCH_UP, max(0.0, _clock_reached - now())))
+
     def run(self, schedule: Schedule, *, is_counted: bool) -> Outcome:
+        global _clock_reached
         shutdown.check()
+        is_behind = _clock_reached > now()
         with self._starts.trial(warm=not schedule.cold) as seen:
             outcome = self._run_once(schedule, is_counted)
+        _clock_reached = max(_clock_reached, now() + outcome.evidence.skipped)
+        outcome = replace(outcome, is_behind=True) if is_behind else outcome
         if outcome.finding is None:
             self._starts.forget_hash_seeds()
         if seen.beside_templates:
@@ -103,15 +115,19 @@ class RealExecutor:
     def _run_once(self, schedule: Schedule, is_counted: bool) -> Outcome:
         subject, workspace = self._subject, self._workspace
         plan = live.plan_for(schedule, subject.own_files, subject.focus)
+        if schedule.provoked:
+            plan |= self._for_the_clock()
         trial = Trial(workspace, plan, hosts_test=subject.hosts_test)
         self._schedule, trial.is_counted = schedule, is_counted
-        outer, live.current = live.current, trial
+        if schedule.catches_up:
+            trial.shared.times[STOOD] = min(0.0, now() - _clock_reached)
+        outer, live.current, result = live.current, trial, Result()
         try:
             self._watchdog.watch(trial)
             trial.probe.attach()
             result = subject.body(trial)
         except subject.interrupt:
-            result = Result()
+            pass
         except KeyboardInterrupt as interrupt:
             result = Result(interrupt=interrupt)
         finally:
@@ -119,9 +135,10 @@ class RealExecutor:
             trial.probe.detach()
             trial.probe.finish()
             seconds, counted = now() - trial.began - trial.suspended_seconds, trial.elapsed()
+            own_skipped = trial.shared.times[SKIPPED] - trial.shared.times[SKIPPED_IN_PAUSES]
             self._watchdog.release(trial)
             live.current = outer
-            evidence = self._clean_up(trial)
+            evidence = self._clean_up(trial, has_failed=result.failure is not None)
         if trial.spawned and result.interrupt is None:
             workspace.check_room()
         outcome = Outcome(schedule, result, evidence, seconds, suspended=trial.suspended_seconds)
@@ -129,10 +146,19 @@ class RealExecutor:
         if outcome.finding is not None and (left := trial.probe.running):
             stuck_threads.update(thread for thread in threading.enumerate() if thread.ident in left)
         if outcome.finding is None and outcome.ran:
-            self.limit.learn(counted)
+            self.limit.learn(counted + own_skipped)
         return outcome
 
-    def _clean_up(self, trial: Trial) -> Evidence:
+    def _for_the_clock(self) -> dict[str, object]:
+        """A daemon that an earlier trial left is taken to have no part in this one."""
+        others = [one for one in threading.enumerate() if one is not threading.current_thread()]
+        left = {ident for running in self._left_threads for ident in list(running)}
+        bystanders = {one.native_id for one in others if one.daemon and one.ident in left}
+        older = {one.native_id for one in others if live.may_serve_the_test(one)} - bystanders
+        most = self.limit.fixed or FIRST_LIMIT
+        return {"older_threads": older, "bystanders": bystanders, "most_skipped": most}
+
+    def _clean_up(self, trial: Trial, *, has_failed: bool) -> Evidence:
         workspace = self._workspace
         were_held = bool(workspace.shared.waiters())
         workspace.shared.close_trial()
@@ -146,9 +172,14 @@ class RealExecutor:
         spared: set[int] = set()
         evidence = trial.evidence()
         if trial.spawned:
+            names = {pid: name for pid, (name, _) in evidence.children.items()}
+            # A failure has cut short what would have ended these.
+            unwanted = [pid for pid in names if has_failed and names[pid] in self._usually_end]
             ended, spared = workspace.end_leftovers(
-                trial.epoch, trial.probe.handles, spare=trial.hang is None
+                trial.epoch, trial.probe.handles, spare=trial.hang is None, unwanted=unwanted
             )
+            if not has_failed:
+                self._usually_end |= {names[pid] for pid in names.keys() - spared}
             workspace.clear(trial.epoch)
             self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
         if trial.probe.running:

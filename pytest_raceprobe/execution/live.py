@@ -18,6 +18,7 @@ from pytest_raceprobe.agent.session.log import MemoryLog, read_log
 from pytest_raceprobe.agent.session.shared_state import (
     CREDIT,
     DUMP_REQUESTS,
+    SKIPPED,
     SPAWNED,
     STOPPED_UNTIL,
 )
@@ -26,10 +27,11 @@ from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.stacks import ThreadStack, parse_crash, parse_dump
 from pytest_raceprobe.diagnose.symptom import Hang
 from pytest_raceprobe.execution.task_stacks import greenlet_frames, task_stacks
+from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
 from pytest_raceprobe.model.records import ChildStarted
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.processes import by_id
-from pytest_raceprobe.processes.alarm import trial_clock
+from pytest_raceprobe.processes.alarm import limit_clock
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import source
@@ -55,6 +57,10 @@ def plan_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> di
         "focus": list(focus),
         "adapters": adapters.installed() if schedule.provoked else (),
         "adapters_off": list(failed_adapters),
+        # For the trial clock. Threads that are older than the trial are listed by their native ids.
+        "most_skipped": FIRST_LIMIT,
+        "older_threads": (),
+        "bystanders": (),
     }
 
 
@@ -87,7 +93,7 @@ class Trial:
 
     def elapsed(self) -> float:
         """What counts against the time limit."""
-        return trial_clock(self.shared) - self.began
+        return limit_clock(self.shared) - self.began
 
     def stop_clock(self, at_most: float = math.inf) -> None:
         self._stops += 1
@@ -127,6 +133,8 @@ class Trial:
 
     def evidence(self) -> Evidence:
         evidence = Evidence(random_seed=self.probe.conditions.get("random_seed"))
+        evidence.trace.test_files = self.probe.plan["own"]
+        evidence.skipped = self.shared.times[SKIPPED]
         records = self._log.records[:]
         if not self.hosts_test:
             records = [record for record in records if type(record) is ChildStarted]

@@ -27,7 +27,7 @@ from pytest_raceprobe.execution.native_frames import add_native_frames
 from pytest_raceprobe.execution.task_stacks import raise_in_test
 from pytest_raceprobe.execution.time_limit import FIRST_LIMIT, Life, TimeLimit, signs_of_life
 from pytest_raceprobe.processes import by_id, handlers
-from pytest_raceprobe.processes.alarm import INTERRUPT_SIGNAL, trial_clock
+from pytest_raceprobe.processes.alarm import INTERRUPT_SIGNAL, limit_clock
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os, thread, time
@@ -118,7 +118,7 @@ class Watchdog:
     def _snooze(self, trial: Trial, seconds: float = _SNOOZE_SECONDS) -> None:
         if self._signals:
             last = trial.began + trial.longest if trial.hang is None else 0.0
-            trial.workspace.alarm.set(trial_clock(trial.shared) + seconds, last)
+            trial.workspace.alarm.set(limit_clock(trial.shared) + seconds, last)
 
     def _start_thread(self, trial: Trial) -> None:
         self._has_thread = True

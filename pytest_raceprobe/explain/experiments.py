@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose, Run
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.trace import Timer
 
 # A schedule is believed once luck alone would give its run of failures less often than this.
 _LUCK = 0.02
@@ -28,14 +28,14 @@ class Experiments:
         finding: str,
         seconds_left: Callable[[], float],
         natural_rate: float = 0.0,
-        *,
-        hurried: bool = False,
+        timer: Timer | None = None,
     ) -> None:
         self._execute, self._finding, self.seconds_left = execute, finding, seconds_left
-        self.hurried = hurried
+        self.timer = timer  # that an experiment has shown to be needed
         self._errand = Errand(Purpose.SIMPLIFY, "explain")
         self.run_seconds = 0.0  # of the latest
         self.latest_failure: Attempt | None = None  # of those that recorded everything
+        self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
         self.reserve = 0.0  # the runs that are kept back for later
         rate = min(0.9, max(natural_rate, _LUCK))
@@ -49,8 +49,6 @@ class Experiments:
         if self.seconds_left() <= self.run_seconds * (1 + self.reserve):
             self.has_run_out = True
             raise OutOfTime
-        if self.hurried:
-            schedule = replace(schedule, hurried=True, provoked=True)
         attempt = self._execute(schedule, self._errand)
         self.run_seconds = attempt.seconds
         if self.shows(attempt) and attempt.schedule.records == "all":
@@ -58,7 +56,7 @@ class Experiments:
         return attempt
 
     def shows(self, attempt: Attempt) -> bool:
-        return attempt.failure == self._finding and not attempt.is_timing
+        return attempt.failure == self._finding
 
     def reproduce(self, schedule: Schedule, *, needs_all: bool = True) -> Attempt | None:
         """An attempt that failed, if the schedule fails again and again and reaches its pauses."""

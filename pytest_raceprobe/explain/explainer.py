@@ -96,7 +96,10 @@ def _simplifications(experiments: Experiments, sample: Attempt) -> Iterator[list
     # Sleeps leave the order to luck, and many pauses take many runs to cut down.
     scatter = sample.schedule.scatter
     is_vague = scatter and (scatter.shortest_ms or len(sample.trace.waits) > 3 * _MOST_SHOWN)
-    for start in (overdue, enforce, repeat) if is_vague else (overdue, repeat, enforce):
+    starts = (overdue, enforce, repeat) if is_vague else (overdue, repeat, enforce)
+    if len(sample.trace.waits) == 1 and sample.trace.waits[0].kind == "sleep":
+        starts = (repeat, overdue, enforce)
+    for start in starts:
         origin = (experiments.latest_failure or sample) if start is enforce else sample
         if stages := _simplify(experiments, start, origin):
             yield stages
@@ -124,6 +127,13 @@ def _variations(attempt: Attempt) -> Iterator[Schedule]:
     yield attempt.schedule
     if any(wait.seconds > _LONG_WAIT for wait in attempt.trace.waits):
         yield _with_time_limits(attempt)
+    if (
+        all(pause.ms and not pause.until for pause in attempt.schedule.pauses)
+        and attempt.trace.timers
+    ):
+        pauses = (replace(one, ms=round(2 * (one.ms or 0), 1)) for one in attempt.schedule.pauses)
+        yield replace(attempt.schedule, pauses=tuple(pauses))  # it may have been only just enough
+        return
     if (more := anchored(attempt)) is not None and len(more.pauses) <= MOST_PAUSES:
         yield more
 

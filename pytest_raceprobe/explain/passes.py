@@ -7,12 +7,14 @@ Hildebrandt, 2002), and `to_orders` and `narrow` bisect as Hermit's `analyze` do
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from pytest_raceprobe.explain import lateness
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import Recording, Schedule
 from pytest_raceprobe.model.trace import Event, Place, Wait
+from pytest_raceprobe.model.wall_clock import UNITS, WallClock
 from pytest_raceprobe.search import awaits, orders
 from pytest_raceprobe.search.conflicts import find_conflicts
 from pytest_raceprobe.search.flips import keeping, promise
@@ -24,6 +26,7 @@ _LEAST_PATIENCE = 0.025
 _LEAST_WORTH = 0.02  # beside the most promising conflict
 _MOST_NARROWED = 4
 _LONGEST_TIMER = 0.75  # so that a pause past it fits the usual `max_pause`
+_SAFELY_LONGER = 1.5  # a replay has to fail on a faster machine too
 _MOST_WAITS = 4 * MOST_PAUSES
 
 
@@ -136,6 +139,18 @@ def fewest_conditions(experiments: Experiments, attempt: Attempt) -> Attempt | N
     return best
 
 
+def smallest_turn(experiments: Experiments, attempt: Attempt) -> Attempt | None:
+    """A day's turn is also an hour's, a minute's and a second's. Find the one that matters."""
+    conditions = attempt.schedule.conditions
+    turn = WallClock.from_plain(conditions["wall_clock"]) if "wall_clock" in conditions else None
+    for unit in UNITS:
+        if turn is not None and unit < turn.unit:
+            smaller = {**conditions, "wall_clock": turn._replace(unit=unit).plain()}
+            if again := experiments.reproduce(replace(attempt.schedule, conditions=smaller)):
+                return again
+    return None
+
+
 def fewest(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Leave out as many pauses as possible, in ever smaller groups."""
     best, pauses = None, attempt.schedule.pauses
@@ -194,7 +209,7 @@ def to_orders(
     events = [
         one for one in window.awaited() if one.time <= window.wait.began + window.wait.seconds
     ]
-    if pause.is_order:
+    if pause.is_order or (pause.ms and experiments.timer):  # no order says how long it takes
         return None
     # The trace is of a run in which the strand was held already, so the visits stand as they are.
     held = window.held._replace(time=float("inf"))
@@ -221,7 +236,13 @@ def _moved(pause: Pause, place: Place) -> Pause:
 def narrow(experiments: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
     """Hold the actor at the last of its statements at which that still works."""
     pause, best = attempt.schedule.pauses[rule], None
-    places = [event.place for event in window.later_holds()]
+    if pause.ms and experiments.timer and experiments.timer.is_reading:
+        return None  # anywhere between two readings is as good
+    later, trace = window.later_holds(), attempt.trace
+    # Mere lateness is the same anywhere, so it's best named by a line of the test's.
+    if pause.ms and not pause.is_order and trace.point(pause.at).file in trace.test_files:
+        later = [one for one in later if trace.point(one.site).file in trace.test_files]
+    places = [event.place for event in later]
     low, high, step = 0, len(places), 1
     while low < high:
         # Most holds are in the right place already, so look near at first.
@@ -263,6 +284,28 @@ def _own_line(event: Event, attempt: Attempt) -> Place | None:
     return next((place for place in ran if place == event.via), None)
 
 
+def shortest(experiments: Experiments, attempt: Attempt) -> Attempt | None:
+    """Make a lone sleep safely longer than the least that fails, and no longer than that."""
+    pauses = attempt.schedule.pauses
+    if len(pauses) != 1 or not pauses[0].ms or pauses[0].until or pauses[0].on != "host":
+        return None
+
+    def sleeping(seconds: float) -> Schedule:
+        return _with(attempt, 0, replace(pauses[0], ms=round(1000 * seconds, 1)))
+
+    late, most = lateness.estimate(attempt, experiments.timer), pauses[0].ms / 1000
+    seconds = lateness.least(
+        lambda seconds: experiments.shows(experiments.run(sleeping(seconds))),
+        late.seconds if late else most / 4,
+        most,
+    )
+    if seconds is None:
+        return None
+    experiments.least_lateness[pauses[0].at] = seconds
+    enough = round(_SAFELY_LONGER * seconds + _LEAST_PATIENCE, 2)
+    return experiments.reproduce(sleeping(enough)) if enough < most else None
+
+
 def anchored(attempt: Attempt) -> Schedule | None:
     """With the order that came about by itself made certain too: the check before the change."""
     pauses = attempt.schedule.pauses
@@ -293,9 +336,11 @@ def anchored(attempt: Attempt) -> Schedule | None:
 
 PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
     "fewest_conditions": fewest_conditions,
+    "smallest_turn": smallest_turn,
     "fewest": fewest,
     "to_orders": to_orders,
     "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work
     "narrow": narrow,
     "lift": lift,
+    "shortest": shortest,
 }

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
-from pytest_raceprobe.model.trace import Trace
+from pytest_raceprobe.model.trace import Timer, Trace
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,9 @@ class Attempt:
     trace: Trace
     seconds: float
     failure: str | None = None  # the id of its finding
-    is_timing: bool = False  # it failed only because our pauses used up one of its timers
+    is_timing: bool = False  # it failed only because a pause outlasted a limit, which it reported
     seeds: Mapping[str, ConditionValue] = field(default_factory=dict)  # that it had, by kind
+    timer: Timer | None = None  # with more time on this, it passed
 
     @property
     def seeded_schedule(self) -> Schedule:
@@ -33,6 +34,7 @@ class Purpose(Enum):
     SIMPLIFY = auto()  # a step towards a cause
     CONFIRM = auto()  # a replay, run as a user would paste it
     CONTROL = auto()  # that replay without its pauses
+    MARGIN = auto()  # lateness beyond `max_pause`, which can give a figure and no finding
     CHECK = auto()  # it tells whether another run counts
 
 

@@ -132,8 +132,36 @@ class WaitEnded(Record):
     ending: Any
 
 
-class Hurried(Record):
-    """A timeout was cut short, since every actor was blocked."""
+class TimerSet(Record):
+    """The start of a `Timer`."""
+
+    began: float
+    actor: str
+    strand: int
+    kind: Any
+    seconds: float
+    where: tuple[str, int]
+    via: tuple[str, int] | None
+    key: str
+
+
+class TimerEnded(Record):
+    began: float
+    ended: float
+    has_expired: bool
+
+
+class Spun(Record):
+    """A loop in this function has gone round and round with nothing changed."""
+
+    function: str
+
+
+class KeptRealTime(Record):
+    """The trial clock may not skip time in this trial."""
+
+    reason: str
+    is_lasting: bool  # nor in the test's later ones
 
 
 class FaultStruck(Record):

@@ -12,6 +12,18 @@ Recording = Literal["nothing", "own", "all"]  # "own" is the test's own code, wi
 ConditionValue = int | dict[str, int] | list[Any]
 # The conditions that every run has, whether or not its schedule says which.
 SEED_KINDS = ("hash_seed", "random_seed")
+_OF_ONE_RUN = (
+    "provoked",
+    "cold",
+    "disarmed",
+    "is_narrow",
+    "catches_up",
+    "spinning",
+    "real_time",
+    "outwaits",
+    "real_budget",
+    "eased",
+)
 
 
 class Tracing(IntEnum):
@@ -53,8 +65,20 @@ class Schedule:
     budget: float | None = None  # seconds for all its pauses; None for as much as is allowed
     provoked: bool = True
     cold: bool = False  # its children start as they would without us
-    hurried: bool = False  # a timed wait of the test's expires as soon as nothing else can end it
     disarmed: bool = False  # it's traced as for its pauses, but nobody is held
+    is_narrow: bool = False  # "own" is the test's file alone, since the project's code is much
+    spinning: tuple[str, ...] = ()  # functions that are traced, so that their loops let time pass
+    catches_up: bool = False  # its clock starts from the latest time that an earlier one showed
+    real_time: bool = False  # it doesn't use the trial clock
+    outwaits: float = 0.0  # a pinned pause waits out a sleep of up to this, beyond its budget
+    real_budget: float | None = None  # a sleep ends after this much time that wasn't skipped
+    # The time that we take isn't charged to these threads' clocks, nor to timers with these keys.
+    eased: tuple[str, ...] = ()
+
+    def portable(self) -> "Schedule":
+        """Return it without what concerns one run alone, as a token holds it."""
+        plain = Schedule()
+        return replace(self, **{name: getattr(plain, name) for name in _OF_ONE_RUN})
 
     @property
     def takes_turns(self) -> bool:
@@ -109,4 +133,4 @@ class Schedule:
         return cls(**{**data, "pauses": pauses, "scatter": scatter})
 
 
-NATURAL = Schedule(records="nothing", provoked=False, cold=True)
+NATURAL = Schedule(records="nothing", provoked=False, cold=True, real_time=True)

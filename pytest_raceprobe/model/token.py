@@ -13,12 +13,14 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.pause import PastLimit, Pause, check_glob, pause_list
 from pytest_raceprobe.model.schedule import Recording, Schedule
+from pytest_raceprobe.model.wall_clock import WallClock
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
 # Far above real use, since a token may come from anybody's report.
 _LONGEST_MS, _LONGEST_SWITCH_INTERVAL, _LONGEST_TIMEOUT = 3_600_000, 1.0, 24 * 3600.0
-_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int}
+_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int, "wall_clock": dict}
+_OWN_FIELDS = ("test", "timeout", "isolate", "is_timing")
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,16 @@ class Token:
     schedule: Schedule = field(default_factory=Schedule)
     timeout: float | None = None  # a replay of a hang has no passing trial to learn one from
     isolate: bool = False
+    is_timing: bool = False  # it replays a timing finding, which then fails the test
 
     @property
     def pauses(self) -> tuple[Pause, ...]:
         return self.schedule.pauses
 
     def encode(self) -> str:
-        own = {"test": self.test, "timeout": self.timeout, "isolate": self.isolate}
+        own = {name: getattr(self, name) for name in _OWN_FIELDS}
         pauses = tuple(replace(one, ms=one.ms and min(one.ms, _LONGEST_MS)) for one in self.pauses)
-        schedule = replace(
-            self.schedule, pauses=pauses, provoked=True, cold=False, hurried=False, disarmed=False
-        )
+        schedule = replace(self.schedule.portable(), pauses=pauses)
         data = {name: value for name, value in own.items() if value} | schedule.plain()
         packed = zlib.compress(json.dumps(data, separators=(",", ":")).encode(), 9)
         return _PREFIX + base64.urlsafe_b64encode(packed).decode().rstrip("=")
@@ -61,7 +62,7 @@ class Token:
             data = {**json.loads(inflater.decompress(packed, _LARGEST_TOKEN))}
             if not inflater.eof or inflater.unused_data:
                 raise ValueError("no checksum at its end")
-            own = {name: data.pop(name) for name in ("test", "timeout", "isolate") if name in data}
+            own = {name: data.pop(name) for name in _OWN_FIELDS if name in data}
             token = cls(schedule=Schedule.from_plain(data), **own)
             token._check()
         except PastLimit as error:
@@ -92,8 +93,8 @@ class Token:
             and all(_is_condition(*pair) for pair in schedule.conditions.items())
             and isinstance(schedule.one_cpu, bool)
             and isinstance(self.isolate, bool)
-            and schedule.provoked is True
-            and schedule.cold is schedule.hurried is schedule.disarmed is False
+            and isinstance(self.is_timing, bool)
+            and schedule == schedule.portable()
         ):
             raise ValueError("a field of the wrong type")
         lengths = [pause.ms or 0 for pause in schedule.pauses]
@@ -112,6 +113,8 @@ class Token:
 def _is_condition(kind: str, value: object) -> bool:
     if kind == "killed":
         return isinstance(value, list) and bool(Kill.from_plain(value))
+    if kind == "wall_clock":
+        WallClock.from_plain(value)
     numbers = list(value.values()) if isinstance(value, dict) else [value]
     return type(value) is _CONDITION_TYPES[kind] and all(
         type(number) is int and 0 <= number < 2**32 for number in numbers

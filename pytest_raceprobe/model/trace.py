@@ -1,15 +1,16 @@
 """What happened in one trial: who was where, what they touched, and why each wait ended."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pytest_raceprobe.model import sites
 
 STRAND_BITS = 24  # a strand's number is its process's id, and below that a count
 STEADY_VISITS = 10  # up to this many of an actor's visits to a line are all recorded
 
+_T = TypeVar("_T")
 Mode = Literal[
     "read",
     "write",
@@ -19,9 +20,6 @@ Mode = Literal[
     "follow",  # comes after all that the strand in `resource` has done, in every trial
     "wake",  # a task is resumed; `resource` is a tasks.Wake as a tuple, or None
     "overdue",  # a timer came before what a task awaited, or with it; `resource` is a Wake too
-    "clock",  # looks at the time
-    "timer",  # a timed wait ended in time; `resource` is when it began, and its timeout
-    "expire",  # a timed wait gave up; `resource` is when it began
 ]
 Ending = Literal[
     "passed",  # another actor passed the site in `until`
@@ -154,8 +152,40 @@ class Wait(NamedTuple):
     intends: tuple[Access, ...] = ()  # those of the statement that it holds back
 
 
+Line = tuple[str, int]  # a file, and a line in it
+TimerKind = Literal[
+    "sleep",  # nothing can end it early
+    "limit",  # on a wait for something
+    "clock",  # a reading of the time, which the code may compare with another
+    "date",  # the same, of the wall clock
+]
+
+
+class Timer(NamedTuple):
+    """One sleep, timed wait or reading of a clock."""
+
+    began: float
+    actor: str
+    strand: int
+    kind: TimerKind
+    seconds: float
+    where: Line  # the innermost line outside the standard library and event loops
+    via: Line | None  # if that is a library's, the user's own that led there
+    key: str  # those lines and the user's others that led there, by which it's known in every run
+    ended: float = float("inf")
+    has_expired: bool = False
+
+    @property
+    def due(self) -> float:
+        return min(self.ended, self.began + self.seconds)
+
+    @property
+    def is_reading(self) -> bool:
+        return self.kind in ("clock", "date")
+
+
 class Fault(NamedTuple):
-    """A port that we took or a child that we killed, or a bind that was then "refused"."""
+    """A port that we took, a child that we killed, a clock that we turned, or what it led to."""
 
     time: float
     kind: str
@@ -170,13 +200,27 @@ class Trace:
 
     events: list[Event] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
+    timers: list[Timer] = field(default_factory=list)
     points: dict[str, Point] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
+    spinning: set[str] = field(default_factory=set)  # functions with a loop that only waits
+    test_files: Sequence[str] = ()
     on_cuda: set[str] = field(default_factory=set)  # processes
     failing: Event | None = None  # the statement that raised the trial's failure
 
+    def derived(self, work_out: "Callable[[Trace], _T]") -> _T:
+        """Return what a function makes of this trace, which is worked out only once."""
+        known: dict[object, _T] = vars(self).setdefault("_derived", {})
+        if work_out not in known:
+            known[work_out] = work_out(self)
+        return known[work_out]
+
     def point(self, site: str) -> Point:
-        return self.points.get(sites.without_moment(site)[0]) or Point("", 0, site, "", True)
+        return (
+            self.points.get(site)
+            or self.points.get(sites.without_moment(site)[0])
+            or Point("", 0, site, "", True)
+        )
 
     def reached(self) -> set[int]:
         """The rules whose actors came to their sites."""

@@ -4,7 +4,7 @@ import signal
 from io import FileIO
 from mmap import mmap
 
-from pytest_raceprobe.agent.session.shared_state import CREDIT, SharedState
+from pytest_raceprobe.agent.session.shared_state import CREDIT, SKIPPED_IN_PAUSES, SharedState
 from pytest_raceprobe.system.clock import now
 
 # Programs don't use these. The first has a Python handler, which can raise in the main thread. The
@@ -19,13 +19,13 @@ else:
 _DUE, _LAST, _PATIENT = range(3)
 
 
-def trial_clock(shared: SharedState) -> float:
-    """Stands still during pauses, and whatever else doesn't count against the limit."""
-    return now() - shared.times[CREDIT] - shared.spent()
+def limit_clock(shared: SharedState) -> float:
+    """Read real time, less the pauses and whatever else doesn't count against the time limit."""
+    return now() - shared.times[CREDIT] - shared.spent() + shared.times[SKIPPED_IN_PAUSES]
 
 
 class Alarm:
-    """Times by the trial's clock, in memory that pytest and the janitor share."""
+    """Times by `limit_clock`, in memory that pytest and the janitor share."""
 
     def __init__(self, root: str, *, create: bool = False) -> None:
         with FileIO(f"{root}/alarm", "w+" if create else "r+") as file:

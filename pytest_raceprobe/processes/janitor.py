@@ -15,7 +15,7 @@ from pytest_raceprobe.processes.alarm import (
     INTERRUPT_SIGNAL,
     NUDGE_SIGNAL,
     Alarm,
-    trial_clock,
+    limit_clock,
 )
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.system import kernel
@@ -117,7 +117,7 @@ class _Timekeeper:
         if owner.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             shared.times[CREDIT] += self._checked - earlier  # Ctrl-Z is no hang
             return _POLL_SECONDS
-        clock = trial_clock(shared)
+        clock = limit_clock(shared)
         if clock < due:
             return min(_POLL_SECONDS, due - clock + 0.001)
         if due != self._rung_for:

@@ -6,7 +6,7 @@ import gc
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from io import FileIO
 from types import FrameType
 from typing import Any
@@ -149,7 +149,12 @@ class Workspace:
         os.close(os.open(f"{self.root}/0-{pid}-0.pid", os.O_CREAT, 0o600))
 
     def end_leftovers(
-        self, epoch: int, handles: Mapping[int, Callable[[], Any]], *, spare: bool
+        self,
+        epoch: int,
+        handles: Mapping[int, Callable[[], Any]],
+        *,
+        spare: bool,
+        unwanted: Container[int] = (),
     ) -> tuple[set[int], set[int]]:
         """The ids of the processes that the trial left: those ended, and those spared.
 
@@ -178,7 +183,8 @@ class Workspace:
         if spare and len(self._spared) < _MOST_SPARED:
             held = _still_held({one.pid: handles[one.pid] for one in left if one.pid in handles})
             held |= {o.pid for o in left if o.pid not in handles and by_id.has_lifeline(o.pid)}
-            spared = by_id.with_descendants({one for one in left if one.pid in held})
+            wanted = {one for one in left if one.pid in held and one.pid not in unwanted}
+            spared = by_id.with_descendants(wanted)
         for process in spared:
             self._register(process.pid)
         self._spared |= spared

@@ -9,7 +9,9 @@ STRIP_LIMIT = 2000
 
 Kind = Literal["error", "hang", "crash", "timing"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "interrupted"]
-ConditionKind = Literal["hash_seed", "random_seed", "port_taken", "killed", "earlier_trial"]
+ConditionKind = Literal[
+    "hash_seed", "random_seed", "port_taken", "killed", "earlier_trial", "wall_clock"
+]
 StoppedBy = Literal["trials", "time", "failures", "interrupt"]
 
 
@@ -103,6 +105,30 @@ class Step:
 
 
 @dataclass(frozen=True)
+class OutlastedTimer:
+    """The sleep, the limit or the reading of a clock that an actor was too late for."""
+
+    actor: str
+    file: str
+    line: int
+    text: str = ""
+    seconds: float = 0.0
+    via: Via | None = None
+    kind: Literal["sleep", "limit", "clock"] = "sleep"
+
+
+@dataclass(frozen=True)
+class Margin:
+    """The least lateness that failed a test, and the line before which the actor was late."""
+
+    ms: float
+    actor: str
+    file: str = ""
+    line: int = 0
+    text: str = ""
+
+
+@dataclass(frozen=True)
 class Condition:
     """A cause that is no order, such as a seed."""
 
@@ -151,6 +177,8 @@ class Finding:
     schedule: str | None = None  # the token of a provoked trial that failed, confirmed or not
     schedule_command: str = ""  # runs `schedule`, quoted for a POSIX shell
     history: Literal["new", "known"] | None = None  # whether the earlier reports had it
+    timer: OutlastedTimer | None = None
+    fix: str = ""  # the usual one for this cause
 
     @property
     def confirmed(self) -> Replay | None:
@@ -239,6 +267,8 @@ class Entry:
     strip: str = ""
     # Trials by duration: key k counts those of 2 ** (k / 4) to 2 ** ((k + 1) / 4) ms.
     times: Mapping[int, int] = field(default_factory=dict)
+    margin: Margin | None = None
+    real_time: str | None = None  # why provoked trials, or some of them, didn't use the trial clock
 
     @property
     def trials(self) -> int:

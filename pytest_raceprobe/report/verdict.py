@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Entry, Finding, Outcome, Recheck
 from pytest_raceprobe.report.stats import interval, rate
+from pytest_raceprobe.values import failing_lateness
 
 # What the trials showed, whatever an xfail or a max_rate makes of it. The most pressing is first.
 Standing = Literal[
@@ -63,7 +64,14 @@ def urgency(entry: Entry) -> tuple[float, ...]:
 
 def only_warns(entry: Entry, finding: Finding) -> bool:
     """Whether the finding is shown, but is no failure and enters no rate."""
-    return finding.kind == "timing" and entry.settings.get("timing") != "fail"
+    return finding.kind == "timing" and is_tolerated(
+        entry.settings.get("timing"), finding.shortest_ms
+    )
+
+
+def is_tolerated(timing: object, shortest_ms: float | None) -> bool:
+    """Whether a timing finding that needs this much lateness only warns, under this setting."""
+    return timing != "fail" and (shortest_ms is None or shortest_ms >= failing_lateness(timing))
 
 
 def defects(entry: Entry) -> list[str]:

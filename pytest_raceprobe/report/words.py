@@ -10,7 +10,9 @@ from pytest_raceprobe.report.model import (
     Counts,
     Entry,
     Finding,
+    Margin,
     Outcome,
+    OutlastedTimer,
     Pairs,
     Recheck,
     Replay,
@@ -31,6 +33,7 @@ _CONDITIONS = {
     "random_seed": "random seed",
     "port_taken": "port taken by another process",
     "killed": "killed",
+    "wall_clock": "the clock turns",
     "earlier_trial": "state left by an earlier trial",
 }
 
@@ -162,11 +165,17 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def order_lines(order: Sequence[Step]) -> list[str]:
-    """Numbered steps, first to last. Below a step in a library is the user's line behind it."""
+def margin_text(margin: Margin) -> str:
+    place = f"{margin.file}:{margin.line}  " if margin.file else ""
+    return f"it fails if {margin.actor} is {milliseconds(margin.ms)} late at {place}{margin.text}"
+
+
+def order_lines(order: Sequence[Step], timer: OutlastedTimer | None = None) -> list[str]:
+    """Number the steps, first to last. Below a step in a library is the user's line behind it."""
+    steps: list[tuple[str, Step | OutlastedTimer]] = [(timer.kind, timer)] if timer else []
     rows = []
-    for number, step in enumerate(order, 1):
-        rows.append([str(number), step.actor, f"{step.file}:{step.line}", step.text.strip()])
+    for label, step in steps + [(str(number), step) for number, step in enumerate(order, 1)]:
+        rows.append([label, step.actor, f"{step.file}:{step.line}", step.text.strip()])
         if via := step.via:
             rows.append(["", "  via", f"{via.file}:{via.line}", via.text.strip()])
     return aligned([[one_line(cell) for cell in row] for row in rows])
@@ -188,7 +197,9 @@ def pairs_text(pairs: Pairs) -> str:
 
 
 def replay_counts(finding: Finding, replay: Replay) -> str:
-    if finding.order:
+    if finding.timer:
+        how, otherwise = "when it's that late", "left alone"
+    elif finding.order and all(one.kind != "wall_clock" for one in finding.conditions):
         how, otherwise = "in this order", "left alone"
     elif finding.conditions:
         how, otherwise = "under these conditions", "left alone"

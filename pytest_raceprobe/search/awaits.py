@@ -26,12 +26,17 @@ def is_bookkeeping(one: Event, other: Event) -> bool:
     return share_a_loop(one, other) and are_machinery(one, other)
 
 
-def steps(trace: Trace) -> Iterator[tuple[Event, Wake | None]]:
-    """Each time that a task was resumed, with the arrival that led to it."""
-    for event in trace.events:
-        if not event.site and event.accesses and event.accesses[-1].mode == "wake":
-            told = event.accesses[-1].resource
-            yield event, Wake._make(told) if isinstance(told, tuple) else None
+def steps(trace: Trace) -> list[tuple[Event, Wake | None]]:
+    """List each time that a task was resumed, with the arrival that led to it."""
+    return trace.derived(_steps)
+
+
+def _steps(trace: Trace) -> list[tuple[Event, Wake | None]]:
+    return [
+        (event, Wake._make(wake.resource) if isinstance(wake.resource, tuple) else None)
+        for event in trace.events
+        if not event.site and event.accesses and (wake := event.accesses[-1]).mode == "wake"
+    ]
 
 
 def overtaken(trace: Trace) -> Iterator[Wake]:

@@ -108,6 +108,10 @@ def _pairs(uses: list[_Stamped]) -> Iterator[Conflict]:
 
 
 def find_conflicts(trace: Trace) -> list[Conflict]:
+    return trace.derived(_find_conflicts)
+
+
+def _find_conflicts(trace: Trace) -> list[Conflict]:
     shared = [
         uses
         for uses in _uses(trace).values()

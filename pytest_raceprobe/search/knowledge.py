@@ -37,6 +37,8 @@ class Knowledge:
     def __init__(self, max_pause: float) -> None:
         self.max_pause = max_pause
         self.surveys: deque[Trace] = deque(maxlen=3)
+        self.has_much_own_code = False  # so that it's recorded as seldom as a library is
+        self.spinning: set[str] = set()
         self.on_cuda: set[str] = set()
         self.held: Counter[tuple[str, str, int]] = Counter()  # by family, site and visit
         self.sites: set[str] = set()
@@ -82,8 +84,11 @@ class Knowledge:
             self._runtimes.append(attempt.seconds)
         if schedule.records == "all" and not schedule.pauses and trace.events:
             self.surveys.appendleft(trace)
+            own = sum(trace.point(one.site).is_own for one in trace.events if one.site)
+            self.has_much_own_code = own > CHEAP_EVENTS // 2
             self._survey_seconds = attempt.seconds - trace.paused_seconds()
         self.on_cuda |= trace.on_cuda
+        self.spinning |= trace.spinning
         new_sites = trace.points.keys() - self.sites
         conflicts = find_conflicts(trace)
         new_conflicts = [one for one in conflicts if _direction(one) not in self._orders]

@@ -49,9 +49,13 @@ def crowds(trace: Trace) -> set[str]:
     return {name for name, count in Counter(strands.values()).items() if count > 1}
 
 
+def _actors(trace: Trace) -> set[str]:
+    return {event.actor for event in trace.events}
+
+
 def for_family(pause: Pause, actor: str, trace: Trace) -> Pause:
     """The same pause for each copy of `actor`, or each thread of its pool."""
     name = family(actor)
-    if any(event.actor != name == family(event.actor) for event in trace.events):
+    if any(other != name == family(other) for other in trace.derived(_actors)):
         return replace(pause, actor=f"{literal(name)}*")
     return replace(pause, visit=None)

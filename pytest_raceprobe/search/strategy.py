@@ -11,7 +11,7 @@ class Strategy:
     """One way to choose schedules."""
 
     name: ClassVar[str]  # for --race-strategy
-    share: ClassVar[float]  # of the trials, beside the others', until results say otherwise
+    share: float  # of the trials, beside the others', until results say otherwise
 
     def __init__(self, knowledge: Knowledge) -> None:
         self.knowledge = knowledge

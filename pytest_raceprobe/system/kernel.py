@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from io import FileIO
 from sys import byteorder
 from time import CLOCK_MONOTONIC, CLOCK_REALTIME
 
@@ -45,6 +46,7 @@ _TIMESPEC_AT = {
     "select": 4,
     "pselect": 4,
 }
+_ESTABLISHED = "01"
 _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME, _TIMER_ABSTIME = 9, 256, 1
 # Where only the fact of a sleep can be seen, it's taken to end about this soon.
 _UNSEEN_SLEEP_SECONDS = 0.02
@@ -97,28 +99,31 @@ def threads(pid: int) -> list[ThreadState]:
 
 
 def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
-    """None if it has ended. Without `timed`, it's quicker and says only whether it runs."""
+    """Return None if it has ended. Without `timed`, it says only whether the thread runs."""
     folder = f"/proc/{pid}/task/{tid}"
-    letter = _read(f"{folder}/stat").rpartition(b") ")[2][:1]
-    if letter in (b"", b"Z", b"X"):
-        return None
-    state = ThreadState(tid, letter in (b"R", b"D"))
-    if letter == b"S" and timed:
-        _add_wait(state, folder)
+    words = _read(f"{folder}/syscall").split()
+    state = ThreadState(tid, words[:1] == [b"running"])
+    if state.is_running:
+        return state
+    # Most threads are in a call that only waits, and then one file has told all.
+    if not (words and int(words[0]) in _CALLS):
+        letter = _read(f"{folder}/stat").rpartition(b") ")[2][:1]
+        if letter in (b"", b"Z", b"X"):
+            return None
+        state.is_running = letter in (b"R", b"D")
+        # Yama lets a process see the calls of its descendants alone.
+        if timed and letter == b"S" and not words and b"nanosleep" in _read(f"{folder}/wchan"):
+            state.wakes_at = time.clock_gettime(CLOCK_MONOTONIC) + _UNSEEN_SLEEP_SECONDS
+            state.is_sleep = True
+    elif timed:
+        _add_wait(state, folder, words)
+    elif _CALLS[int(words[0])] == "futex":
+        state.futex = int(words[1], 16)
     return state
 
 
-def _add_wait(state: ThreadState, folder: str) -> None:
+def _add_wait(state: ThreadState, folder: str, words: list[bytes]) -> None:
     now = time.clock_gettime(CLOCK_MONOTONIC)
-    words = _read(f"{folder}/syscall").split()
-    if not words:
-        # Yama lets a process see the calls of its descendants alone.
-        if b"nanosleep" in _read(f"{folder}/wchan"):
-            state.wakes_at, state.is_sleep = now + _UNSEEN_SLEEP_SECONDS, True
-        return
-    if words[0] == b"running":
-        state.is_running = True
-        return
     call = _CALLS.get(int(words[0]), "")
     args = [int(word, 16) for word in words[1:]]
     state.futex = args[0] if call == "futex" else 0
@@ -142,3 +147,36 @@ def _clock_of_deadline(call: str, args: list[int]) -> int | None:
     if call == "clock_nanosleep" and args[1] & _TIMER_ABSTIME:
         return CLOCK_REALTIME if args[0] == CLOCK_REALTIME else CLOCK_MONOTONIC
     return None
+
+
+def sockets(pid: int) -> set[str]:
+    """Return the inodes of a process's sockets, other than its standard streams."""
+    found = set()
+    try:
+        names = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        names = []
+    for name in names:
+        try:
+            target = os.readlink(f"/proc/{pid}/fd/{name}") if int(name) > 2 else ""
+        except OSError:
+            continue  # it has been closed
+        if target.startswith("socket:["):
+            found.add(target[8:-1])
+    return found
+
+
+def has_outside_peer(inodes: set[str]) -> bool:
+    """Whether one of these sockets has a TCP connection whose other end is none of them."""
+    ports, peers = set(), set()
+    for table in ("tcp", "tcp6"):
+        try:
+            with FileIO(f"/proc/net/{table}") as file:
+                rows = [row.split() for row in file.readall().decode().splitlines()[1:]]
+        except OSError:
+            continue
+        for _, local, remote, state, *rest in rows:
+            if rest[5] in inodes:
+                ports.add(local.rpartition(":")[2])
+                peers.update([remote.rpartition(":")[2]] if state == _ESTABLISHED else [])
+    return not peers <= ports

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    Setter = Callable[[Any, str, Any], None]
+
 # The code that our wrappers call on the test's behalf. All else that we call is our own business.
 ORIGINALS: set[object] = set()
 # What was to be patched or followed, and isn't in this version of its library.
@@ -26,10 +28,10 @@ _INHERITED = object()
 class _Patch:
     """One replaced attribute."""
 
-    __slots__ = ("around", "below", "inner", "name", "owner", "value")
+    __slots__ = ("around", "below", "inner", "name", "owner", "setter", "value")
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self.owner, self.name = owner, name
+    def __init__(self, owner: Any, name: str, setter: Setter = setattr) -> None:
+        self.owner, self.name, self.setter = owner, name, setter
         self.inner: Any = getattr(owner, name)  # what a wrapper calls
         # Looked up on its class, a method may lose what binds it, as pybind11's do.
         self.below = vars(owner).get(name, _INHERITED) if isinstance(owner, type) else self.inner
@@ -69,22 +71,25 @@ class Patches:
     def __init__(self) -> None:
         self._made: list[_Patch] = []
         self._waiting: dict[str, list[Callable[[Any], None]]] = {}
+        self._before: dict[str, Callable[[], None]] = {}
 
-    def set(self, owner: object, name: str, value: object) -> None:
-        self._apply(_Patch(owner, name), value)
+    def set(self, owner: object, name: str, value: object, setter: Setter = setattr) -> None:
+        self._apply(_Patch(owner, name, setter), value)
 
     def _apply(self, patch: _Patch, value: object) -> None:
-        setattr(patch.owner, patch.name, value)
+        patch.setter(patch.owner, patch.name, value)
         patch.value = value
         self._made.append(patch)
         _registry.setdefault((id(patch.owner), patch.name), []).append(patch)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(
+        self, owner: Any, name: str, around: Callable[..., Any], setter: Setter = setattr
+    ) -> None:
         """Have `around(original, *args, **kwargs)` called in place of a function or method."""
         if not hasattr(owner, name):
             missing[full_name(owner, name)] = None
             return
-        patch = _Patch(owner, name)
+        patch = _Patch(owner, name, setter)
         # A test's own patch, undone after ours, puts our wrapper back. Once is enough.
         if _is_wrapped(patch.inner, around):
             return
@@ -113,19 +118,29 @@ class Patches:
         if module is not None:
             patch(module)
             return
+        self._watch_imports()
+        self._waiting.setdefault(name, []).append(patch)
+
+    def before_import(self, name: str, action: Callable[[], None]) -> None:
+        self._watch_imports()
+        self._before[name] = action
+
+    def _watch_imports(self) -> None:
         if self not in sys.meta_path:
             # A new list, because another thread may be walking the old one.
             sys.meta_path = [self, *sys.meta_path]
-        self._waiting.setdefault(name, []).append(patch)
 
     def undo(self) -> None:
         self._waiting.clear()
+        self._before.clear()
         if self in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         while self._made:
             _remove(self._made.pop())
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self._before:
+            self._before.pop(name)()
         if name not in self._waiting:
             return None
         for finder in sys.meta_path:
@@ -148,12 +163,18 @@ def _remove(patch: _Patch) -> None:
         above.below, above.inner = patch.below, patch.inner
         if above.around is not None:
             above.value._inner[0] = above.value.__wrapped__ = patch.inner
-    elif getattr(patch.owner, patch.name, None) is not patch.value:
+    elif _current(patch) is not patch.value:
         return  # the test has put something of its own there
     elif patch.below is _INHERITED:
         delattr(patch.owner, patch.name)
     else:
-        setattr(patch.owner, patch.name, patch.below)
+        patch.setter(patch.owner, patch.name, patch.below)
+
+
+def _current(patch: _Patch) -> object:
+    if isinstance(patch.owner, type):
+        return vars(patch.owner).get(patch.name)
+    return getattr(patch.owner, patch.name, None)
 
 
 def _is_wrapped(function: Any, around: Callable[..., Any]) -> bool:

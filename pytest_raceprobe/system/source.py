@@ -17,7 +17,7 @@ OWN, FOCUS, LIBRARY, HARNESS, AGENT = range(5)
 PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # All whose code is the agent's: these folders, and the files of other people's adapters.
 OUR_FILES: tuple[str, ...] = (PACKAGE_DIR,)
-_AGENT_DIRS = (f"{PACKAGE_DIR}agent{os.sep}", f"{PACKAGE_DIR}system{os.sep}")
+AGENT_DIRS = (f"{PACKAGE_DIR}agent{os.sep}", f"{PACKAGE_DIR}system{os.sep}")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.join(sys.prefix, "bin", "")
 _INSTALL_DIRS = ("/site-packages/", "/dist-packages/")
@@ -101,7 +101,7 @@ def is_harness(file: str) -> bool:
 def classify(file: str, own_files: Sequence[str], focus: Sequence[str]) -> int:
     if file in own_files:
         return OWN
-    if file.startswith(_AGENT_DIRS) or file in OUR_FILES:
+    if file.startswith(AGENT_DIRS) or file in OUR_FILES:
         return AGENT
     if is_harness(file):
         return HARNESS

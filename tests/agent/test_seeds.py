@@ -218,7 +218,8 @@ def test_the_users_hash_seed_is_respected_with_a_note(project, monkeypatch):
     assert run.entry["outcome"] == "passed"
     assert "PYTHONHASHSEED is set" in run.entry["notes"][0]
     runs = map(json.loads, (project.path / "debug.jsonl").read_text().splitlines())
-    assert [list(one["seeds"]) for one in runs] == [[], ["random_seed"], ["random_seed"]]
+    seeds = [list(one["seeds"]) for one in runs if one["trial"]]
+    assert seeds == [[], ["random_seed"], ["random_seed"]]
 
 
 @pytest.mark.parametrize(

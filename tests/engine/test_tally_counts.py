@@ -10,7 +10,7 @@ from pytest_raceprobe.report.runs.merge import merge_entries
 
 
 def tallied(trials):
-    tally = Tally(timing_fails=False)
+    tally = Tally()
     for provoked, symptom in trials:
         finding = symptom and Finding(symptom, "error", 1, symptom)
         tally.add(Outcome(Schedule(provoked=provoked), Result(), Evidence(), 0.01, finding))

@@ -1,5 +1,7 @@
 """A pause that only outlasts the test's own timer is no failure. A real race always is."""
 
+import pytest
+
 IMPATIENT = """
 import threading
 
@@ -22,11 +24,34 @@ def test_an_outlasted_timeout_warns_or_fails_as_asked(project):
     warned = project.run(IMPATIENT, *OPTIONS, "--race-focus=test_it", "--race-trials=40", "-x")
     assert warned.finding["kind"] == "timing"
     assert "test_it.py:11  assert done.wait(0.25)" in warned.finding["explanation"]
+    timer = warned.finding["timer"]
+    assert (timer["actor"], timer["line"], timer["seconds"]) == ("main", 11, 0.25)
+    assert 150 < warned.finding["shortest_ms"] == warned.entry["margin"]["ms"] < 300
     assert (warned.entry["outcome"], warned.entry["failures"]) == ("passed", 0)
     assert (warned.entry["trials"], warned.entry["first_failure"]) == (40, None)
 
     failed = project.run(None, *OPTIONS, "--race-timing=fail", "-x")
     assert (failed.finding["kind"], failed.entry["outcome"]) == ("timing", "failed")
+
+
+@pytest.mark.parametrize(("timing", "outcome"), [("50ms", "passed"), ("0.5s", "failed")])
+def test_with_a_time_only_a_tight_limit_fails(project, timing, outcome):
+    probed = project.run(IMPATIENT, *OPTIONS, "--race-trials=8", f"--race-timing={timing}")
+    assert (probed.finding["kind"], probed.entry["outcome"]) == ("timing", outcome)
+    assert probed.result.ret == (outcome == "failed")
+
+
+def test_a_timing_that_is_no_word_or_time_shows_the_forms(project):
+    probed = project.run(IMPATIENT, "--race-trials=1", "--race-timing=soon")
+    assert probed.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "'warn', 'fail' or a time above zero, such as '250ms'" in probed.out
+
+
+def test_a_timing_finding_has_a_cause_and_a_replay_that_fails(project):
+    finding = project.run(IMPATIENT, "--race-trials=6", "--race-seed=1").finding
+    assert finding["cause"].startswith("main waits up to 250 ms and counts on main/work having")
+    replayed = project.run(None, f"--race-replay={finding['replay']['token']}", "--race-trials=3")
+    assert (replayed.result.ret, replayed.entry["failures"]) == (1, 3)
 
 
 def test_a_lost_wake_up_is_real_though_it_ends_in_a_timeout(project):
@@ -56,12 +81,12 @@ def test_a_lost_wake_up_is_real_though_it_ends_in_a_timeout(project):
 
 
 PINNED = """
-import concurrent.futures, queue, threading, time
+import concurrent.futures, datetime, multiprocessing, queue, socket, threading, time
 import pytest
 from limits import LIMIT
 from pytest_raceprobe import Pause, jitter
 
-pytestmark = pytest.mark.raceprobe(1, pauses=[Pause(actor="main/*", at="working", ms=400)])
+pytestmark = pytest.mark.raceprobe(1, pauses=[Pause(actor="main/*", at="working", ms=250)])
 
 def work(result):
     jitter("working")
@@ -107,15 +132,81 @@ def test_timer_of_a_loop(start):
             pytest.fail("too slow")
         time.sleep(0.01)
 
-def wait_until(is_so, timeout):
+def eventually(is_so):
     for _ in range(10):
-        time.sleep(timeout / 10)
-    return is_so()
+        if is_so():
+            return True
+        time.sleep(LIMIT / 10)
+    return False
 
-def test_timer_of_a_helper(start):
+def test_timer_of_a_helper_that_counts(start):
     done = []
     start(lambda: done.append(1))
-    assert wait_until(lambda: bool(done), LIMIT)
+    assert eventually(lambda: done)
+
+def test_timer_and_a_raise(start):
+    done = threading.Event()
+    start(done.set)
+    if not done.wait(LIMIT):
+        raise RuntimeError("not yet")
+
+def test_timer_and_a_value(start):
+    out = []
+    start(lambda: out.append(1)).join(LIMIT)
+    assert out == [1]
+
+def test_timer_and_then_clean_up(start):
+    done = threading.Event()
+    thread = start(done.set)
+    was_in_time = done.wait(LIMIT)
+    thread.join()
+    assert was_in_time
+
+def test_timer_of_a_socket(start):
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.settimeout(LIMIT)
+        start(theirs.close)
+        assert ours.recv(1) == b""
+
+def test_timer_of_a_lock(start):
+    lock = threading.Lock()
+    lock.acquire()
+    start(lock.release)
+    assert lock.acquire(timeout=LIMIT)
+
+def test_timer_of_a_barrier(start):
+    barrier = threading.Barrier(2)
+    start(lambda: barrier.broken or barrier.wait())
+    barrier.wait(LIMIT)
+
+def test_timer_of_a_pipe(start):
+    ours, theirs = multiprocessing.Pipe()
+    start(lambda: theirs.send(1))
+    assert [ours.recv()] if ours.poll(LIMIT) else []
+
+def test_timer_by_datetime(start):
+    began = datetime.datetime.now()
+    start(list).join()
+    assert (datetime.datetime.now() - began).total_seconds() // LIMIT == 0
+
+def test_timer_that_spins(start):
+    done, deadline = [], time.perf_counter() + LIMIT
+    start(lambda: done.append(1))
+    while not done and time.perf_counter() < deadline:
+        pass
+    assert done
+
+def test_timer_that_a_watcher_reports(start):
+    done, problems = threading.Event(), []
+    def watch():
+        if not done.wait(LIMIT):
+            problems.append("too slow")
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    start(done.set)
+    watcher.join()
+    assert problems == []
 
 def test_bug_of_a_missing_key_after_a_sleep(start):
     table = {}
@@ -123,11 +214,50 @@ def test_bug_of_a_missing_key_after_a_sleep(start):
     time.sleep(LIMIT)
     assert table["key"]
 
-def test_bug_of_a_wrong_value_after_a_timeout(start):
-    done, values = threading.Event(), []
-    start(lambda: (values.append(1), done.set()))
-    count = done.wait(LIMIT) + len(values)
-    assert count == 2
+def test_bug_of_a_sleep_in_pieces(start):
+    done = []
+    start(lambda: done.append(1))
+    for _ in range(10):
+        time.sleep(LIMIT / 10)
+    assert done
+
+def test_bug_of_a_sleep_that_is_spelled_as_a_wait(start):
+    done = []
+    start(lambda: done.append(1))
+    threading.Event().wait(LIMIT)
+    assert done
+
+def test_bug_of_a_sleep_and_a_timeouts_exception(start):
+    replies = queue.Queue()
+    start(lambda: replies.put(1))
+    time.sleep(LIMIT)
+    if replies.empty():
+        raise TimeoutError
+
+def test_bug_of_sending_again(start):
+    requests, done, served = queue.Queue(), threading.Event(), []
+    def serve():
+        for request in iter(requests.get, None):
+            served.append(request)
+            done.set()
+    thread = start(serve)
+    while True:
+        requests.put("pay")
+        if done.wait(LIMIT):
+            break
+    requests.put(None)
+    thread.join()
+    assert served == ["pay"]
+
+def test_bug_of_deleting_after_giving_up(start, tmp_path):
+    (path := tmp_path / "input").touch()
+    found = []
+    thread = start(lambda: found.append(path.exists()))
+    thread.join(LIMIT)
+    if thread.is_alive():
+        path.unlink()
+    thread.join()
+    assert found == [True]
 
 def test_bug_beside_a_constant(start):
     size, values = 0.4, []
@@ -136,9 +266,9 @@ def test_bug_beside_a_constant(start):
 """
 
 
-def test_a_failure_is_timing_only_if_it_is_the_timer_itself(project):
+def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     project.write("LIMIT = 0.1", "limits.py")
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
-    assert len(kinds) == 9
+    assert len(kinds) == 23
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}

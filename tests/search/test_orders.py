@@ -216,7 +216,7 @@ def test_a_race_that_fails_left_alone_is_told_by_the_order_that_passes(project):
 def test_an_unknown_strategy_is_a_usage_error_that_lists_the_names(project):
     probed = project.run("def test_it(): pass", "--race-strategy=revers")
     assert probed.result.ret == pytest.ExitCode.USAGE_ERROR
-    assert "reverse, build_on, " in probed.out
+    assert "reverse, late, build_on, " in probed.out
 
 
 def test_a_test_that_cannot_run_twice_is_told_as_that(project):

@@ -24,7 +24,7 @@ from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import NATURAL
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.model.sites import IDLE
-from pytest_raceprobe.model.trace import Access, Event, Place, Point, Trace, Verb, Wait
+from pytest_raceprobe.model.trace import Access, Event, Place, Point, Timer, Trace, Verb, Wait
 from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
@@ -139,16 +139,25 @@ class Run:
             yield from self.block(
                 thread, lambda: subject not in self.memory, began + (value or NEVER)
             )
-            ends = [Access(subject, "receive"), *[Access((began, value), "timer")] * bool(value)]
             is_set = subject in self.memory
-            self.record(thread, *place, *(ends if is_set else []), phase="within")
+            if value:
+                self.note_timer(thread, place, "limit", began, value, has_expired=not is_set)
+            self.record(thread, *place, *[Access(subject, "receive")] * is_set, phase="within")
             return is_set
         elif kind == "join":
             yield from self.block(thread, lambda: not subject.is_done)
             self.record(thread, *place, Access(subject.number, "follow"), phase="within")
         else:
-            yield from self.block(thread, lambda: True, self.time + subject)
+            began = self.time
+            yield from self.block(thread, lambda: True, began + subject)
+            self.note_timer(thread, place, "sleep", began, subject, has_expired=True)
         return None
+
+    def note_timer(self, thread, place, kind, began, seconds, *, has_expired):
+        where = ("sim.py", self.trace.points[place.site].line)
+        who = (began, thread.name, thread.number, kind, seconds)
+        if self.schedule.provoked:
+            self.trace.timers.append(Timer(*who, where, None, place.site, self.time, has_expired))
 
     def block(self, thread, is_blocked, wakes_at=NEVER):
         thread.is_blocked, thread.wakes_at = is_blocked, wakes_at
@@ -259,6 +268,8 @@ class Simulator:
     def excuse(self, identity, is_excused): ...
 
     def end_templates(self, *, for_good): ...
+
+    def catch_up(self): ...
 
     def notes(self):
         return ()

@@ -23,7 +23,6 @@ class Call:
         self.later: list[Access] = []
         self.started: tuple[object, Pid | None] | None = None
         self.joined: tuple[object, Pid | None] | None = None
-        self.asked_after = 0
         self.job: object = None
 
     def argument(self, name: str) -> Any:
@@ -55,10 +54,6 @@ class Call:
     def joins(self, handle: object, pid: Pid | None = None) -> None:
         """Say that all of this thread or process comes before the call's return."""
         self.joined = (handle, pid)
-
-    def asks_after(self, handle: object) -> None:
-        """Say that the call tells whether a join has worked."""
-        self.asked_after = id(handle)
 
     def takes_up(self, job: object) -> None:
         """Say that the thread now runs a job of its pool, which something has started."""

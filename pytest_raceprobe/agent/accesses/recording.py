@@ -6,6 +6,7 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterable
 from itertools import count
+from math import inf
 from types import FrameType
 from typing import Any
 
@@ -19,8 +20,8 @@ from pytest_raceprobe.agent.session.actors import Actor
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.model.records import SiteSeen, Stepped
 from pytest_raceprobe.model.tasks import MACHINERY
-from pytest_raceprobe.model.trace import STEADY_VISITS, STRAND_BITS, Access, Mode, Verb
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.model.trace import STEADY_VISITS, STRAND_BITS, Access, Verb
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.source import PACKAGE_DIR
 from pytest_raceprobe.system.unpatched import thread
 
@@ -30,7 +31,6 @@ _MOST_EVENTS, _MOST_LIBRARY_EVENTS = 30_000, 12_000
 # What looking at an unusual object may raise. It costs one access, and must never reach the test.
 ODD_OBJECT = (TypeError, AttributeError, ValueError, LookupError, ReferenceError)
 _NOT_THE_TESTS = ("<frozen importlib", PACKAGE_DIR)
-_OBSERVED: tuple[Mode, ...] = ("clock", "expire")
 
 
 class Recorder:
@@ -46,7 +46,6 @@ class Recorder:
         self._announced: set[str] = set()
         self._starters: dict[int, tuple[int, float]] = {}  # by the id of a thread or job
         self._strands: dict[int, list[int]] = {}  # by the id of a thread
-        self._given_up: dict[int, float] = {}  # when a join that expired began
         self._events = 0
         self.has_threads = False
         self._is_shared = False  # its memory, between threads or tasks
@@ -81,18 +80,14 @@ class Recorder:
             message = (task.number, self._events)
             for waker, time in wakers:
                 self._link(waker.number, time + 1e-9, Access(message, "send"))
-            self._link(task.number, now(), Access(message, "receive"), wake)
+            self._link(task.number, trace_time(), Access(message, "receive"), wake)
 
     def join(self, strand: Strand, tasks: Iterable[Strand]) -> None:
         for task in tasks:
-            self._follow(strand.number, task.number, now())
+            self._follow(strand.number, task.number, trace_time())
 
     def at_await(self, task: Strand, call: Activation, accesses: list[Access]) -> None:
         self._write(task, call, accesses, "within")
-
-    def note_expiry(self, strand: Strand) -> None:
-        """Note the expiry of a deadline whose start isn't known."""
-        self._link(strand.number, now(), Access(now(), "expire"))
 
     def resumption(self, task: object) -> Access:
         """Return the access by which a task's step conflicts with whoever cancels it."""
@@ -168,8 +163,6 @@ class Recorder:
         for access in found:
             if access.mode == "lock":
                 self._note_lock(strand, call, access)
-            elif access.mode == "clock" and call.caller is not None:
-                self._write(strand, call.caller, [access], "within")
 
     def end_statement(self, strand: Strand, call: Activation, frame: FrameType) -> None:
         """A statement that makes calls stores its result only after them."""
@@ -226,13 +219,12 @@ class Recorder:
     ) -> None:
         while call is not None and not (call.records and call.visit):
             call = call.caller
-        is_wanted = call is None or call.is_recorded or self._events < _MOST_EVENTS
-        if not is_wanted and not any(access.mode in _OBSERVED for access in accesses):
+        if not (call is None or call.is_recorded or self._events < _MOST_EVENTS):
             return
         if call is not None and not call.frame_number:
             call.frame_number = next(self._frame_numbers)
         self._events += 1
-        strand.last_time = time or now()
+        strand.last_time = time or trace_time()
         self._probe.log.write(
             Stepped(
                 *(strand.last_time, strand.actor.name, strand.number),
@@ -275,7 +267,7 @@ class Recorder:
         primitive: Callable[[Call], list[Access] | None],
     ) -> None:
         """Record the start of a primitive, and leave the rest to `activation.on_return`."""
-        call, began = Call(self._resources, activation.function, frame), now()
+        call, began = Call(self._resources, activation.function, frame), trace_time()
         before = primitive(call)
         if call.job is not None:
             self._begin_strand(strand.actor, call.job)
@@ -288,17 +280,12 @@ class Recorder:
         if before:
             self._write(strand, activation.caller, before, "within")
         timeout = call.argument("timeout")
-        waits = (type(timeout) is int or type(timeout) is float) and timeout > 0
+        limit = timeout if type(timeout) in (int, float) and timeout > 0 else inf
 
         def on_return(value: Any) -> None:
-            has_expired = waits and now() - began >= timeout
-            found = [Access(began, "expire")] if has_expired else call.later
-            if waits and not has_expired:
-                found.append(Access((began, float(timeout)), "timer"))
-            if has_expired and call.joined:
-                self._given_up[id(call.joined[0])] = began
-            elif call.asked_after in self._given_up and value in (True, None):
-                found.append(Access(self._given_up[call.asked_after], "expire"))
+            found = call.later
+            if trace_time() - began >= limit:
+                found = []  # it has given up, and that orders nothing
             elif call.joined:
                 found += [Access(number, "follow") for number in self._strands_of(*call.joined)]
             elif call.started and call.started[1]:
@@ -312,11 +299,3 @@ class Recorder:
     def _strands_of(self, handle: object, read_pid: Pid | None) -> list[int]:
         pid = read_pid and read_pid(handle)
         return [self._number(pid)] if pid else self._strands.get(id(handle), [])
-
-    def returned(self, strand: Strand, call: Activation, frame: FrameType, value: Any) -> None:
-        """A function that takes a `timeout`, and has nothing to show after it, has given up."""
-        began = call.began
-        if began and (value is None or value is False):
-            timeout = self._resources.variable(frame, call.function, "timeout")
-            if type(timeout) in (int, float) and 0 < timeout <= now() - began:
-                self._write(strand, call.caller, [Access(began, "expire")], "within")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time as shared_time
 from _weakref import ref
 from collections.abc import Callable, Hashable
 from sys import getrefcount
@@ -34,11 +33,6 @@ _METHODS = {
     "enter": "__enter__",
     "iterate": "__iter__",
 }
-_CLOCKS = frozenset(
-    id(getattr(shared_time, name + unit))
-    for name in ("time", "monotonic", "perf_counter")
-    for unit in ("", "_ns")
-)
 
 
 class Use(NamedTuple):
@@ -109,6 +103,7 @@ class Resources:
         self._pid, self._described = os.getpid(), catalog.objects
         self._kinds: dict[int, tuple[_Kind, Callable[[], type | None]]] = {}
         self._births: dict[int, int] = {}
+        self._sole_owners: dict[int, tuple[int, Function, object]] = {}  # frame, and its variable
 
     def identity(self, thing: Any) -> tuple[int, int, int]:
         return self._pid, id(thing), self._births.get(id(thing), 0)
@@ -155,7 +150,13 @@ class Resources:
             return
         is_local = not function.variables.get(str(path[0]), (0, True))[1]
         if is_local and getrefcount(value) <= _SOLE_OWNER and self._kind(value) is _CONTAINER:
-            self.note_birth(value)  # nothing else holds it, so it's nothing that others have used
+            # Nothing else holds it, so others haven't used it, unless this variable lent it.
+            owner = (id(frame), function, path[0])
+            if how == "store" and not last:
+                self._sole_owners.pop(id(value), None)
+            elif self._sole_owners.get(id(value)) != owner:
+                self._sole_owners[id(value)] = owner
+                self.note_birth(value)
         for index in range(1, last + 1):
             link = path[index]
             if value is MISSING:
@@ -172,9 +173,7 @@ class Resources:
                 break
             mode: Mode = "write" if how == "store" and index == last else "read"
             value = self._add_attribute(found, value, link, mode, path[: index + 1], function)
-        if how == "call" and id(value) in _CLOCKS:
-            found.append(Access("", "clock"))
-        elif how != "store" and value is not MISSING:
+        if how != "store" and value is not MISSING:
             key = self._key(frame, function, touch.argument) if touch.argument else None
             self._add_use(found, value, path, function, method, None if key is MISSING else key)
 

@@ -8,7 +8,6 @@ from typing import Any
 from pytest_raceprobe.agent.accesses.functions import Function
 from pytest_raceprobe.agent.accesses.statements import Statement
 from pytest_raceprobe.agent.session.actors import Actor
-from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import thread
 
 Wait = Callable[[], object]  # blocks its caller for as long as a pause lasts
@@ -26,6 +25,7 @@ class Strand:
         self.locks: list[tuple[Hashable, tuple[str, int], Activation | None, int, int]] = []
         self.last_time = 0.0
         self.is_ours = False  # the agent itself is at work in it
+        self.stopped = 0.0  # when the trial clock was stopped for that work
         # For a task: the pauses of the statements that it's in, which delay what it awaits there.
         self.holds: list[tuple[Activation, Hold]] = []
         self.on_hold: Callable[[], object] | None = None
@@ -41,7 +41,6 @@ class Activation:
 
     __slots__ = (
         *(
-            "began",
             "blocks",
             "caller",
             "frame_number",
@@ -50,14 +49,16 @@ class Activation:
             "is_recorded",
             "offset",
         ),
-        *("on_return", "position", "records", "statement", "visit"),
+        *("on_return", "position", "records", "rounds", "line", "statement", "visit"),
     )
 
     def __init__(self, function: Function, caller: Activation | None, records: bool) -> None:
         self.function, self.caller, self.records = function, caller, records
         self.frame_number = self.position = self.visit = self.offset = 0
-        self.began = now() if records and "timeout" in function.variables else 0.0
         self.statement: Statement | None = None
+        self.line = 0  # the latest that it has come to
+        # By a loop's first line: its rounds, its variables, and for how many those were the same.
+        self.rounds: dict[int, tuple[int, list[int] | None, int]] | None = None
         self.is_recorded = False  # its current statement is
         self.blocks: list[Statement] = []  # the `with` statements that it's inside
         self.gates: list[int] = []  # that it passes by finishing its current statement

@@ -15,7 +15,7 @@ from pytest_raceprobe.model.records import TasksRan
 from pytest_raceprobe.model.tasks import Wake
 from pytest_raceprobe.model.trace import Access
 from pytest_raceprobe.system.attributes import names_of
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 _T = TypeVar("_T")
 _MOST_TASKS = 2_000  # later ones count as their thread
@@ -94,7 +94,7 @@ class Tasks:
             self._probe.log.write(TasksRan())
         name = tasks.name(tasks.thread_of(own.actor.name), names_of(coroutine)[1].strip("<>"))
         actor, creator = self._probe.namer.numbered(name), cause.waker or own
-        return TaskState(self.recorder.begin_task(actor, creator, cause.time or now()), read)
+        return TaskState(self.recorder.begin_task(actor, creator, cause.time or trace_time()), read)
 
     def before_step(self, task: TaskState, cause: Cause) -> Cause:
         """Record why a task is resumed, and return the cause of whatever it wakes in turn."""

@@ -18,6 +18,7 @@ IN_TRACED_TRIALS = (
     ("torch", "torch", f"{__name__}.torch.accesses:install"),
 )
 IN_PROVOKED_TRIALS = (
-    ("timed waits", "", f"{__name__}.hurry:install"),
+    ("clocks", "", f"{__name__}.clocks:install"),
+    ("timed waits", "", f"{__name__}.timed_waits:install"),
     ("torch", "", f"{__name__}.torch.accesses:install_delays"),
 )

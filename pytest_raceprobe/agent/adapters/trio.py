@@ -14,14 +14,16 @@ from typing import Any
 from pytest_raceprobe.agent.accesses.strands import Strand, Wait
 from pytest_raceprobe.agent.accesses.tasks import Cause, Notes, Tasks, TaskState
 from pytest_raceprobe.agent.host import Host
+from pytest_raceprobe.agent.timing.timers import Running
 from pytest_raceprobe.model.tasks import Wake
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.unpatched import thread
 
 _CORE = "trio._core._run"
 _TRIOS_OWN = ("<init>", "<TrioToken.run_sync_soon task>")
 _MOST_DEADLINES, _MOST_TIMERS = 3, 200
 _NEVER_SECONDS = 3600.0
+_IS_COROUTINE = 0x80  # CO_COROUTINE
 
 
 def install(host: Host) -> None:
@@ -29,6 +31,8 @@ def install(host: Host) -> None:
     host.on("join", runs.begin)
     host.wrap(_CORE, "Runner.reschedule", runs.around_reschedule)
     host.wrap(_CORE, "Deadlines.expire", runs.around_expiry)
+    host.wrap(_CORE, "Deadlines.add", runs.around_deadline)
+    host.wrap(_CORE, "Deadlines.remove", runs.around_removal)
     host.plumbing("trio")
 
 
@@ -44,7 +48,11 @@ class _Run:
         self._cause: Cause | None = None  # of the step that is running, unless that is trio's own
         self._strands: set[Strand] = set()
         self._held: dict[Any, bool] = {}  # tasks, and whether a deadline woke each
-        self.is_expiring = False
+        self.is_expiring = self.is_putting_off = False
+        self.timers: dict[int, tuple[Any, Running]] = {}  # by the id of a cancel scope
+        self.has_real_clock = type(runner.clock) is sys.modules[_CORE].SystemClock
+        if not self.has_real_clock:
+            host.keep_real_time("it gives trio a clock of its own")
         self.before_task_step = host.guard(self._before_step)
         self.after_task_step = host.guard(self._after_step)
         self.after_run = host.guard(self._after_run)
@@ -53,11 +61,11 @@ class _Run:
         """Note why a task has just been put in the queue, and take it out again if it's held."""
         state = self._states.get(task) or self._begin(task)
         if self._cause is not None:
-            self._causes.set(task, self._cause._replace(time=now()))
+            self._causes.set(task, self._cause._replace(time=trace_time()))
             return
-        self._causes.set(task, Cause(wake=Wake("", "", 0, now(), self.is_expiring, self._gaps())))
-        if state is not None and self.is_expiring:
-            self._recorder.note_expiry(state.strand)
+        self._causes.set(
+            task, Cause(wake=Wake("", "", 0, trace_time(), self.is_expiring, self._gaps()))
+        )
         if state is not None and self._may_hold() and (wait := state.take_hold()) is not None:
             self._runner.runq.pop()
             self._held[task] = self.is_expiring
@@ -65,9 +73,27 @@ class _Run:
 
     def _may_hold(self) -> bool:
         """A held task looks blocked, which would mislead a mock clock or wait_all_tasks_blocked."""
-        runner = self._runner
-        is_real = type(runner.clock) is sys.modules[_CORE].SystemClock
-        return is_real and not runner.waiting_for_idle
+        return self.has_real_clock and not self._runner.waiting_for_idle
+
+    def set_timer(self, deadline: float, scope: Any) -> None:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code.co_name != "sleep_until":
+            frame = None if frame.f_code.co_flags & _IS_COROUTINE else frame.f_back
+        if self.has_real_clock and id(scope) not in self.timers:
+            seconds = max(0.0, deadline - self._runner.clock.current_time())
+            kind = "limit" if frame is None else "sleep"
+            self.timers[id(scope)] = (scope, self._probe.timers().begin(kind, seconds))
+
+    def expire_timers(self, time: float) -> None:
+        """Give those that have fallen due more time, if they're eased, or note their expiry."""
+        for key, (scope, running) in list(self.timers.items()):
+            if scope.deadline <= time:
+                del self.timers[key]
+                if seconds := running.extension():
+                    self.is_putting_off, scope.deadline = True, time + seconds
+                    self.is_putting_off, self.timers[key] = False, (scope, running)
+                else:
+                    running.end(has_expired=True)
 
     def _gaps(self) -> tuple[float, ...]:
         time = self._runner.clock.current_time()
@@ -156,13 +182,32 @@ class _Runs:
             runner.instruments.add_instrument(run)
         run.scheduled(task)
 
+    def _run(self) -> _Run | None:
+        return self._by_thread.get(get_ident(), (0, None))[1]
+
+    def around_deadline(
+        self, add: Callable[..., None], deadlines: Any, deadline: float, scope: Any
+    ) -> None:
+        __tracebackhide__ = True
+        add(deadlines, deadline, scope)
+        if (run := self._run()) is not None and not run.is_putting_off:
+            run.set_timer(deadline, scope)
+
+    def around_removal(
+        self, remove: Callable[..., None], deadlines: Any, deadline: float, scope: Any
+    ) -> None:
+        __tracebackhide__ = True
+        remove(deadlines, deadline, scope)
+        if (run := self._run()) is not None and id(scope) in run.timers:
+            run.timers.pop(id(scope))[1].end(has_expired=False)
+
     def around_expiry(self, expire: Callable[..., bool], deadlines: Any, time: float) -> bool:
         __tracebackhide__ = True
-        _, run = self._by_thread.get(get_ident(), (0, None))
-        if run is None:
+        if (run := self._run()) is None:
             return expire(deadlines, time)
         if deadlines.next_deadline() <= time:
             run.release_timers()
+            run.expire_timers(time)
         run.is_expiring = True
         try:
             return expire(deadlines, time)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_raceprobe.agent.conditions import hash_seed, port_taken, random_seed
+from pytest_raceprobe.agent.conditions import hash_seed, port_taken, random_seed, wall_clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +13,12 @@ class Conditions:
     """In one process of one trial. `killed` needs the scheduler, so Provoker sets that up."""
 
     def __init__(self, probe: Participant) -> None:
-        kinds = (random_seed.RandomSeed, hash_seed.HashSeed, port_taken.PortTaken)
+        kinds = (
+            random_seed.RandomSeed,
+            hash_seed.HashSeed,
+            port_taken.PortTaken,
+            wall_clock.WallClock,
+        )
         self._all = [kind(probe) for kind in kinds]
 
     def begin(self, *, is_fork: bool) -> None:

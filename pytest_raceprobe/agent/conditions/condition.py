@@ -6,7 +6,7 @@ import sys
 
 from pytest_raceprobe.agent.session.postmortem import stack_frames
 from pytest_raceprobe.model.records import FaultStruck
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,4 +37,4 @@ class Condition:
         """Record a fault that strikes this thread, here."""
         with self.probe.unobserved() as actor:
             frames = stack_frames(sys._getframe())
-            self.probe.log.write(FaultStruck(now(), kind, actor, resource, frames))
+            self.probe.log.write(FaultStruck(trace_time(), kind, actor, resource, frames))

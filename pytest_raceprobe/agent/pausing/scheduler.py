@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from pytest_raceprobe.agent.accesses.functions import INSIDE, LABEL, RETURN, Function
@@ -30,18 +30,22 @@ from pytest_raceprobe.agent.pausing.waiting import AWAITS_ORDER, AWAITS_TIME, GI
 from pytest_raceprobe.agent.pausing.watchlist import Watched, Watchlist
 from pytest_raceprobe.agent.session.actors import Actor, matches
 from pytest_raceprobe.agent.session.participant import Participant
+from pytest_raceprobe.agent.timing.clock import TrialClock
+from pytest_raceprobe.agent.timing.spinning import is_spinning
+from pytest_raceprobe.agent.timing.timers import Timers
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.records import WaitBegan, WaitEnded
+from pytest_raceprobe.model.records import Spun, WaitBegan, WaitEnded
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Ending
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
 _EVENTS_PER_FUNCTION = 1_000
 _EVENTS_PER_ACTOR = 40_000
 _HOT_VISITS = 64
 _MOST_WAITS = 2_000
+_LONGEST_HAND_OVER = 1.0  # seconds. Beside an actor that spins, it would last as long as it may
 
 
 class Drop(Enum):
@@ -71,7 +75,9 @@ class Scheduler:
     def _begin(self) -> None:
         self.recorder = Recorder(self._probe, self._innermost)
         self.tasks = Tasks(self._probe, self.recorder, lambda frame: self._calls.get(id(frame)))
-        self.waiting = Waiting(self._probe, self._schedule.budget or 0.0, self._schedule.patience)
+        self.clock = TrialClock(self._probe, is_real=self._schedule.real_time)
+        self.timers = Timers(self._probe, self.clock, self.recorder.strand, self._schedule.eased)
+        self.waiting = Waiting(self._probe, self.clock, self._schedule)
         self._turns = Turns(self.waiting) if self._schedule.takes_turns else None
 
     def after_fork(self) -> None:
@@ -147,10 +153,24 @@ class Scheduler:
 
     def enter(self, watched: Watched, frame: FrameType) -> Activation | None:
         """Begin to follow a frame, at its first event. Returns None if there's no need."""
-        key = id(frame)
-        call = self._calls.get(key)
+        call = self._calls.get(id(frame))
         if call is not None and call.function is watched.function:
             return call  # a generator goes on
+        stopped = self.clock.stop()
+        try:
+            return self._enter(watched, frame)
+        finally:
+            self.clock.go_on(stopped)
+
+    def inspect(self, code: CodeType) -> Watched | None:
+        """Decide what is wanted of a function. Reading its source may take many milliseconds."""
+        stopped = self.clock.stop()
+        try:
+            return self.watchlist.inspect(code)
+        finally:
+            self.clock.go_on(stopped)
+
+    def _enter(self, watched: Watched, frame: FrameType) -> Activation | None:
         actor = self._probe.actors.get(get_ident())
         if actor is None or watched.is_hot or not self.watchlist.is_the_tests(frame, self._calls):
             self._cool(watched)
@@ -162,7 +182,7 @@ class Scheduler:
             if call.caller is None or call.caller.on_return is None:
                 with suppress(*ODD_OBJECT):
                     self.recorder.enter(self.recorder.strand(actor), call, frame, watched.primitive)
-        self._calls[key] = call
+        self._calls[id(frame)] = call
         return call
 
     @staticmethod
@@ -189,16 +209,21 @@ class Scheduler:
         if not self._probe.is_current():
             return Drop.THREAD
         actor.events += 1
+        if at > 0:
+            tail, call.line = call.line, at
+            if at <= tail and frame is not None and is_spinning(call, frame, at, tail):
+                self._spin(watched)
         is_spent = watched.events > _EVENTS_PER_FUNCTION and self._is_spent(
             actor, watched, call, at
         )
         if not is_spent:
             strand = self.recorder.strand(actor)
-            was_ours, strand.is_ours = strand.is_ours, True
+            was_ours, strand.is_ours, strand.stopped = strand.is_ours, True, self.clock.stop()
             try:
                 self._arrive(actor, strand, watched, call, at, frame)
             finally:
-                strand.is_ours = was_ours
+                strand.is_ours, stopped, strand.stopped = was_ours, strand.stopped, 0.0
+                self.clock.go_on(stopped)
             self._cool(watched)
         if actor.events < _EVENTS_PER_ACTOR or call.gates:
             return None
@@ -209,6 +234,13 @@ class Scheduler:
         named = (*watched.pauses, *watched.gates)
         is_needed = any(self._is_awaited(actor, watched, position) for position in named)
         return Drop.LINE if is_needed else Drop.CALL
+
+    def _spin(self, watched: Watched) -> None:
+        if not watched.spins:
+            watched.spins = True
+            self._probe.log.write(Spun(watched.function.name))
+        watched.events = min(watched.events, _EVENTS_PER_FUNCTION // 2)  # so that it stays traced
+        self.timers.spin()
 
     def _is_spent(self, actor: Actor, watched: Watched, call: Activation, at: int) -> bool:
         """In a hot function, only lines that a rule awaits or that are outside its loop matter."""
@@ -320,7 +352,6 @@ class Scheduler:
                     on_return(value)
             if returns and watched.is_wanted and (watched.is_named or not watched.primitive):
                 self.arrive(actor, watched, call, RETURN, frame)
-                self.recorder.returned(strand, call, frame, value)
             elif call.gates:
                 self._pass_gates(strand, call, call.gates, call.position, call.visit)
             if strand.locks:
@@ -358,7 +389,11 @@ class Scheduler:
         intends: tuple[Any, ...] = (),
     ) -> None:
         """Hold this thread. With no `pause`, it hands over to those who waited under `rule`."""
-        ending = self._begin_wait(strand, function, at, visit, pause, rule, intends)()
+        wait = self._begin_wait(strand, function, at, visit, pause, rule, intends)
+        if strand.stopped:
+            self.clock.go_on(strand.stopped)
+        ending = wait()
+        strand.stopped = strand.stopped and self.clock.stop()
         if self._turns is not None and ending == "passed":
             self._turns.holder = strand.tid
         elif ending is not None:
@@ -382,7 +417,7 @@ class Scheduler:
             return lambda: None
         if rule in self.acts:
             return self.acts[rule]
-        waiting, began = self.waiting, now()
+        waiting, began = self.waiting, trace_time()
         kind = "hand over" if pause is None else _kind(pause)
         is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
         if not (is_first or waiting.seconds_left()):
@@ -408,9 +443,10 @@ class Scheduler:
                 state = AWAITS_ORDER if seconds is None else AWAITS_TIME
                 ending = waiting.wait(state, rule, seconds)
             else:
-                ending = waiting.wait(GIVES_WAY, None, seconds, is_brief=pause is None)
+                longest = _LONGEST_HAND_OVER if pause is None else seconds
+                ending = waiting.wait(GIVES_WAY, None, longest, is_brief=pause is None)
             if is_logged:
-                log.write(WaitEnded(began, now() - began, ending))
+                log.write(WaitEnded(began, trace_time() - began, ending))
             return ending
 
         return wait

@@ -16,8 +16,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from math import inf
 
+from pytest_raceprobe.agent.pausing.watch import BRIEF, Watch
 from pytest_raceprobe.agent.session.participant import Participant
+from pytest_raceprobe.agent.timing.clock import TrialClock
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Ending
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
@@ -26,13 +30,7 @@ from pytest_raceprobe.system.unpatched import os, thread, time
 _POLL_SECONDS = 0.0002
 # Those further back in the queue look up less often, and are called when their turn comes.
 _SECONDS_PER_PLACE, _LONGEST_POLL = 0.001, 0.05
-# One look at the threads isn't atomic: one may wake another that has been looked at, and block.
-_CALM_LOOKS = 2
-_CALM_SECONDS_WITHOUT_PROC = 0.02
 _STALE_SECONDS = 0.02
-# A pinned pause waits this long for timeouts and for actors that poll, and for a longer sleep too.
-_PINNED_PATIENCE, _LONG_SLEEP, _LONGEST_SLEEP = 0.25, 0.1, 2.0
-_BRIEF = 0.025  # the patience of one who only hands over to a held actor
 # In the queue, those that only await their turn go first, and then those that give way. Orders lose
 # their point by ending early.
 _AWAITS_TURN, GIVES_WAY, AWAITS_ORDER, AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
@@ -43,9 +41,10 @@ SEVERAL = 1  # in a gate: more than one thread has passed it
 class Waiting:
     """The held threads of one process. They queue in shared memory, with those of the others."""
 
-    def __init__(self, probe: Participant, budget: float, patience: float | None) -> None:
-        self._probe, self._shared = probe, probe.shared
-        self._budget, self._patience = budget, patience
+    def __init__(self, probe: Participant, clock: TrialClock, schedule: Schedule) -> None:
+        self._probe, self._shared, self._clock = probe, probe.shared, clock
+        self._budget, self._patience = schedule.budget or 0.0, schedule.patience
+        self._outwaits, self._real_budget = schedule.outwaits, schedule.real_budget or inf
         self._shared.set_runtime(os.getpid(), _RUNTIME)
         self._bells: dict[float, Callable[[], None]] = {}
 
@@ -53,10 +52,22 @@ class Waiting:
         return max(0.0, self._budget - self._shared.spent())
 
     def sleep(self, seconds: float) -> Ending:
-        allowed, began = self._shared.affordable(seconds, self._budget), now()
-        self._shared.spend(began, began + allowed)
-        time.sleep(allowed)
-        return "time" if allowed == seconds else "budget"
+        shared, began = self._shared, self._clock.read()
+        allowed = min(seconds, shared.prepaid(began) + self.seconds_left())
+        shared.spend(began, began + allowed)
+        self._clock.wait(self._doze, allowed, allowed, self._real_budget)
+        if (ended := self._clock.read()) >= began + allowed:
+            return "time" if allowed == seconds else "budget"
+        if self._probe.is_current():
+            shared.cut_short(ended)
+        return "budget"
+
+    def _doze(self, seconds: float) -> bool:
+        """Sleep, but not past the end of the trial. Returns whether that has come."""
+        deadline = now() + seconds
+        while (left := deadline - now()) > 0 and self._probe.is_current():
+            time.sleep(min(left, _LONGEST_POLL))
+        return not self._probe.is_current()
 
     def is_ready(self, tid: int) -> bool | None:
         """Whether a thread of this process is running or wants the GIL. None if it has ended."""
@@ -110,33 +121,42 @@ class Waiting:
         is_brief: bool = False,
     ) -> Ending:
         shared, tid = self._shared, thread.get_native_id()
-        began = last = checked = now()
-        patience = min(self._patience or _BRIEF, _BRIEF) if is_brief else self._patience
-        watch, calm = Watch(self._probe, began, patience), 0
+        clock, checked = self._clock, now()
+        began = last = clock.read()
+        patience = min(self._patience or BRIEF, BRIEF) if is_brief else self._patience
+        if precedence == AWAITS_TIME:
+            patience = seconds
+        watch = Watch(self._probe, clock, patience, self._outwaits)
 
         def look(is_first: bool, turn: float) -> Ending | None:
-            nonlocal last, checked, calm
+            nonlocal last, checked
             if gate is not None and self.is_open(gate, tid):
                 return "passed"
-            last, since = now(), last
+            last, since = clock.read(), last
             shared.spend(since, last)
             if seconds is not None and last >= began + seconds:
                 return "time"
-            if not self.seconds_left():
+            if shared.spent() >= self._budget + watch.outwaited:
                 return "budget"
-            if is_first and last > checked + _STALE_SECONDS:
-                checked = last
+            if is_first and now() > checked + _STALE_SECONDS:
+                checked = now()
                 self._drop_the_dead()
-            if is_first and precedence != AWAITS_TIME and shared.first_turn() == turn:
-                calm = 0 if watch.others_can_go_on() else calm + 1
-                return "idle" if calm >= _CALM_LOOKS else None
-            calm = 0
+            if not (is_first and shared.first_turn() == turn):
+                watch.calm = 0
+            elif precedence != AWAITS_TIME:
+                return "idle" if watch.is_idle() else None
+            elif not clock.is_real and watch.is_idle():
+                watch.skip_to(began + (seconds or 0.0))
             return None
 
-        return self._queue(precedence, gate, look)
+        return self._queue(precedence, gate, look, watch)
 
     def _queue(
-        self, precedence: float, gate: int | None, look: Callable[[bool, float], Ending | None]
+        self,
+        precedence: float,
+        gate: int | None,
+        look: Callable[[bool, float], Ending | None],
+        watch: Watch | None = None,
     ) -> Ending:
         """Wait in line until `look` gives an ending. It's told if this thread is first here."""
         tid, bell, began = thread.get_native_id(), thread.allocate_lock(), now()
@@ -151,7 +171,8 @@ class Waiting:
                 ahead = sum(other < turn for other in list(self._bells))
                 if (ending := look(not ahead, turn)) is not None:
                     return ending
-                poll = _POLL_SECONDS + max(ahead**2 * _SECONDS_PER_PLACE, (now() - began) / 50)
+                waited = now() - max(began, watch.skipped_at if watch else 0.0)
+                poll = _POLL_SECONDS + max(ahead**2 * _SECONDS_PER_PLACE, waited / 50)
                 bell.acquire(True, min(poll, _LONGEST_POLL))
             return "over"
         finally:
@@ -164,50 +185,3 @@ class Waiting:
         for turn, tid, _ in self._shared.waiters() if kernel.IS_AVAILABLE else ():
             if turn not in self._bells and not kernel.thread(tid, tid, timed=False):
                 self._shared.leave_queue(turn)
-
-
-class Watch:
-    """Tells, for one held thread, whether anybody else in the trial can still go on."""
-
-    def __init__(self, probe: Participant, began: float, patience: float | None) -> None:
-        self._shared, self._began = probe.shared, began
-        self._horizon = began + (_PINNED_PATIENCE if patience is None else patience)
-        self._longest_sleep = began + (_LONGEST_SLEEP if patience is None else 0.0)
-        # An actor may be joining a native thread that polls, as gloo's do. One round shows that.
-        self._native_patience = min(_BRIEF, patience or _BRIEF)
-        self._native_horizon = began + self._native_patience
-        self._pids = [probe.pid]
-
-    def others_can_go_on(self) -> bool:
-        shared, own = self._shared, thread.get_native_id()
-        waiters = shared.waiters()
-        for _, tid, gate in waiters:
-            if gate is not None and shared.gates[gate] not in (0, tid):
-                return True  # it's about to notice
-        held = {own, *(tid for _, tid, _ in waiters)}
-        if not kernel.IS_AVAILABLE:
-            return now() < self._began + _CALM_SECONDS_WITHOUT_PROC
-        pids = list(dict.fromkeys([*self._pids, *shared.pids()]))
-        for pid in pids:
-            for tid in kernel.thread_ids(pid):
-                if tid not in held and self._can_go_on(pid, tid):
-                    self._pids[0] = pid  # most likely to be busy next time too
-                    return True
-            if pid != shared.supervisor():
-                pids += [child for child in kernel.children(pid, pid) if child not in pids]
-        return False
-
-    def _can_go_on(self, pid: int, tid: int) -> bool:
-        is_actor = self._shared.is_actor(tid) or (tid == pid != self._shared.supervisor())
-        is_timed = is_actor or (now() < self._native_horizon and tid != pid)
-        state = kernel.thread(pid, tid, timed=is_timed)
-        if state is None:
-            return False
-        is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
-        if not is_actor:
-            return is_ready or state.wakes_at <= self._native_horizon
-        if is_ready:
-            self._native_horizon = now() + self._native_patience
-        if state.is_sleep and now() + _LONG_SLEEP < state.wakes_at < self._longest_sleep:
-            self._horizon = max(self._horizon, state.wakes_at)
-        return is_ready or state.wakes_at <= self._horizon + _POLL_SECONDS

@@ -39,6 +39,7 @@ class Watched:
         self.is_hot = False  # so calls that are under way are followed, but no new ones
         self.lines_with_inside_sites: set[int] = set()
         self.events = 0
+        self.spins = False
 
 
 class Watchlist:
@@ -68,6 +69,10 @@ class Watchlist:
             self._kinds[filename] = file, source.classify(file, self._own_files, self._focus)
         return self._kinds[filename]
 
+    def is_foreign(self, origin: object) -> bool:
+        """Whether a module with this origin is none of the user's."""
+        return type(origin) is str and self._file_and_kind(origin)[1] in (LIBRARY, HARNESS)
+
     def inspect(self, code: CodeType) -> Watched | None:
         """None for code that this trial has no use for."""
         watched = None
@@ -87,14 +92,19 @@ class Watchlist:
         names = {module, module.partition(".")[0]}
         is_plumbing = primitive is not None or names & _PLUMBING or names & self._catalog.plumbing
         in_libraries = records == "all" and not (self._focus or is_plumbing)
+        is_far = kind == OWN and self._schedule.is_narrow and file not in self._own_files
         is_recorded = in_libraries if kind == LIBRARY else records != "nothing"
+        is_recorded &= records == "all" or not is_far
         is_scattered = self._schedule.scatter is not None and kind in (OWN, FOCUS)
-        if not (is_recorded or is_scattered or primitive or name in self._named):
+        is_wanted = bool(
+            is_recorded or is_scattered or primitive or name in self._schedule.spinning
+        )
+        if not (is_wanted or name in self._named):
             return None
         watched = self.add_rules(Function.of(code, file, is_own=kind == OWN))
         watched.primitive, watched.scatters = primitive, is_scattered
         watched.records = is_recorded or (watched.is_named and records != "nothing")
-        watched.is_wanted = watched.is_named or is_recorded or is_scattered or bool(primitive)
+        watched.is_wanted = watched.is_named or is_wanted
         return watched if watched.is_wanted else None
 
     def add_rules(self, function: Function) -> Watched:

@@ -27,8 +27,14 @@ class Catalog:
         self.objects: dict[str, tuple[str, Callable[[Any], Any], bool]] = {}
         self.native_entries: list[tuple[str, str, str]] = []  # module, function and actor's name
         self.delays: dict[str, Callable[[float], Any]] = {}  # by a pause's `on`
+        self.event_loops = set[str]()  # their packages
+        self.clock_owners: list[Callable[[], str | None]] = []
         self.listeners: dict[Moment, list[Callable[[], Any]]] = {}
 
     def tell(self, moment: Moment) -> bool:
         """Call the listeners, and return whether any had something to say."""
         return any([listener() for listener in self.listeners.get(moment, ())])  # noqa: C419
+
+    def clock_owner(self) -> str | None:
+        """Return why the trial clock mustn't skip time now, if an adapter knows a reason."""
+        return next(filter(None, (check() for check in self.clock_owners)), None)

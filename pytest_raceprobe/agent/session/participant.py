@@ -15,7 +15,7 @@ from pytest_raceprobe.agent.session.log import FileLog, MemoryLog
 from pytest_raceprobe.agent.session.shared_state import EPOCH, SharedState
 from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, Address
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.patches import Patches
 from pytest_raceprobe.system.unpatched import os
 
@@ -47,6 +47,7 @@ class Participant:
     """One process in one trial. `Probe` adds the hooks and the pauses, which depend on this."""
 
     born_in = 0  # the epoch of the trial that started this process
+    plan: dict[str, Any]  # what the supervisor has told every process of this trial
 
     def __init__(self, shared: SharedState, log: MemoryLog | None) -> None:
         """`log` is given in the process that supervises the trial; the others keep a file."""
@@ -57,7 +58,8 @@ class Participant:
         self.patches = Patches()
         self.catalog = Catalog()
         self.conditions: dict[str, Any] = {}  # of the schedule, by kind
-        self.is_hurried = False
+        # Given the wall clock and whether the test itself asks, says how far to set it ahead.
+        self.wall_shift: Callable[[float, bool], float] | None = None
         self.hidden = False  # this process was given an exact environment
 
     def become(self, process: str) -> None:
@@ -68,6 +70,7 @@ class Participant:
         self.outsiders = set(sys._current_frames()) - {get_ident()}
         self.starting: dict[int, Actor] = {}
         self.running: dict[int, Actor] = {}
+        self.native_ids: dict[int, int] = {}  # of those that are running
         self.thread_handles: dict[int, int] = {}
         self.forking: dict[int, tuple[str, bool]] = {}
         self.handles: dict[int, Callable[[], Any]] = {}
@@ -98,6 +101,10 @@ class Participant:
 
     def tasks(self) -> Any:
         """Return this process's `Tasks`, in a traced trial."""
+        raise NotImplementedError
+
+    def timers(self) -> Any:
+        """Return this process's `Timers`, in a provoked trial."""
         raise NotImplementedError
 
     def record(self, accesses: list[Access]) -> None:
@@ -173,17 +180,18 @@ class Participant:
             run()
             return
         self.outsiders.discard(thread)
-        self.thread_handles[thread] = handle
+        self.thread_handles[thread], self.native_ids[thread] = handle, get_native_id()
         self.actors[thread] = self.running[thread] = actor
         self.shared.set_actor(get_native_id())
-        self.log.write(records.ThreadBegan(actor.name, thread, now()))
+        self.log.write(records.ThreadBegan(actor.name, thread, trace_time()))
         try:
             run()
         finally:
             self.actors.pop(thread, None)
             self.running.pop(thread, None)
             self.thread_handles.pop(thread, None)
-            self.log.write(records.ActorEnded(actor.name, now()))
+            self.native_ids.pop(thread, None)
+            self.log.write(records.ActorEnded(actor.name, trace_time()))
 
     def native_actor(self, role: str | None) -> Actor:
         """For a thread that we didn't see start."""
@@ -191,7 +199,7 @@ class Participant:
         if get_ident() not in self.outsiders:
             self.actors[get_ident()] = actor
             self.shared.set_actor(get_native_id())
-            self.log.write(records.ThreadBegan(actor.name, get_ident(), now()))
+            self.log.write(records.ThreadBegan(actor.name, get_ident(), trace_time()))
         return actor
 
     def unobserved(self) -> _Unobserved:

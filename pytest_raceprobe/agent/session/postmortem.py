@@ -10,7 +10,7 @@ from fcntl import F_DUPFD_CLOEXEC, fcntl
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.agent.session.shared_state import DUMP_REQUESTS
 from pytest_raceprobe.model.records import Exited, Raised
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.source import PACKAGE_DIR, real_file
 from pytest_raceprobe.system.unpatched import os
 
@@ -126,7 +126,7 @@ def record_error(error: BaseException, origin: str) -> None:
     probe = state.probe
     if probe is None or not probe.is_current() or get_ident() in probe.outsiders:
         return
-    when, accounted[0] = now(), id(error)
+    when, accounted[0] = trace_time(), id(error)
     if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
         error = error.__context__  # as some launchers end a worker that raised
     with probe.unobserved() as actor:

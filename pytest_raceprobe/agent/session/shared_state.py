@@ -5,7 +5,6 @@ from __future__ import annotations
 import marshal
 import mmap
 
-from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -13,21 +12,24 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Indexes into SharedState.counters.
-EPOCH, SPAWNED, DUMP_REQUESTS, PLAN_SIZE, _SUPERVISOR = range(5)
+EPOCH, SPAWNED, DUMP_REQUESTS, PLAN_SIZE, _SUPERVISOR, KEEPS_REAL_TIME, WALL_READINGS = range(7)
 # Indexes into SharedState.times.
 CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL = range(4)
+# The trial clock's: see `timing.clock`.
+SKIPPED, SKIPPED_IN_PAUSES, STOOD, STANDS_SINCE, STOOD_UNTIL, LATEST = range(4, 10)
+WALL_SHIFT, WALL_TURN = range(10, 12)
 
 # Tables of processes and threads are indexed by id, modulo their size. Ids are sequential, so they
 # seldom collide, and no lock is needed: its holder might be killed.
 _SLOTS, _ACTOR_SLOTS = 127, 2039
 _TABLE = 8 * _SLOTS
 _TIMES_AT = 64
-_TABLES_AT = 128
-_ACTORS_AT = _TABLES_AT + 6 * _TABLE
+_TABLES_AT = 192
+_ACTORS_AT = _TABLES_AT + 9 * _TABLE
 _PLAN_AT = _ACTORS_AT + 8 * _ACTOR_SLOTS
 _RUNTIME_BYTES = 1 << 17
 _SIZE = 1 << 20
-_BLANK = bytes(_PLAN_AT - _TABLES_AT)
+_BLANK = bytes(_PLAN_AT - _TIMES_AT)
 
 
 def map_file(path: str, size: int, *, create: bool) -> mmap.mmap:
@@ -54,19 +56,18 @@ class SharedState:
         self.times = view[_TIMES_AT:_TABLES_AT].cast("d")
         tables = [view[at : at + _TABLE] for at in range(_TABLES_AT, _ACTORS_AT, _TABLE)]
         self._actors = view[_ACTORS_AT:_PLAN_AT].cast("q")
-        self._turns = tables.pop().cast("d")
-        self.gates, self._pids, self._runtimes, self._waiters, self._awaited = (
-            table.cast("q") for table in tables
+        self._turns, self._deadlines, self._patiences = (table.cast("d") for table in tables[:3])
+        self.gates, self._pids, self._runtimes, self._waiters, self._awaited, self._timed = (
+            table.cast("q") for table in tables[3:]
         )
 
     def open_trial(self, epoch: int, plan: dict[str, Any]) -> None:
         data = marshal.dumps(plan, 4)
-        self._memory[_TABLES_AT : _PLAN_AT + len(data)] = _BLANK + data
+        self._memory[_TIMES_AT : _PLAN_AT + len(data)] = _BLANK + data
         self.counters[PLAN_SIZE] = len(data)
         self.counters[SPAWNED] = self.counters[DUMP_REQUESTS] = 0
         self.counters[_SUPERVISOR] = os.getpid()
-        for index in (CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL):
-            self.times[index] = 0.0
+        self.counters[KEEPS_REAL_TIME] = self.counters[WALL_READINGS] = 0
         self.counters[EPOCH] = epoch
 
     def close_trial(self) -> None:
@@ -129,13 +130,43 @@ class SharedState:
             if turn
         ]
 
+    def set_deadline(self, tid: int, deadline: float, patience: float) -> int | None:
+        """List a thread's timed wait, and return its slot, or None if all are taken.
+
+        `patience` is for how long a pinned pause should wait for it to end.
+        """
+        for step in range(_SLOTS):
+            if self._timed[slot := (tid + step) % _SLOTS] in (0, tid):
+                self._deadlines[slot], self._patiences[slot] = deadline, patience
+                self._timed[slot] = tid
+                return slot
+        return None
+
+    def clear_deadline(self, tid: int, slot: int | None = None) -> None:
+        for one in range(_SLOTS) if slot is None else (slot,):
+            if self._timed[one] == tid:
+                self._timed[one] = 0
+
+    def deadlines(self) -> dict[int, tuple[float, float]]:
+        """Return each listed wait's deadline and patience, by its thread's id."""
+        return {
+            tid: (self._deadlines[slot], self._patiences[slot])
+            for slot, tid in enumerate(self._timed.tolist())
+            if tid
+        }
+
     def spent(self) -> float:
         """For how long at least one actor has been held, or is going to be."""
         return self.times[_SPENT]
 
-    def affordable(self, seconds: float, budget: float) -> float:
-        is_paid = max(0.0, self.times[_SPENT_UNTIL] - now())
-        return min(seconds, is_paid + max(0.0, budget - self.spent()))
+    def prepaid(self, time: float) -> float:
+        """For how long after this time a sleep will go on holding some actor."""
+        return max(0.0, self.times[_SPENT_UNTIL] - time)
+
+    def cut_short(self, time: float) -> None:
+        """Take back what a sleep has prepaid, which has ended early."""
+        self.times[_SPENT] -= self.prepaid(time)
+        self.times[_SPENT_UNTIL] = min(time, self.times[_SPENT_UNTIL])
 
     def spend(self, began: float, ended: float) -> None:
         """Pauses that overlap count once."""

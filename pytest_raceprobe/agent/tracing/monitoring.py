@@ -77,7 +77,7 @@ class Tracer:
         """Returns whether each call of it matters."""
         scheduler, tool, events = self._scheduler, self._tool, _monitoring.events
         known = scheduler.watchlist.watched
-        watched = known[id(code)] if id(code) in known else scheduler.watchlist.inspect(code)
+        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
         if watched is None or watched.is_hot or not watched.is_wanted or tool is None:
             return False
         if id(code) not in self._instrumented:

@@ -24,6 +24,7 @@ Trace = Callable[[FrameType, Any, Any], Any]
 
 # Yields and exceptions raise "return" events too.
 _RETURN_VALUE, _YIELD_VALUE = opmap["RETURN_VALUE"], opmap["YIELD_VALUE"]
+_CALLS_PER_DISCOUNT = 64
 
 
 class _ThreadTracer:
@@ -32,6 +33,7 @@ class _ThreadTracer:
     def __init__(self, tracer: Tracer, displaced: Trace | None) -> None:
         self.tracer = tracer
         self.displaced = displaced
+        self.calls = 0  # of its own and its frames' trace functions, since the last discount
 
     def on_call(self, frame: FrameType, event: str, arg: Any) -> Trace | None:
         theirs: Trace | None = None
@@ -42,7 +44,11 @@ class _ThreadTracer:
         if not tracer.active:
             self.leave()
             return theirs
+        self.calls += 1
         try:
+            if self.calls >= _CALLS_PER_DISCOUNT:
+                tracer.scheduler.clock.discount(self.calls)
+                self.calls = 0
             watched = tracer.watched.get(id(frame.f_code), tracer)
             return theirs if watched is None else self.follow(frame, theirs)
         except RecursionError:
@@ -51,7 +57,7 @@ class _ThreadTracer:
     def follow(self, frame: FrameType, theirs: Trace | None) -> Trace | None:
         scheduler, code = self.tracer.scheduler, frame.f_code
         known = scheduler.watchlist.watched
-        watched = known[id(code)] if id(code) in known else scheduler.watchlist.inspect(code)
+        watched = known[id(code)] if id(code) in known else scheduler.inspect(code)
         if watched is None or watched.is_hot or not watched.is_wanted:
             return theirs
         call = scheduler.enter(watched, frame)
@@ -81,6 +87,7 @@ class _FrameTracer:
         if self.theirs is not None and event != "opcode":
             self.theirs = self.theirs(frame, event, arg) or self.theirs
             frame.f_trace = self.on_event
+        self.thread.calls += 2
         if event == "line" and frame.f_lineno in self._dropped:
             return None
         tracer, watched = self.thread.tracer, self.watched
@@ -129,7 +136,30 @@ class Tracer:
     def start(self) -> None:
         self.active = True
         self.probe.patches.when_imported("threading", self._hook_threads)
+        importing = sys.modules["_frozen_importlib"]
+        self.probe.patches.set(
+            importing, "_load_unlocked", self._untraced(importing._load_unlocked)
+        )
         self.enter_thread()
+
+    def _untraced(self, load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Nothing that a library does as it's imported is followed, and tracing would double it."""
+
+        def _load_unlocked(spec: Any) -> Any:
+            thread = self.installed()
+            if thread is None or not self.scheduler.watchlist.is_foreign(spec.origin):
+                return load(spec)
+            settrace(thread.displaced)
+            try:
+                return load(spec)
+            finally:
+                if gettrace() is thread.displaced:
+                    settrace(thread.on_call)
+
+        # Warnings and tracebacks leave out the frames of this file.
+        code = _load_unlocked.__code__
+        _load_unlocked.__code__ = code.replace(co_filename="<frozen importlib._bootstrap>")
+        return _load_unlocked
 
     def callbacks(self) -> list[Any]:
         return [_ThreadTracer.on_call, _FrameTracer.on_event]

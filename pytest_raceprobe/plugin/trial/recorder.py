@@ -19,7 +19,7 @@ from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.ranks.resources import Refusal
 from pytest_raceprobe.ranks.results import RankFailure
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import now, trace_time
 from pytest_raceprobe.system.unpatched import os as real_os
 
 _OUTPUT_LIMIT = 12_000
@@ -91,7 +91,7 @@ class PhaseRecorder:
                 self._hooks.pytest_exception_interact(node=node, call=call, report=report)
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> pytest.TestReport:
-        when, error = now(), call.excinfo and call.excinfo.value
+        when, error = trace_time(), call.excinfo and call.excinfo.value
         if real_os.getpid() != self._pid:
             _end_fork(error)
         stuck = self._trial.stuck_actors() if self._has_given_up(error) else []

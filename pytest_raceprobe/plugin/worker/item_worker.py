@@ -22,7 +22,7 @@ from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.stacks import signal_name
 from pytest_raceprobe.diagnose.symptom import Failure
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 
 
 @dataclass
@@ -74,7 +74,7 @@ def death(actor: str, pid: int, status: int, *, expected: bool) -> Failure:
     origin, name = (
         ("crash", signal_name(-status)) if status < 0 else ("exit", f"os._exit({status})")
     )
-    incident = Incident(origin, actor, name, time=now(), pid=pid)
+    incident = Incident(origin, actor, name, time=trace_time(), pid=pid)
     return Failure(incident, expected=expected, rank_pids=[pid])
 
 

@@ -11,6 +11,7 @@ from pytest_raceprobe.report.model import (
     Counts,
     Entry,
     Finding,
+    Margin,
     Pairs,
     Recheck,
     Report,
@@ -67,6 +68,8 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         rechecks=_join_rechecks(recheck for part in parts for recheck in part.rechecks),
         strip="".join(part.strip for part in parts)[:STRIP_LIMIT],
         times=dict(sorted(times.items())),
+        margin=min(filter(None, (part.margin for part in parts)), key=_lateness, default=None),
+        real_time=_first(part.real_time for part in parts),
     )
     return judge(merged)
 
@@ -179,6 +182,10 @@ def _without_tolerated(part: Entry, tolerated: Sequence[str]) -> Entry:
         first_failure = (strip.find("F") + 1 or part.first_failure) if part.failures else None
         part = replace(part, strip=strip, first_failure=first_failure)
     return part
+
+
+def _lateness(margin: Margin) -> float:
+    return margin.ms
 
 
 def _first_failure(parts: Sequence[Entry]) -> int | None:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from pytest_raceprobe.report import verdict, words
-from pytest_raceprobe.report.model import Entry, Finding, Report
+from pytest_raceprobe.report.model import Entry, Finding, Margin, Report
 from pytest_raceprobe.report.runs.trend import Spell, Trend, TrendPoint, latest_run
 
 Remark = tuple[str, str]
@@ -13,6 +13,7 @@ Remark = tuple[str, str]
 COMMAND, ORDER = "command", "order"
 
 _RECENT_RUNS = 10
+_TIGHTEST = 5
 
 
 def entry_remarks(entry: Entry) -> list[Remark]:
@@ -28,6 +29,8 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     elif entry.xfail:
         strict = " (strict)" if entry.xfail.strict else ""
         remarks.append(("xfail", (entry.xfail.reason or "expected to fail") + strict))
+    if entry.margin and not entry.findings:
+        remarks.append(("margin", words.margin_text(entry.margin)))
     if entry.unprobed:
         remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
     remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
@@ -40,22 +43,35 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     return remarks + note_remarks(entry.notes)
 
 
+def clock_remarks(entry: Entry) -> list[Remark]:
+    return [("clock", f"it ran on real time: {entry.real_time}")] if entry.real_time else []
+
+
+def tightest(entries: Sequence[Entry]) -> list[tuple[Entry, Margin]]:
+    """List the passing tests that a slow machine will break first."""
+    margins = [(one, one.margin) for one in entries if one.margin and one.outcome == "passed"]
+    return sorted(margins, key=lambda pair: pair[1].ms)[:_TIGHTEST]
+
+
 def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
     remarks = [("cause", finding.cause)] if finding.cause else []
     if finding.order:
         remarks = remarks or [("cause", "it fails in this order")]
-        remarks.append((ORDER, "\n".join(words.order_lines(finding.order))))
+        remarks.append((ORDER, "\n".join(words.order_lines(finding.order, finding.timer))))
     causes = [] if remarks else list(map(words.cause, finding.pauses))
     if finding.resource and finding.resource not in finding.cause:
         causes.append(f"they share {finding.resource}")
-    causes += map(words.condition_text, finding.conditions)
-    if finding.explanation and (finding.confirmed or finding.kind == "timing"):
+    causes += [words.condition_text(one) for one in finding.conditions if one.kind != "wall_clock"]
+    is_said = finding.kind == "timing" and finding.timer
+    if finding.explanation and (finding.confirmed or finding.kind == "timing") and not is_said:
         causes.append(finding.explanation)
-    if finding.shortest_ms is not None and all(p.ms != finding.shortest_ms for p in finding.pauses):
+    is_told = finding.timer or any(pause.ms == finding.shortest_ms for pause in finding.pauses)
+    if finding.shortest_ms is not None and not is_told:
         causes.append(f"the shortest pause that fails is {words.milliseconds(finding.shortest_ms)}")
     remarks += [("cause", cause) for cause in causes]
+    remarks += [("fix", finding.fix)] if finding.fix else []
     if verdict.only_warns(entry, finding):
-        text = "a long pause outlasted a timeout or sleep of the test's own; counted as no failure"
+        text = "a pause only outlasted a limit of the test's own, so it's counted as no failure"
         remarks.append(("timing", text))
     return remarks
 

@@ -26,9 +26,21 @@ def result_lines(
     """Passes folded together, and then a block for each other test, the most pressing last."""
     folds = not verbose and len(entries) > 1
     lines = _folded([entry for entry in entries if folds and _is_quiet(entry)])
+    if len(entries) > 1 and (tightest := remarks.tightest(entries)):
+        rows = [
+            [
+                words.milliseconds(margin.ms),
+                entry.nodeid,
+                f"{margin.actor} late at {margin.file}:{margin.line}",
+            ]
+            for entry, margin in tightest
+        ]
+        lines += ["", "Tightest margins, by the least lateness that fails:"]
+        lines += words.aligned([[words.one_line(cell) for cell in row] for row in rows])
     told = [entry for entry in entries if not (folds and _is_quiet(entry))]
     for entry in sorted(told, key=verdict.urgency, reverse=True):
-        lines += ["", *entry_lines(entry, (extra or {}).get(entry.nodeid, ()), report_file)]
+        more = [*(extra or {}).get(entry.nodeid, ()), *remarks.clock_remarks(entry) * verbose]
+        lines += ["", *entry_lines(entry, more, report_file)]
     return lines[1:] if lines and not lines[0] else lines
 
 

@@ -8,25 +8,28 @@ from pytest_raceprobe.search.strategies.blind.sleeps import Sleeps
 from pytest_raceprobe.search.strategies.blind.starve import Starve
 from pytest_raceprobe.search.strategies.blind.streams import Streams
 from pytest_raceprobe.search.strategies.directed.build_on import BuildOn
+from pytest_raceprobe.search.strategies.directed.late import Late
 from pytest_raceprobe.search.strategies.directed.overdue import Overdue
 from pytest_raceprobe.search.strategies.directed.overtake import Overtake
 from pytest_raceprobe.search.strategies.directed.reverse import Reverse
 from pytest_raceprobe.search.strategies.directed.shuffle import Shuffle
-from pytest_raceprobe.search.strategies.directed.timeouts import Timeouts
 from pytest_raceprobe.search.strategies.directed.woken_first import WokenFirst
 from pytest_raceprobe.search.strategies.faults.kills import Kills
 from pytest_raceprobe.search.strategies.faults.ports import Ports
+from pytest_raceprobe.search.strategies.faults.turning import Turning
 from pytest_raceprobe.search.strategies.survey import Survey
 from pytest_raceprobe.search.strategy import Strategy
 
 # Only when --race-faults names them.
-FAULTS: tuple[type[Strategy], ...] = (Ports, Kills)
+FAULTS: tuple[type[Strategy], ...] = (Ports, Kills, Turning)
+# Names that earlier releases took, and the strategies that do their work now.
+FORMER_NAMES = {"timeouts": Late.name}
 STRATEGIES: tuple[type[Strategy], ...] = (
     Reverse,
+    Late,
     BuildOn,
     WokenFirst,
     Shuffle,
-    Timeouts,
     GiveWay,
     Starve,
     RoundRobin,

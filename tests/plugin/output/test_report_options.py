@@ -59,9 +59,10 @@ def test_a_baselines_replays_run_first_and_say_whether_they_still_fail(project):
     source = module("""
         @pytest.mark.raceprobe(10, jitter="off")
         def test_it():
-            began = time.monotonic()
+            from pytest_raceprobe.agent.session import state
+
             jitter("window")
-            was_paused = time.monotonic() - began >= 0.005
+            was_paused = state.probe.shared.spent() > 0
             log("runs", was_paused)
             assert not was_paused or os.path.exists("fixed")
     """)

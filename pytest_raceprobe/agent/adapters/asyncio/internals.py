@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_raceprobe.model.tasks import Wake
 from pytest_raceprobe.system.attributes import attribute, own_attributes, stored
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.source import PACKAGE_DIR
 
 MOST_DEADLINES, MOST_TIMERS = 3, 200
@@ -42,11 +42,11 @@ def coroutine_of(task: Any) -> Any:
     return getattr(task, "_coro", None)
 
 
-def arrival(loop: Any, handle: object) -> Wake:
-    """Something has come from outside. A test may have mocked loop.time(), so it isn't called."""
+def arrival(loop: Any, handle: object, time: float) -> Wake:
+    """Describe what has come from outside. `time` stands for loop.time(), which may be mocked."""
     when = getattr(handle, "_when", None)
-    gaps = timer_gaps(now() if when is None else when, loop._scheduled[:MOST_TIMERS])
-    return Wake("", "", 0, now(), when is not None, gaps)
+    gaps = timer_gaps(time if when is None else when, loop._scheduled[:MOST_TIMERS])
+    return Wake("", "", 0, trace_time(), when is not None, gaps)
 
 
 def timer_gaps(time: float, handles: list[Any]) -> tuple[float, ...]:

@@ -14,6 +14,7 @@ class Timeout(NamedTuple):
 
     task: TaskState
     began: float
+    seconds: float
     calls: list[Activation]  # that the task was in
 
 

@@ -6,13 +6,13 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from functools import partial
+from heapq import heappush
 from itertools import islice
 from typing import Any
 
 from pytest_raceprobe.agent.accesses.resources import Use
 from pytest_raceprobe.agent.accesses.strands import Hold, Strand
 from pytest_raceprobe.agent.accesses.tasks import Cause, Notes, Tasks, TaskState, nearest
-from pytest_raceprobe.agent.adapters import hurry
 from pytest_raceprobe.agent.adapters.asyncio.arrivals import task_of, tasks_behind
 from pytest_raceprobe.agent.adapters.asyncio.internals import (
     MOST_DEADLINES,
@@ -28,10 +28,11 @@ from pytest_raceprobe.agent.adapters.asyncio.internals import (
 from pytest_raceprobe.agent.adapters.asyncio.loop_state import LoopState, Timeout
 from pytest_raceprobe.agent.host import Host
 from pytest_raceprobe.agent.session.participant import call_as_test
-from pytest_raceprobe.model.records import Hurried, Unprobed
+from pytest_raceprobe.agent.timing.timers import Running, Timers
+from pytest_raceprobe.model.records import Unprobed
 from pytest_raceprobe.model.tasks import Wake
 from pytest_raceprobe.model.trace import Access, Mode, Verb
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import now, trace_time
 from pytest_raceprobe.system.unpatched import time
 
 _MOST_OVERDUE = 20
@@ -52,6 +53,7 @@ def install(host: Host) -> None:
     host.objects("asyncio", "Future", _use_of_future)
     host.wrap("asyncio", "Handle._run", loops._run)
     host.wrap("asyncio", "BaseEventLoop.call_at", loops._call_at)
+    host.wrap("asyncio", "TimerHandle.cancel", loops._cancel)
     host.wrap("asyncio", "BaseEventLoop.call_soon_threadsafe", loops._call_from_thread)
     host.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", loops._submit)
     if sys.version_info >= (3, 12):
@@ -71,7 +73,6 @@ class _Loops:
         self._host, self._probe = host, host.probe
         self._selectors: set[type] = set()
         self._unsteered: set[str] = set()
-        self._is_hurried = host.probe.is_hurried
 
     def begin(self) -> None:
         """Forget all loops: at first, and again in a forked child."""
@@ -81,6 +82,8 @@ class _Loops:
         self._causes: Notes[Cause] = Notes()
         self._timeouts: Notes[Timeout] = Notes()
         self._running: dict[int, tuple[Any, LoopState]] = {}  # by thread
+        self._timers: Timers = self._probe.timers()
+        self._set: Notes[Running] = Notes()
         self._overdue = 0
 
     def _current(self) -> TaskState | None:
@@ -127,8 +130,10 @@ class _Loops:
         is_timer = hasattr(handle, "_when")
         if is_timer and self._is_steered(loop) and state.arrivals.defers(loop, handle):
             return None
+        if is_timer and self._is_put_off(loop, handle):
+            return None
         own = self._recorder.strand(actor)
-        cause = self._causes.get(handle) or Cause(wake=arrival(loop, handle))
+        cause = self._causes.get(handle) or Cause(wake=self._arrival(loop, handle))
         task = self._task(state, task_of(handle._callback), own, cause)
         if is_timer:
             self._before_timer(loop, state, handle)
@@ -201,7 +206,7 @@ class _Loops:
         for key in behind or list(reversed(state.tasks))[:MOST_DEADLINES]:
             task = state.tasks[key]
             if (call := self._tasks.waiting_at(task)) is not None:
-                late = self._tasks.wake_at(task, call, Wake("", "", 0, now(), True, gaps))
+                late = self._tasks.wake_at(task, call, Wake("", "", 0, trace_time(), True, gaps))
                 self._recorder.at_await(task.strand, call, [Access(tuple(late), "overdue")])
 
     def _after_timer(self, timer: Any, timeout: Timeout) -> None:
@@ -212,10 +217,9 @@ class _Loops:
             return
         calls = [call for call in self._tasks.suspended(task) if call in timeout.calls]
         if (call := nearest(calls) or self._tasks.waiting_at(task)) is not None:
-            seconds = max(0.0, min(timer._when, now()) - began)
+            seconds = min(timeout.seconds, trace_time() - began)
             late = self._tasks.wake_at(task, call, Wake("", "", 0, began, False, (seconds,)))
-            found = [Access(began, "expire"), Access(tuple(late), "overdue")]
-            self._recorder.at_await(task.strand, call, found)
+            self._recorder.at_await(task.strand, call, [Access(tuple(late), "overdue")])
 
     def _before_callback(self, state: LoopState, handle: Any, cause: Cause) -> None:
         args: Any = handle._args or ()
@@ -235,7 +239,7 @@ class _Loops:
         queued: int,
     ) -> None:
         """All that the callback has added to the loop's queue is its doing."""
-        passed_on = cause._replace(time=now())
+        passed_on = cause._replace(time=trace_time())
         for index in range(queued, len(loop._ready)):
             if self._causes.get(handle := loop._ready[index]) is None:
                 self._causes.set(handle, passed_on)
@@ -256,29 +260,46 @@ class _Loops:
         state = self._loops.get(loop)
         if state is None or getattr(loop, "_selector", None) is not selector or has_own_clock(loop):
             return select(selector, timeout)
-        poll = partial(state.arrivals.select, loop, partial(select, selector))
-        is_long = self._is_hurried and timeout is not None and timeout >= hurry.LEAST_SECONDS
-        if not (is_long and loop._scheduled and self._timeouts.get(loop._scheduled[0])):
-            return poll(timeout)
-        ready = hurry.until_all_are_blocked(self._probe, poll, timeout)
-        if not (ready or loop._ready):
-            loop._scheduled[0]._when = loop.time()
-            self._probe.log.write(Hurried())
-        return ready
+        return state.arrivals.select(loop, partial(select, selector), timeout)
+
+    def _arrival(self, loop: Any, handle: object) -> Wake:
+        return arrival(loop, handle, self._timers.read())
 
     def _call_at(self, call_at: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         timer, task = as_if_unwrapped(call_at(*args, **kwargs)), self._current()
         is_sleep = timer._callback is sys.modules["asyncio.futures"]._set_result_unless_cancelled
+        if get_ident() not in self._probe.actors or not isinstance(timer._when, int | float):
+            return timer
+        seconds = max(0.0, timer._when - self._timers.read())
+        if has_own_clock(timer._loop):
+            self._host.keep_real_time("its event loop has a clock of its own")
+        else:
+            self._set.set(timer, self._timers.begin("sleep" if is_sleep else "limit", seconds))
         if task is not None and not is_sleep:
             calls, frame = [], sys._getframe().f_back
             while frame is not None and frame.f_code is not _Loops._run.__code__:
                 calls += [call] if (call := self._tasks.find(frame)) else []
                 frame = frame.f_back
-            self._timeouts.set(timer, Timeout(task, now(), calls))
-            if self._is_hurried:
-                self._steer(timer._loop)
+            self._timeouts.set(timer, Timeout(task, trace_time(), seconds, calls))
         return timer
+
+    def _cancel(self, cancel: Callable[[Any], None], timer: Any) -> None:
+        __tracebackhide__ = True
+        if (running := self._set.get(timer)) is not None:
+            running.end(has_expired=False)
+        cancel(timer)
+
+    def _is_put_off(self, loop: Any, timer: Any) -> bool:
+        """Give a timer that has fallen due more time, if it's eased. Else note that it expired."""
+        if (running := self._set.get(timer)) is None:
+            return False
+        if seconds := running.extension():
+            timer._when, timer._scheduled = self._timers.read() + seconds, True
+            heappush(loop._scheduled, timer)
+        else:
+            running.end(has_expired=True)
+        return bool(seconds)
 
     def _call_from_thread(
         self, call: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any
@@ -300,7 +321,7 @@ class _Loops:
             if (wait := state.claim(args[0], args[1:])) is not None:
                 wait()
         waker = None if actor is None else self._recorder.strand(actor)
-        cause = Cause(waker, now(), arrival(loop, None))
+        cause = Cause(waker, trace_time(), self._arrival(loop, None))
         handle = as_if_unwrapped(call(loop, *args, **kwargs))
         self._causes.set(handle, cause)
         return handle

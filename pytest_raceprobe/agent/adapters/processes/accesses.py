@@ -43,14 +43,14 @@ def install(host: Host) -> None:
     for primitive in _PRIMITIVES:
         host.primitive(*primitive)
     host.primitive("multiprocessing.queues", "Queue.empty", _look_at_pipe)
-    for module, cls, start, join, asks in (
+    for module, cls, start, join, look in (
         ("multiprocessing.process", "BaseProcess", "start", "join", ("is_alive", "exitcode")),
         ("subprocess", "Popen", "__init__", "wait", ("poll",)),
     ):
         host.primitive(module, f"{cls}.{start}", lambda call: call.starts(call.args[0], _pid))
         host.primitive(module, f"{cls}.{join}", lambda call: call.joins(call.args[0], _pid))
-        for name in asks:
-            host.primitive(module, f"{cls}.{name}", lambda call: call.asks_after(call.args[0]))
+        for name in look:
+            host.primitive(module, f"{cls}.{name}", lambda call: None)
     for name in _SHARED_MEMORY:
         host.objects("", name, _shared_memory, whole=True)
     host.primitive("signal", "signal", lambda _: _signals_of(os.getpid(), Verb.SETS_HANDLER))

@@ -11,7 +11,7 @@ from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.agent.session.actors import is_rank
 from pytest_raceprobe.agent.session.postmortem import STACK_SIGNAL, record_error, stack_frames
 from pytest_raceprobe.model.records import Exited, KilledItself, Signalled
-from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -64,7 +64,7 @@ def _around_exit(original: Callable[[int], None], status: int) -> None:
             record_error(error, "process")
         elif probe.at_work:
             frames = stack_frames(sys._getframe())
-            probe.log.write(Exited(probe.process, f"os._exit({status})", frames, now()))
+            probe.log.write(Exited(probe.process, f"os._exit({status})", frames, trace_time()))
         probe.catalog.tell("exit")
         probe.finish()
     original(status)
@@ -79,10 +79,12 @@ def _around_kill(original: Callable[[int, int], None], pid: int, number: int) ->
             probe.catalog.tell("exit")
             with probe.unobserved() as actor:
                 name = "SIGKILL" if number == SIGKILL else "SIGTERM"
-                probe.log.write(KilledItself(actor, name, stack_frames(sys._getframe()), now()))
+                probe.log.write(
+                    KilledItself(actor, name, stack_frames(sys._getframe()), trace_time())
+                )
     elif probe is not None and number in (SIGKILL, SIGTERM) and get_ident() in probe.actors:
         expired_waits.before_kill(pid, f"{probe.shared.root}/{probe.epoch}-{pid}-", STACK_SIGNAL)
-        probe.log.write(Signalled(pid, now()))
+        probe.log.write(Signalled(pid, trace_time()))
     original(pid, number)
 
 

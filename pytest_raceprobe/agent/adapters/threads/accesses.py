@@ -43,9 +43,6 @@ def install(host: Host) -> None:
         host.primitive(*primitive)
     host.primitive("threading", "Thread.start", _start)
     host.primitive("threading", "Thread.join", lambda call: call.joins(call.argument("self")))
-    host.primitive(
-        "threading", "Thread.is_alive", lambda call: call.asks_after(call.argument("self"))
-    )
     host.primitive(_POOLS, "_WorkItem.__init__", _start)
     host.primitive(_POOLS, "_WorkItem.run", lambda call: call.takes_up(call.argument("self")))
     for name in ("lock", "RLock", "_RLock", "SemLock", "BaseFileLock"):

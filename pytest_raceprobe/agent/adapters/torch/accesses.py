@@ -44,6 +44,8 @@ def install(host: Host) -> None:
 
 
 def install_delays(host: Host) -> None:
+    host.own_clock(lambda: "it uses a GPU" if cuda.is_in_use() else None)
+
     def note_use() -> None:
         if cuda.is_in_use():
             host.probe.log.write(UsedGpu(host.probe.process))

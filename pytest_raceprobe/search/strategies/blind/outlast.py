@@ -1,4 +1,4 @@
-"""One long sleep, which outlasts the others' timers: their timeouts, sweepers and retries.
+"""One long sleep anywhere, for the timers that `late` can't aim at, such as those of native code.
 
 TSVD injects such delays too (Li et al., SOSP 2019).
 """
@@ -19,7 +19,7 @@ _LENGTHS = (0.6, 0.12, 0.3, 0.12, 1.0, 0.06)
 class Outlast(Strategy):
     """Each actor in turn: at its start at first, and then anywhere."""
 
-    name, share = "outlast", 1.5
+    name, share = "outlast", 1.0
 
     def __init__(self, knowledge: Knowledge) -> None:
         super().__init__(knowledge)

@@ -13,6 +13,7 @@ from pytest_raceprobe.search.flips import Flip, flips
 from pytest_raceprobe.search.knowledge import Knowledge, Lesson
 from pytest_raceprobe.search.orders import family
 from pytest_raceprobe.search.strategy import Strategy
+from pytest_raceprobe.search.timers import is_proof
 
 _MOST_CANDIDATES = 3_000
 # What is left of a flip's promise after each trial of its site, and of its two lines.
@@ -71,13 +72,11 @@ class Reverse(Strategy):
         running, self._running = self._running, None
         trace = lesson.attempt.trace
         if running is not None and running.flip.pause.is_order:
-            endings = {
-                wait.ending
-                for wait in trace.waits
-                if wait.rule == len(running.base) and wait.kind == "order"
-            }
-            if endings & {"passed", "idle"}:
-                self.knowledge.note_flip(running.flip.lines, "passed" in endings)
+            waits = [one for one in trace.waits if one.rule == len(running.base)]
+            waits = [one for one in waits if one.kind == "order"]
+            has_turned = any(wait.ending == "passed" for wait in waits)
+            if has_turned or any(is_proof(one, running.flip.pause.until, trace) for one in waits):
+                self.knowledge.note_flip(running.flip.lines, has_turned)
         elif running is not None:
             self._weigh_orders(running, trace)
         if running is not None and len(running.base) not in trace.reached():

@@ -21,6 +21,7 @@ from pytest_raceprobe.search.flips import flips
 _RUNS_EACH_WAY = 3
 _MOST_STARVED = 3
 _UNTRACED = Schedule(records="nothing")
+_CAUGHT_UP = Schedule(records="nothing", catches_up=True)
 _WHAT_IS_LEFT = {
     Tracing.ALL: "only the test's own code was traced",
     Tracing.OWN: "only the functions that a pause names were traced",
@@ -34,9 +35,10 @@ class Presence:
     def __init__(self, runner: Runner, run: Callable[[Schedule, Errand], Outcome]) -> None:
         self._runner, self._run = runner, run
         self._passes_under = Tracing.NONE
-        self._passes_beside_templates = False
+        self._passes_beside_templates = self._passes_behind = False
         self._least_tracing: dict[str, Tracing] = {}  # by the id of a finding
         self._seen_alone: set[str] = set()  # with no template running
+        self._seen_in_time: set[str] = set()  # with no earlier trial's clock ahead
         self._cleared: set[str] = set()
         self.notes: list[str] = []
 
@@ -47,15 +49,18 @@ class Presence:
             self._least_tracing[finding.id] = min(least, tracing)
             if not outcome.beside_templates:
                 self._seen_alone.add(finding.id)
+            if not outcome.is_behind:
+                self._seen_in_time.add(finding.id)
         elif outcome.ran:
             self._passes_under = max(self._passes_under, tracing)
             self._passes_beside_templates |= outcome.beside_templates
+            self._passes_behind |= outcome.is_behind
 
     def is_the_cause(self, outcome: Outcome) -> bool:
         """Whether we bring this failure on. If so, later runs do without what does it."""
         assert outcome.finding is not None
         identity, summary = outcome.finding.id, outcome.finding.summary
-        if identity in self._cleared or outcome.timer:
+        if identity in self._cleared or outcome.is_timing:
             return False
         if self._is_of_tracing(outcome, identity):
             least = self._least_tracing.pop(identity)
@@ -70,6 +75,11 @@ class Presence:
             self.notes.append(
                 f"{summary} came only beside the interpreters that start children warm, so it's "
                 "raceprobe's doing. That isn't counted, and the rest were started cold"
+            )
+            return True
+        if self._is_of_a_skipped_time(outcome, identity):
+            self._runner.real_time_reason = (
+                f"{summary} came only until real time had caught up with an earlier trial's clock"
             )
             return True
         self._cleared.add(identity)
@@ -94,6 +104,16 @@ class Presence:
         if not all(self._shows(NATURAL, identity) for _ in range(_RUNS_EACH_WAY)):
             return False
         self._runner.executor.end_templates(for_good=False)
+        return not any(self._shows(NATURAL, identity) for _ in range(_RUNS_EACH_WAY))
+
+    def _is_of_a_skipped_time(self, outcome: Outcome, identity: str) -> bool:
+        """A cache or a rate limit that outlives a trial may hold a time that is yet to come."""
+        if self._passes_behind or not outcome.is_behind or identity in self._seen_in_time:
+            return False
+        # To wait for real time is slow, so first see whether the time makes any difference.
+        if not self._shows(NATURAL, identity) or self._shows(_CAUGHT_UP, identity):
+            return False
+        self._runner.executor.catch_up()
         return not any(self._shows(NATURAL, identity) for _ in range(_RUNS_EACH_WAY))
 
 

@@ -59,7 +59,7 @@ class Deaths:
         if not _has_struck(outcome) or _harm(outcome) > max(rounds):
             return outcome
         result = replace(outcome.result, failure=None)
-        return replace(outcome, result=result, finding=None, hung=False, timer=None)
+        return replace(outcome, result=result, finding=None, hung=False)
 
     def _round(self, schedule: Schedule, kill: Kill) -> _Harm:
         """With no control to go by, any failure may be the death itself."""

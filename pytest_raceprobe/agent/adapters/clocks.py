@@ -1,0 +1,97 @@
+"""Describes the calls that read the time, and the libraries that take the clock over."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from time import CLOCK_MONOTONIC
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from pytest_raceprobe.agent.host import Host
+from pytest_raceprobe.agent.timing import timekeeping
+from pytest_raceprobe.system.attributes import own_attributes
+from pytest_raceprobe.system.unpatched import time
+
+Original = Callable[..., Any]
+Offset = Callable[[], float]
+
+
+def install(host: Host) -> None:
+    host.own_clock(_mocked_clock)
+    host.event_loops("asyncio", "trio", "anyio", "uvloop")
+    travel = "it has a clock of its own, from time-machine"
+
+    def stand_back() -> None:
+        """time-machine changes the same functions in place, and takes them as it's imported."""
+        host.keep_real_time(travel)
+        timekeeping.restore_clocks()
+
+    freeze = partial(host.keep_real_time, "it has a clock of its own, from freezegun")
+    host.wrap("freezegun.api", "_freeze_time.start", partial(_after, freeze))
+    for name in ("patch", "patch_if_needed"):
+        host.wrap("_time_machine", name, partial(_after, stand_back), optional=True)
+    host.probe.patches.before_import("_time_machine", stand_back)
+    travels = vars(sys.modules.get("time_machine", sys))
+    if travels.get("traveller_stack") or travels.get("coordinates_stack"):
+        stand_back()
+        return
+    for name in ("monotonic", "perf_counter", "time"):
+        host.clock("time", name, _seconds, is_date=name == "time")
+        host.clock("time", f"{name}_ns", _nanoseconds, is_date=name == "time")
+    host.clock("time", "clock_gettime", _named_clock)
+    for name in ("localtime", "gmtime", "ctime"):
+        host.clock("time", name, _calendar, is_date=True)
+    host.clock("time", "strftime", _formatted, is_date=True)
+    for name in ("now", "utcnow"):
+        host.clock("_datetime", f"datetime.{name}", _datetime, is_date=True)
+    if sys.version_info >= (3, 14):  # before, it calls time.time
+        host.clock("_datetime", "date.today", _today, is_date=True)
+
+
+def _mocked_clock() -> str | None:
+    """A wrapper that passes the call on, as one that looks for blocking calls does, is no clock."""
+    for name in ("time", "monotonic", "sleep"):
+        function = vars(sys.modules["time"]).get(name)
+        while (inner := own_attributes(function).get("__wrapped__")) is not None:
+            function = inner
+        is_mock = name != "sleep" or type(function) is not FunctionType
+        if type(function) is not BuiltinFunctionType and is_mock:
+            return f"it has a clock of its own: time.{name} has been replaced"
+    return None
+
+
+def _after(prepare: Callable[[], None], start: Original, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    prepare()
+    return start(*args, **kwargs)
+
+
+def _seconds(read: Original, offset: Offset) -> Any:
+    return offset() + read()
+
+
+def _nanoseconds(read: Original, offset: Offset) -> Any:
+    return round(1e9 * offset()) + read()
+
+
+def _named_clock(read: Original, offset: Offset, clock: int, /) -> Any:
+    return (offset() if clock == CLOCK_MONOTONIC else 0.0) + read(clock)
+
+
+def _calendar(convert: Original, offset: Offset, seconds: float | None = None, /) -> Any:
+    return convert(offset() + time.time() if seconds is None else seconds)
+
+
+def _formatted(strftime: Original, offset: Offset, layout: str, /, *when: Any) -> Any:
+    return strftime(layout, *when or [time.localtime(offset() + time.time())])
+
+
+def _datetime(now: Original, offset: Offset, /, *args: Any, **kwargs: Any) -> Any:
+    ahead = sys.modules["_datetime"].timedelta(seconds=offset())
+    return now(*args, **kwargs) + ahead if ahead else now(*args, **kwargs)
+
+
+def _today(today: Any, offset: Offset) -> Any:
+    return today.__self__.fromtimestamp(offset() + time.time())

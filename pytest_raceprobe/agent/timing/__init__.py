@@ -1,0 +1,1 @@
+"""The trial clock, and the timers of the test that run on it."""

@@ -1,0 +1,188 @@
+"""Decides by experiment whether a provoked failure is only `timing`. It is if all of these hold:
+
+1. The test passes with no pause.
+2. A limit or a polling loop ran out, or a clock was read; and the same schedule passes when our
+   pauses aren't charged to that.
+3. The actor that gave up did no more than report it.
+
+A plain sleep is no limit, since nothing can end it early. To lose one is a bug.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from pytest_raceprobe.diagnose import giving_up
+from pytest_raceprobe.diagnose.evidence import Incident
+from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.explain import lateness
+from pytest_raceprobe.model.attempt import Errand, Purpose
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.tasks import thread_of
+from pytest_raceprobe.model.trace import Timer, Trace
+
+_MOST_OTHER_THREADS = 2
+# A pause this short can outlast a limit of the failing actor's, but seldom a bystander's clock.
+_LEAST_FOR_OTHERS = 0.1
+# A failure that only just came may need a little more lateness to come again.
+_LONGER = 2
+_LEAST_NATIVE_SECONDS = 0.05
+
+
+class Timing:
+    """Judges the failures of one test."""
+
+    def __init__(self, run: Callable[[Schedule, Errand], Outcome]) -> None:
+        self._run_with = run
+        self._control: Trace | None = None
+        self._real: set[str] = set()  # the ids of findings that are more than timing
+        self._timing: set[str] = set()
+
+    def judged(self, outcome: Outcome) -> Outcome:
+        """Return the outcome with the timer that decided it, if one did."""
+        finding, failure = outcome.finding, outcome.cause
+        if finding is None or finding.id in self._real:
+            return outcome
+        if outcome.schedule.provoked and failure is not None and not outcome.hung:
+            outcome = self._experiment(outcome, failure)
+        (self._timing if outcome.is_timing else self._real).add(finding.id)
+        return outcome
+
+    def _run(self, schedule: Schedule) -> Outcome:
+        return self._run_with(replace(schedule, cold=False), Errand(Purpose.CHECK, "timing"))
+
+    def _passing_control(self, outcome: Outcome) -> Trace | None:
+        for _ in range(0 if self._control else 2):
+            control = self._run(Schedule(disarmed=True, conditions=outcome.attempt().seeds))
+            if control.ran and control.finding is None:
+                self._control = control.evidence.trace
+                break
+        return self._control
+
+    def _experiment(self, outcome: Outcome, failure: Incident) -> Outcome:
+        trace = outcome.evidence.trace
+        if outcome.on_clock and not trace.waits:
+            return outcome  # none of its time was ours
+        began = trace.waits[0].began if trace.waits else 0.0
+        readings = [one for one in trace.timers if one.is_reading]
+        readings = [one for one in readings[1:] if began < one.began <= failure.time]
+        is_native = _is_native_timeout(failure, trace)
+        unfiltered = giving_up.suspects(trace, Trace(), failure)
+        if not (is_native or any(_ways_to_ease(failure, unfiltered, readings, trace))):
+            return outcome
+        if (control := self._passing_control(outcome)) is None:
+            return outcome
+        if is_native:
+            return replace(outcome, is_timing=True)
+        suspects = giving_up.suspects(trace, control, failure)
+        schedule = outcome.attempt().seeded_schedule
+        for given_up in _ways_to_ease(failure, suspects, readings, trace):
+            if (passed := self._passes_eased(schedule, given_up, outcome)) is not None:
+                return self._conclude(outcome, schedule, given_up, passed)
+        return outcome
+
+    def _passes_eased(
+        self, schedule: Schedule, given_up: list[Timer], failed: Outcome
+    ) -> Outcome | None:
+        names = [thread_of(one.actor) for one in given_up]
+        names += [one.key for one in given_up if not one.is_reading]
+        eased = replace(schedule, eased=tuple(dict.fromkeys(names)))
+        is_known = _id(failed) in self._timing
+        for _ in range(1 if is_known else 2):
+            outcome = self._run(eased)
+            if not outcome.ran or _id(outcome) == _id(failed):
+                return None
+        return outcome
+
+    def _conclude(
+        self, outcome: Outcome, schedule: Schedule, given_up: list[Timer], passed: Outcome
+    ) -> Outcome:
+        trace, failure = outcome.evidence.trace, outcome.cause
+        assert failure is not None
+        # Luck alone may have made the eased runs pass, unless our pause plainly used the time up.
+        is_plain = any(_is_used_up(one, trace) for one in given_up) or not trace.waits
+        is_plain |= _id(outcome) in self._timing
+        if not (is_plain or self._comes_again(outcome, given_up, passed.schedule.eased)):
+            return outcome
+        outcome = replace(outcome, timer=given_up[-1])
+        if giving_up.has_acted(given_up, failure, trace, passed.evidence.trace):
+            return outcome
+        if schedule.records != "all" and _id(outcome) not in self._timing:
+            return self._look_into_libraries(outcome, passed)
+        return replace(outcome, is_timing=True)
+
+    def _look_into_libraries(self, outcome: Outcome, passed: Outcome) -> Outcome:
+        """What the actor went on to do may lie in code that wasn't recorded."""
+        eased = replace(passed.schedule, records="all")
+        again = self._run(replace(eased, eased=()))
+        if _id(again) == _id(outcome) and again.cause is not None and self._control is not None:
+            trace = again.evidence.trace
+            expired = giving_up.suspects(trace, self._control, again.cause)
+            if given_up := [one for one in expired if one.key in eased.eased]:
+                passed = self._run(eased)
+                if giving_up.has_acted(given_up, again.cause, trace, passed.evidence.trace):
+                    return outcome
+        return replace(outcome, is_timing=True)
+
+    def _comes_again(self, failed: Outcome, given_up: list[Timer], eased: tuple[str, ...]) -> bool:
+        """Whether the same pauses bring it on again, or else one longer pause, unless eased."""
+        attempt, trace = failed.attempt(), failed.evidence.trace
+        if _id(self._run(attempt.seeded_schedule)) == _id(failed):
+            return True
+        # It may have only just come, or of many short pauses.
+        last = given_up[-1]
+        waits = [one for one in trace.waits if one.began < last.began + last.seconds]
+        waits = [one for one in waits if one.kind != "hand over"]
+        if not waits:
+            return False
+        own = [one for one in waits if one.strand == last.strand] if last.is_reading else []
+        wait = own[-1] if own and len(waits) > 1 else max(waits, key=lambda one: one.seconds)
+        longer = lateness.as_sleep(attempt, wait)(_LONGER * trace.paused_seconds())
+        if _id(self._run(longer)) != _id(failed):
+            return False
+        return _id(self._run(replace(longer, eased=eased))) != _id(failed)
+
+
+def _id(outcome: Outcome) -> str | None:
+    return outcome.finding.id if outcome.finding else None
+
+
+def _ways_to_ease(
+    failure: Incident, expired: list[Timer], readings: list[Timer], trace: Trace
+) -> Iterator[list[Timer]]:
+    """Yield what to give more time: the failing thread's clock and timers, others', and all."""
+    is_long = trace.paused_seconds() >= _LEAST_FOR_OTHERS or not trace.waits
+    latest_first = sorted([*expired, *readings], key=lambda one: (one.kind == "limit", one.began))
+    others = [thread_of(one.actor) for one in latest_first[::-1] if is_long or one.kind == "limit"]
+    threads = list(dict.fromkeys([failure.actor, *others]))
+    ways: list[list[Timer]] = []
+    for thread in threads[: 1 + _MOST_OTHER_THREADS]:
+        ways.append([one for one in readings if thread_of(one.actor) == thread])
+        own = [one for one in expired if thread_of(one.actor) == thread]
+        ways.append(own and [*ways[-1], *sorted(own, key=lambda one: one.ended)])
+    ways.append([one for one in (*readings, *expired) if thread_of(one.actor) in threads])
+    for number, way in enumerate(ways):
+        if way and set(way) not in map(set, ways[:number]):
+            yield way
+
+
+def _is_used_up(timer: Timer, trace: Trace) -> bool:
+    if timer.is_reading:
+        return False
+    is_held_at_end = any(one.began < timer.ended <= one.began + one.seconds for one in trace.waits)
+    return is_held_at_end or 2 * trace.paused_seconds(timer.began, timer.ended) >= timer.seconds
+
+
+def _is_native_timeout(failure: Incident, trace: Trace) -> bool:
+    """A limit in native code can't be given more time, so a weaker test has to do.
+
+    The actor was blocked in one call for most of a pause, and raised a timeout before its end.
+    """
+    for wait in trace.waits if "Timeout" in failure.name else ():
+        length = failure.time - wait.began
+        if _LEAST_NATIVE_SECONDS < length <= wait.seconds:
+            since, until = wait.began + length / 4, failure.time - length / 4
+            times = [one.time for one in trace.events if thread_of(one.actor) == failure.actor]
+            timers = [one for one in trace.timers if thread_of(one.actor) == failure.actor]
+            is_seen = any(one.has_expired and since < one.ended for one in timers)
+            return not is_seen and not any(since < time < until for time in times)
+    return False
