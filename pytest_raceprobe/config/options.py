@@ -26,6 +26,7 @@ PER_TEST = (
     Option("trials", "N", "probe every selected test with N trials (default 300)"),
     Option("duration", "TIME", "probe every selected test for TIME: 30, 90s, 10m, 1h"),
     Option("stop_after", "N", "stop a test's trials at N failures (-x implies 1)"),
+    Option("match", "REGEX", "go after the failure whose 'ExceptionType: message' has this"),
     Option("jitter", "MODE", "auto: search (default); random: seeded sleeps; off: only repeat"),
     Option("focus", "MODULES", "pause only in the test's file and these modules or packages"),
     Option("max_pause", "TIME", "for how long actors may be held in one trial (default 1s)"),

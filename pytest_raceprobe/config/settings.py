@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +46,15 @@ def _timing(value: Any) -> str:
     raise values.BadValue("'warn', 'fail' or a time above zero, such as '250ms' or '2s'")
 
 
+def _pattern(value: Any) -> re.Pattern[str]:
+    if not isinstance(value, str | re.Pattern):
+        raise values.BadValue("a regular expression")
+    try:
+        return re.compile(value)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise values.BadValue(f"a regular expression ({error})") from None
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "trials": values.whole_number(1, _MOST_TRIALS),
     "duration": values.duration,
@@ -65,6 +75,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "faults": _fault_names,
     "gpus": values.whole_number(0),
     "spread": values.boolean,
+    "match": _pattern,
 }
 _RUN_PARSERS: dict[str, Callable[[Any], Any]] = {
     "replay": Token.decode,
@@ -104,6 +115,7 @@ class Settings:
     faults: tuple[str, ...] = ()
     gpus: int = 0
     spread: bool = True
+    match: re.Pattern[str] | None = None
     replay: Token | None = None
     limits_pauses: bool = False  # max_pause was given, so it holds for pinned pauses too
     explains: bool = False  # failures are to be explained

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -51,6 +51,7 @@ class Request:
     command: Callable[[str], Sequence[str]] = lambda token: [token]  # the words that replay one
     on_progress: Callable[[Callable[[], Progress]], None] = lambda progress: None
     has_wide_fixtures: bool = False
+    leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
 
 
 class _Stop(Exception):
@@ -63,7 +64,7 @@ class TrialLoop:
     def __init__(self, executor: Executor, settings: Settings, request: Request) -> None:
         self._executor, self._settings, self._request = executor, settings, request
         test, seed, part = request.test, request.seed, request.part
-        self._knowledge = Knowledge(settings.max_pause)
+        self._knowledge = Knowledge(settings.max_pause, request.leads)
         self._portfolio = Portfolio(self._knowledge, settings.strategy, settings.faults)
         self._seeding = Seeding(seed_for(seed, test, "draws", part.number))
         self._runner = Runner(

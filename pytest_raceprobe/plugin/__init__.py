@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MARKERS = {
     "raceprobe": "raceprobe(trials=300, duration=, stop_after=, jitter=, focus=, max_pause=, "
     "timeout=, max_rate=, timing=, isolate=, explain=, pauses=, strategy=, warm=, real_time=, "
-    "interpreters=, faults=, gpus=, spread=): "
+    "interpreters=, faults=, gpus=, spread=, match=): "
     "repeat this test with seeded pauses, and report how often it fails and why",
     "ranks": "ranks(world_size=2, start_method='forkserver', backend=, group_timeout=, gpus=, "
     "initializer=, reuse=): the processes for the ranks fixture, or to run the test's body",

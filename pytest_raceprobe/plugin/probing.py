@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -50,6 +50,7 @@ class RunContext:
     on_progress: Callable[[Callable[[], Progress]], None]
     on_wedged: Callable[[ProbeResult], NoReturn]
     is_assigned: bool = False  # this interpreter was started for it
+    leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
 
 
 class Probing:
@@ -206,6 +207,7 @@ class Probing:
                 for one in fixtures
                 if hasattr(one.func, "__code__")
             ),
+            context.leads,
         )
         loop = self._loop = real.trial_loop(
             context.open_workspace(),

@@ -10,8 +10,16 @@ STRIP_LIMIT = 2000
 Kind = Literal["error", "hang", "crash", "timing"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "interrupted"]
 ConditionKind = Literal[
-    "hash_seed", "random_seed", "port_taken", "killed", "earlier_trial", "wall_clock"
+    "hash_seed",
+    "random_seed",
+    "port_taken",
+    "killed",
+    "earlier_trial",
+    "wall_clock",
+    "short_read",
+    "earlier_test",
 ]
+Verdict = Literal["fixed", "still_fails", "unknown"]
 StoppedBy = Literal["trials", "time", "failures", "interrupt"]
 
 
@@ -133,7 +141,7 @@ class Condition:
     """A cause that is no order, such as a seed."""
 
     kind: ConditionKind
-    value: int | str | dict[str, int] | None = None
+    value: int | str | dict[str, int] | tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -179,6 +187,7 @@ class Finding:
     history: Literal["new", "known"] | None = None  # whether the earlier reports had it
     timer: OutlastedTimer | None = None
     fix: str = ""  # the usual one for this cause
+    is_target: bool = False  # it's the failure that was asked for
 
     @property
     def confirmed(self) -> Replay | None:
@@ -221,6 +230,17 @@ class Recheck:
     failures: int
     reached: bool = True
     expected: bool = True  # the test's xfail, if it has one, covers the failures
+    verdict: Verdict = "unknown"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The failure that a test was probed for, from a JUnit entry or from `match`."""
+
+    text: str
+    reproduced: bool = False
+    tried: tuple[str, ...] = ()  # if it wasn't: what was tried, and what to try next
+    next_steps: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -269,6 +289,7 @@ class Entry:
     times: Mapping[int, int] = field(default_factory=dict)
     margin: Margin | None = None
     real_time: str | None = None  # why provoked trials, or some of them, didn't use the trial clock
+    target: Target | None = None
 
     @property
     def trials(self) -> int:

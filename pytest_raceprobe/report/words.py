@@ -35,6 +35,8 @@ _CONDITIONS = {
     "killed": "killed",
     "wall_clock": "the clock turns",
     "earlier_trial": "state left by an earlier trial",
+    "earlier_test": "it runs after",
+    "short_read": "a read gives fewer bytes than it could",
 }
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
@@ -186,6 +188,8 @@ def condition_text(condition: Condition) -> str:
     name, value = _CONDITIONS[condition.kind], condition.value
     if isinstance(value, dict):
         value = ", ".join(f"{actor} = {number}" for actor, number in value.items())
+    elif isinstance(value, tuple):
+        value = ", ".join(value)
     return name if value is None else f"{name}: {value}"
 
 

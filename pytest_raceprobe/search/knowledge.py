@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pytest_raceprobe.model.attempt import Attempt
@@ -34,8 +35,9 @@ class Lesson:
 class Knowledge:
     """Shared by all the strategies of one search."""
 
-    def __init__(self, max_pause: float) -> None:
+    def __init__(self, max_pause: float, leads: Iterable[tuple[str, int]] = ()) -> None:
         self.max_pause = max_pause
+        self.leads = frozenset(leads)  # files and lines at which to search first
         self.surveys: deque[Trace] = deque(maxlen=3)
         self.has_much_own_code = False  # so that it's recorded as seldom as a library is
         self.spinning: set[str] = set()

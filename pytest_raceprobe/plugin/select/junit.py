@@ -35,7 +35,11 @@ class Case(NamedTuple):
 
 def read_failures(paths: Sequence[Path]) -> list[Case]:
     """The tests that failed, erred or were rerun. Each path is a file, or a folder to search."""
-    cases: dict[Case, None] = {}
+    return list(dict.fromkeys(case for suite in suites(paths) for case in _failures_in(suite)))
+
+
+def suites(paths: Sequence[Path]) -> Iterator[ElementTree.Element]:
+    """Yield each element that may hold <testcase>s."""
     for path in paths:
         found = sorted(path.rglob("*.[xX][mM][lL]")) if path.is_dir() else [path]
         # A folder of CI artifacts may hold other XML, such as coverage.xml.
@@ -45,9 +49,11 @@ def read_failures(paths: Sequence[Path]) -> list[Case]:
             problem = "holds no JUnit XML file" if path.is_dir() else "isn't JUnit XML"
             raise UsageError(f"--race-from: {path} {problem}. Write one with --junitxml=PATH")
         for root in roots:
-            for suite in (root, *root.iterfind(".//{*}testsuite")):
-                cases.update(dict.fromkeys(_failures_in(suite)))
-    return list(cases)
+            yield from (root, *root.iterfind(".//{*}testsuite"))
+
+
+def case_of(element: ElementTree.Element) -> Case:
+    return Case(element.get("classname", ""), element.get("name", ""), element.get("file", ""))
 
 
 def _parse(file: Path) -> ElementTree.Element:
@@ -68,7 +74,7 @@ def _failures_in(suite: ElementTree.Element) -> Iterator[Case]:
     elements = suite.findall("{*}testcase")
     runs: Counter[Case] = Counter()
     for element in elements:
-        case = Case(element.get("classname", ""), element.get("name", ""), element.get("file", ""))
+        case = case_of(element)
         tags = set(map(_tag, element))
         runs[case] += "skipped" not in tags
         if tags & _TROUBLE:
