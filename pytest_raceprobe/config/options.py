@@ -41,7 +41,7 @@ PER_TEST = (
     Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
     Option("real_time", None, "don't skip idle time in provoked trials"),
     Option("interpreters", "N", "share the trials among N new interpreters, for N hash seeds"),
-    Option("faults", "NAMES", "also provoke with these: ports, kill, clock"),
+    Option("faults", "NAMES", "also provoke with these: ports, kill, clock, reads"),
     Option("gpus", "N", "lease N GPUs for each probed test"),
     Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
 )

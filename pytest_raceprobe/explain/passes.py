@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pytest_raceprobe.explain import lateness
 from pytest_raceprobe.explain.experiments import Experiments
+from pytest_raceprobe.explain.short_reads import one_short_read
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
@@ -337,6 +338,7 @@ def anchored(attempt: Attempt) -> Schedule | None:
 PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
     "fewest_conditions": fewest_conditions,
     "smallest_turn": smallest_turn,
+    "one_short_read": one_short_read,
     "fewest": fewest,
     "to_orders": to_orders,
     "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from pytest_raceprobe.agent.conditions import hash_seed, port_taken, random_seed, wall_clock
+from pytest_raceprobe.agent.conditions import (
+    hash_seed,
+    port_taken,
+    random_seed,
+    short_read,
+    wall_clock,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +24,7 @@ class Conditions:
             hash_seed.HashSeed,
             port_taken.PortTaken,
             wall_clock.WallClock,
+            short_read.ShortRead,
         )
         self._all = [kind(probe) for kind in kinds]
 

@@ -16,12 +16,13 @@ from pytest_raceprobe.search.strategies.directed.shuffle import Shuffle
 from pytest_raceprobe.search.strategies.directed.woken_first import WokenFirst
 from pytest_raceprobe.search.strategies.faults.kills import Kills
 from pytest_raceprobe.search.strategies.faults.ports import Ports
+from pytest_raceprobe.search.strategies.faults.reads import Reads
 from pytest_raceprobe.search.strategies.faults.turning import Turning
 from pytest_raceprobe.search.strategies.survey import Survey
 from pytest_raceprobe.search.strategy import Strategy
 
 # Only when --race-faults names them.
-FAULTS: tuple[type[Strategy], ...] = (Ports, Kills, Turning)
+FAULTS: tuple[type[Strategy], ...] = (Ports, Kills, Turning, Reads)
 # Names that earlier releases took, and the strategies that do their work now.
 FORMER_NAMES = {"timeouts": Late.name}
 STRATEGIES: tuple[type[Strategy], ...] = (
