@@ -1,7 +1,6 @@
 """`raceprobe explain`: finishes the explanations of a report, from the schedules that it kept."""
 
 import argparse
-import contextlib
 import shlex
 import sys
 from dataclasses import replace
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_raceprobe import values
+from pytest_raceprobe.cli import rerun
 from pytest_raceprobe.cli.reports import show
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.processes import shutdown
-from pytest_raceprobe.processes.child import Child, last_words
-from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report import files, words
 from pytest_raceprobe.report.history import find_again
 from pytest_raceprobe.report.model import Entry, Finding, Report
@@ -67,10 +65,9 @@ def _handle(args: argparse.Namespace) -> int:
     explained, failures, status = 0, [], 0
     shutdown.install()
     try:
-        for test, number in places:
+        for turn, (test, number) in enumerate(places, 1):
             entry = report.tests[test]
-            show([words.one_line(entry.nodeid)], stream)
-            stream.flush()
+            show([f"{words.one_line(entry.nodeid)} (finding {turn} of {len(places)})"], stream)
             try:
                 finding = _explain(entry, entry.findings[number], seconds)
             except UsageError as error:
@@ -111,50 +108,20 @@ def _explain(entry: Entry, finding: Finding, seconds: float) -> Finding:
     if token is None:
         return finding
     options = [f"--race-replay={token}", f"--race-explain={seconds:g}"]
-    rerun = _run_pytest(_target(entry, finding, options), options, seconds)
-    found = find_again(finding, rerun)
+    if (command := rerun.command_of(finding))[:2] == ["raceprobe", "run"]:
+        # A report may have come from anywhere, so the user should see its command first.
+        by_hand = shlex.join([*command[:2], *options, *command[3:]])
+        raise UsageError(f"this is a command, which a report may not start. Run:\n{by_hand}")
+    options += [f"--race-trials={_MOST_TRIALS}", f"--race-stop-after={_ENOUGH_FAILURES}"]
+    options.append(f"--race-duration={2 * seconds:g}")
+    again = rerun.run_pytest(rerun.locate(entry, finding), options)
+    found = find_again(finding, again)
     if found is None:
-        others = "".join(f"; it had {one.summary}" for one in rerun.findings[:1])
-        trials = words.count(rerun.trials, "trial")
+        others = "".join(f"; it had {one.summary}" for one in again.findings[:1])
+        trials = words.count(again.trials, "trial")
         return replace(
             finding, explanation=f"its schedule didn't bring it back in {trials}{others}"
         )
     if not found.confirmed:
         return replace(finding, explanation=found.explanation)
     return replace(finding, **{name: getattr(found, name) for name in _EXPLANATION})
-
-
-def _target(entry: Entry, finding: Finding, options: list[str]) -> str:
-    """The test, as pytest is to be given it. A node id starts from the rootdir, not from here."""
-    try:
-        command = shlex.split(finding.schedule_command)
-    except ValueError:
-        command = []
-    if command[:2] == ["raceprobe", "run"]:
-        # A report may have come from anywhere, so the user should see its command first.
-        again = shlex.join([*command[:2], *options, *command[3:]])
-        raise UsageError(f"this is a command, which a report may not start. Run:\n{again}")
-    for target in (*command[1:2], entry.nodeid):
-        path, separator, name = target.partition("::")
-        for folder in (Path.cwd(), *Path.cwd().parents):
-            if (folder / path).is_file():
-                return f"{folder / path}{separator}{name}"
-    raise UsageError("its file isn't here: run this in the folder in which the tests ran")
-
-
-def _run_pytest(target: str, options: list[str], seconds: float) -> Entry:
-    # The workspace's janitor ends that pytest and removes its folder, however this process ends.
-    with contextlib.closing(Workspace()) as workspace:
-        folder = workspace.scratch("")
-        command = [sys.executable, "-m", "pytest", target, *options, "--race-no-spread"]
-        command += [f"--race-trials={_MOST_TRIALS}", f"--race-stop-after={_ENOUGH_FAILURES}"]
-        command += [f"--race-duration={2 * seconds:g}"]
-        # All three, or the project's own settings would have this run replace its reports.
-        command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "html", "markdown")]
-        Child.command(command, log=f"{folder}/log").kept_in(workspace).wait()
-        said = last_words(f"{folder}/log")
-        path = Path(folder, "out.json")
-        tests = files.read_report(path).tests if path.exists() else ()
-    if not tests or not tests[0].trials:
-        raise UsageError(f"pytest ran no trial of it:\n{said}")
-    return tests[0]

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.cli.reports import show, write
+from pytest_raceprobe.cli.rerun import progress_display
 from pytest_raceprobe.config.options import add_options
 from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus, read_run
 from pytest_raceprobe.diagnose.outcome import Result
@@ -36,7 +37,6 @@ from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.report.publish import Publisher
 from pytest_raceprobe.report.text import terminal
-from pytest_raceprobe.report.text.progress import Display
 from pytest_raceprobe.system.clock import trace_time
 
 _INTERRUPTED = 130
@@ -108,12 +108,7 @@ def _probe(
     sys.path[:0] = [*map(os.path.dirname, scripts), os.getcwd()]  # where the script would look
     body = functools.partial(_run_once, command)
     subject = Subject(body, scripts, locate_focus(settings.focus), os.getcwd(), False, _Timeout)
-    columns = (lambda: shutil.get_terminal_size().columns) if sys.stderr.isatty() else None
-    display = Display(
-        functools.partial(print, end="", file=sys.stderr, flush=True),
-        lambda line: show([line], sys.stderr),
-        columns,
-    )
+    display = progress_display()
     request = Request(
         name,
         run.seed,

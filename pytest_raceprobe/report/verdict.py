@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Literal, get_args
 
+from pytest_raceprobe.model.schedule import SEED_KINDS
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.model import Entry, Finding, Outcome, Recheck
+from pytest_raceprobe.report.model import Counts, Entry, Finding, Outcome, Recheck
 from pytest_raceprobe.report.stats import interval, rate
 from pytest_raceprobe.values import failing_lateness
 
@@ -14,6 +15,7 @@ Standing = Literal[
     "flaky by itself",
     "fails when provoked",
     "incomplete",
+    "not reproduced",
     "timing",
     "not probed",
     "partly probed",
@@ -41,24 +43,51 @@ def standing(entry: Entry) -> Standing:
         # Pauses can hide a failure, so provoked passes count only while natural trials are few.
         is_sure = natural.trials >= _ENOUGH_FOR_ALWAYS or entry.failures == entry.trials
         return "fails always" if rate(natural) == 1 and is_sure else "flaky by itself"
+    if any(_comes_by_itself(entry, finding) for finding in entry.findings):
+        return "flaky by itself"
     has_failed_replay = any(recheck.failures for recheck in entry.rechecks)
     if entry.failures or has_failed_replay or _fails_outside_trials(entry):
         return "fails when provoked"
     if defects(entry):
         return "incomplete"
+    is_skipped = entry.skipped is not None or entry.gave_up is not None
+    if entry.target and not entry.target.reproduced and not is_skipped:
+        return "not reproduced"
     if entry.findings:
         return "timing"
-    if entry.skipped is not None or entry.gave_up is not None:
+    if is_skipped:
         return "skipped"
     if entry.not_probed or not entry.trials:
         return "not probed"
     return "partly probed" if entry.unprobed else "clean"
 
 
+def left_alone(entry: Entry) -> Counts:
+    """Count the runs without pauses: the natural trials, and any controls in which it failed.
+
+    Controls that all passed are left out, since each counts only its own finding.
+    """
+    controls = [control for one in entry.findings if (control := _control(entry, one)).failures]
+    runs = (entry.natural, *controls)
+    return Counts(sum(one.trials for one in runs), sum(one.failures for one in runs))
+
+
+def _control(entry: Entry, finding: Finding) -> Counts:
+    is_of_this_run = (finding.count or finding.uncounted) and not only_warns(entry, finding)
+    return finding.replay.control if finding.replay and is_of_this_run else Counts()
+
+
+def _comes_by_itself(entry: Entry, finding: Finding) -> bool:
+    """Whether it failed with no pause, or needs only a seed, which any plain run may draw."""
+    kinds = {condition.kind for condition in finding.conditions}
+    needs_only_seeds = bool(kinds) and kinds <= set(SEED_KINDS) and not finding.pauses
+    return needs_only_seeds or _control(entry, finding).failures > 0
+
+
 def urgency(entry: Entry) -> tuple[float, ...]:
     """Sorts what to fix first to the front."""
     kind = STANDINGS.index(standing(entry))
-    rates = -rate(entry.natural), -rate(entry.provoked)
+    rates = -rate(left_alone(entry)), -rate(entry.provoked)
     return entry.outcome != "failed", kind, *rates, not entry.gone
 
 
@@ -134,7 +163,7 @@ def _decide(entry: Entry) -> tuple[Outcome, str]:
             if not counted and not surprises:
                 return "xfailed", tally + xfail_reason
             tally += ", not all as xfail expects"
-        commonest = max(counted, key=lambda finding: finding.count, default=None)
+        commonest = max(counted, key=lambda one: (one.is_target, one.count), default=None)
         return "failed", f"{tally}: {commonest.summary}" if commonest else tally
     if surprises:
         return "failed", _still_fails(surprises[0])

@@ -18,6 +18,7 @@ from pytest_raceprobe.report.model import (
     Replay,
     Report,
     Step,
+    Target,
 )
 from pytest_raceprobe.report.stats import interval, rate
 
@@ -113,6 +114,28 @@ def rate_text(counts: Counts) -> str:
 
 
 def tally(entry: Entry) -> str:
+    """Sum a test up for its first line: its target, if it has one, and then its counts."""
+    if entry.target is None:
+        return _trial_counts(entry)
+    if entry.trials and not (entry.target.reproduced or entry.failures or entry.findings):
+        unprovoked = ", none of them provoked" if entry.not_probed else ""
+        tried = f"{count(entry.trials, 'trial')}{unprovoked}"
+        return f"{target_state(entry.target)} in {tried}, which doesn't clear the test"
+    others = " in other ways" if entry.failures and not entry.target.reproduced else ""
+    return f"{target_state(entry.target)}; {_trial_counts(entry)}{others}"
+
+
+def target_state(target: Target) -> str:
+    return "target reproduced" if target.reproduced else "target not reproduced"
+
+
+def targets(entries: Iterable[Entry]) -> str:
+    """Such as `1 of 3 targets reproduced`. Empty if no test has one."""
+    aims = [entry.target.reproduced for entry in entries if entry.target]
+    return f"{sum(aims)} of {count(len(aims), 'target')} reproduced" if aims else ""
+
+
+def _trial_counts(entry: Entry) -> str:
     if not entry.trials:
         return "no trials ran"
     if not entry.failures:
@@ -216,10 +239,12 @@ def replay_counts(finding: Finding, replay: Replay) -> str:
 
 def finding_count(finding: Finding) -> str:
     natural = f" ({finding.natural} natural)" if finding.natural else ""
-    history = f", {finding.history}" if finding.history else ""
+    marks = f", {finding.history}" if finding.history else ""
+    marks += ", the target" if finding.is_target else ""
     if finding.uncounted:
-        return f"{count(finding.uncounted, 'run')} made to explain another failure{history}"
-    return count(finding.count, "trial") + natural + history
+        purpose = "outside the trials" if finding.is_target else "made to explain another failure"
+        return f"{count(finding.uncounted, 'run')} {purpose}{marks}"
+    return count(finding.count, "trial") + natural + marks
 
 
 def recheck_text(recheck: Recheck) -> str:

@@ -253,6 +253,7 @@ def hostile_report(plain=None):
             "stopped_by",
             "started",
             "history",
+            "verdict",
         ):
             return value + HOSTILE
         return value

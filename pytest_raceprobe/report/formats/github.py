@@ -39,6 +39,10 @@ def defused(text: str) -> str:
 def _commands(entry: Entry, root: Path) -> Iterator[str]:
     test_file = (entry.nodeid.partition("::")[0], 0)
     is_told = False
+    if entry.target and not entry.target.reproduced:
+        said = terminal.labelled(remarks.target_remarks(entry), indent=2, width=8)
+        text = words.shorten("\n".join([words.tally(entry), *said]), _LONGEST_ANNOTATION)
+        yield _command("warning", entry, [test_file], root, text)
     for finding in entry.findings:
         is_excused = verdict.only_warns(entry, finding) or (entry.xfail and finding.expected)
         fails = entry.outcome == "failed" and not is_excused
@@ -56,6 +60,8 @@ def _text(entry: Entry, finding: Finding) -> str:
     pins = [remark for remark in said if remark[0] == "pin"]
     said = [one for one in said if one not in pins] + terminal.symptom_remarks(finding) + pins
     heading = words.shorten(terminal.heading(finding), _LONGEST_HEADING)
+    if entry.target and finding.is_target:
+        heading = f"{words.target_state(entry.target)}: {heading}"
     text = "\n".join([heading, *terminal.labelled(said, indent=2, width=8)])
     return words.shorten(text, _LONGEST_ANNOTATION)
 

@@ -11,6 +11,7 @@ from pytest_raceprobe.report.text.remarks import (
     entry_remarks,
     run_description,
     spell_text,
+    tightest,
     trend_text,
 )
 from pytest_raceprobe.report.text.terminal import entry_lines, finding_details
@@ -46,12 +47,17 @@ def render(reports: Sequence[Report], baseline: Report | None, limit: int) -> st
     # When room is short: first the rows that need attention, then their details, then the rest.
     kept_rows, room = _fitting({nodeid: rows[nodeid] for nodeid in details}, room)
     kept_details, room = _fitting(details, room)
-    kept_rows |= _fitting({n: row for n, row in rows.items() if n not in details}, room)[0]
-    left_out = []
-    for what, blocks, kept in (("rows", rows, kept_rows), ("details", details, kept_details)):
-        text += "".join(block for nodeid, block in blocks.items() if nodeid in kept)
-        if len(kept) < len(blocks):
-            left_out.append(f"the {what} of {words.count(len(blocks) - len(kept), 'test')}")
+    other_rows, room = _fitting({n: row for n, row in rows.items() if n not in details}, room)
+    kept_rows |= other_rows
+    margins = _margins(latest_run(reports).tests)
+    text += "".join(row for nodeid, row in rows.items() if nodeid in kept_rows)
+    text += margins if len(margins.encode()) <= room else ""
+    text += "".join(block for nodeid, block in details.items() if nodeid in kept_details)
+    left_out = [
+        f"the {what} of {words.count(len(blocks) - len(kept), 'test')}"
+        for what, blocks, kept in (("rows", rows, kept_rows), ("details", details, kept_details))
+        if len(kept) < len(blocks)
+    ]
     return text + _LEFT_OUT.format(" and ".join(left_out)) if left_out else text
 
 
@@ -62,11 +68,26 @@ def _heading(
     text += f"\n{_code(run_description(reports))}\n"
     if latest_run(reports).unfinished:
         text += f"\n**Unfinished:** {_code(words.unfinished(latest_run(reports)))}\n"
+    if targets := words.targets(latest_run(reports).tests):
+        text += f"\n**{targets}**\n"
     if new_flakes := sum(history.new_flake for history in tests):
         text += f"\n**{words.count(new_flakes, 'new flake')}**\n"
     if comparisons:
         text += f"\nAgainst the baseline: {headline(comparisons)}.\n"
     return text
+
+
+def _margins(entries: Sequence[Entry]) -> str:
+    rows = [
+        [
+            words.milliseconds(margin.ms),
+            _code(words.shorten(entry.nodeid, 300)),
+            _code(f"{margin.actor} at {margin.file}:{margin.line}"),
+        ]
+        for entry, margin in tightest(entries)
+    ]
+    table = [["Least lateness that fails", "Test", "Who is late"], ["---"] * 3, *rows]
+    return "\n### Tightest margins\n\n" + "".join(map(_row, table)) if rows else ""
 
 
 def _fitting(blocks: dict[str, str], room: int) -> tuple[set[str], int]:
@@ -88,6 +109,7 @@ def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
     outcome: str = "**failed**" if entry.outcome == "failed" else entry.outcome
     if not entry.failures and entry.skipped is None:
         outcome += ", not probed" if entry.not_probed else ", partly probed" * bool(entry.unprobed)
+    outcome = f"**{words.target_state(entry.target)}**, {outcome}" if entry.target else outcome
     outcome += ", **new flake**" if history.new_flake else ""
     outcome += "" if history.current else ", not in the latest run"
     verdict = comparison.verdict if comparison else ""

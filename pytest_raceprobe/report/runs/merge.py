@@ -17,6 +17,7 @@ from pytest_raceprobe.report.model import (
     Report,
     Sites,
     StoppedBy,
+    Target,
 )
 from pytest_raceprobe.report.verdict import judge, only_warns
 
@@ -70,6 +71,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         times=dict(sorted(times.items())),
         margin=min(filter(None, (part.margin for part in parts)), key=_lateness, default=None),
         real_time=_first(part.real_time for part in parts),
+        target=_join_targets([part.target for part in parts if part.target]),
     )
     return judge(merged)
 
@@ -202,7 +204,9 @@ def _join_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     for finding in findings:
         groups.setdefault((finding.id, finding.kind == "timing"), []).append(finding)
     joined = map(_join_alike, groups.values())
-    return tuple(sorted(joined, key=lambda f: (f.kind == "timing", -f.count, f.id)))
+    return tuple(
+        sorted(joined, key=lambda f: (not f.is_target, f.kind == "timing", -f.count, f.id))
+    )
 
 
 def _join_alike(group: Sequence[Finding]) -> Finding:
@@ -215,10 +219,16 @@ def _join_alike(group: Sequence[Finding]) -> Finding:
         natural=sum(finding.natural for finding in group),
         uncounted=0 if any(one.count for one in group) else sum(one.uncounted for one in group),
         expected=all(finding.expected for finding in group),
+        is_target=any(finding.is_target for finding in group),
         schedule=kept.schedule,
         schedule_command=kept.schedule_command,
         history="known" if is_known else _first(finding.history for finding in group),
     )
+
+
+def _join_targets(parts: Sequence[Target]) -> Target | None:
+    """One part that reproduced it is enough. Else the one that tried the most speaks for all."""
+    return max(parts, key=lambda target: (target.reproduced, len(target.tried)), default=None)
 
 
 def _join_pairs(parts: Sequence[Pairs]) -> Pairs:

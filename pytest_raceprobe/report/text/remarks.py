@@ -16,8 +16,19 @@ _RECENT_RUNS = 10
 _TIGHTEST = 5
 
 
+def target_remarks(entry: Entry) -> list[Remark]:
+    """Name the failure that was asked for. If it didn't come: what was tried, and what to try."""
+    if (target := entry.target) is None:
+        return []
+    remarks = [("target", line) for line in words.gist(target.text)]
+    if not target.reproduced:
+        remarks += [("tried", text) for text in target.tried]
+        remarks += [("next", text) for text in target.next_steps]
+    return remarks
+
+
 def entry_remarks(entry: Entry) -> list[Remark]:
-    remarks = [("problem", defect) for defect in verdict.defects(entry)]
+    remarks = [("problem", defect) for defect in verdict.defects(entry)] + target_remarks(entry)
     if stopped := _stopped(entry):
         remarks.append(("stopped", stopped))
     if entry.trials and (allowance := verdict.allowance(entry)):

@@ -41,11 +41,14 @@ def result_lines(
     for entry in sorted(told, key=verdict.urgency, reverse=True):
         more = [*(extra or {}).get(entry.nodeid, ()), *remarks.clock_remarks(entry) * verbose]
         lines += ["", *entry_lines(entry, more, report_file)]
+    if len(entries) > 1 and (targets := words.targets(entries)):
+        lines += ["", targets]
     return lines[1:] if lines and not lines[0] else lines
 
 
 def _is_quiet(entry: Entry) -> bool:
-    has_news = entry.findings or entry.rechecks or entry.gone or entry.ruled_out or entry.failures
+    has_past = entry.target or entry.rechecks or entry.gone
+    has_news = has_past or entry.findings or entry.ruled_out or entry.failures
     return entry.outcome not in ("failed", "interrupted") and not has_news
 
 
@@ -99,7 +102,9 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = (), report_file: str = "
     plain = entry.outcome == ("failed" if entry.failures else "passed")
     outcome = "" if plain else f" ({entry.outcome})"
     lines = [f"{words.one_line(entry.nodeid)}: {words.tally(entry)}{outcome}"]
-    lines += labelled([*_rates(entry), *extra, *remarks.entry_remarks(entry)], indent=2, width=10)
+    leading = remarks.target_remarks(entry)
+    others = [one for one in remarks.entry_remarks(entry) if one not in leading]
+    lines += labelled([*leading, *_rates(entry), *extra, *others], indent=2, width=10)
     for finding in entry.findings:
         lines += ["", *(f"  {line}" for line in finding_lines(entry, finding, report_file))]
     return lines
