@@ -157,6 +157,14 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class Symptom:
+    """How a failure shows, in terms that survive an edit elsewhere or a renamed thread."""
+
+    error: str  # the exception's type, the signal, or "hang"
+    statement: str = ""  # the text of the line that failed, or of each that is stuck
+
+
+@dataclass(frozen=True)
 class Finding:
     """The failures of one test that have one cause."""
 
@@ -188,6 +196,8 @@ class Finding:
     timer: OutlastedTimer | None = None
     fix: str = ""  # the usual one for this cause
     is_target: bool = False  # it's the failure that was asked for
+    symptom: Symptom | None = None
+    out_of: int = 0  # for one that comes from an earlier report: the trials of that run
 
     @property
     def confirmed(self) -> Replay | None:
@@ -222,15 +232,27 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Recheck:
-    """A baseline finding's replay, run again. `reached` is false when its pause is gone."""
+    """An earlier finding, looked for again. The counts are its replay's."""
 
     summary: str
     token: str
     trials: int
     failures: int
-    reached: bool = True
+    reached: bool = True  # false when its pause is gone
     expected: bool = True  # the test's xfail, if it has one, covers the failures
     verdict: Verdict = "unknown"
+    reason: str = ""  # for the verdict, beyond the counts
+    symptom: Symptom | None = None  # the earlier finding's
+    searched: int = 0  # runs of the fresh search that passed
+    found: str | None = None  # the token with which that search brought it on again
+    shows_as: str | None = None  # the summary of the replay's failures, if none was the earlier one
+    margin_before_ms: float | None = None  # the least lateness that failed then, and now
+    margin_ms: float | None = None
+
+    @property
+    def fails(self) -> bool:
+        """Whether one of its runs failed in a way that fails the test."""
+        return bool(self.failures or self.found)
 
 
 @dataclass(frozen=True)
