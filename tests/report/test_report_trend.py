@@ -5,7 +5,6 @@ from report_samples import entry, report
 
 from pytest_raceprobe.report.model import Recheck
 from pytest_raceprobe.report.runs.trend import histories
-from pytest_raceprobe.report.text.remarks import spell_text
 
 NIGHTS = {
     ".": entry("0/60", "0/240"),
@@ -34,4 +33,4 @@ NIGHTS = {
 )
 def test_a_spell_begins_with_a_failure_and_ends_only_with_evidence(nights, said):
     [history] = histories([report(NIGHTS[code], day=day) for day, code in enumerate(nights, 1)])
-    assert spell_text(history.spell).replace("2026-01-", "") == said
+    assert str(history.spell).replace("2026-01-", "") == said

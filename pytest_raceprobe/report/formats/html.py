@@ -13,7 +13,7 @@ from markupsafe import Markup
 from pytest_raceprobe.report import charts, stats, verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Report, Stack
 from pytest_raceprobe.report.runs.compare import compare, headline
-from pytest_raceprobe.report.runs.trend import histories, latest_run
+from pytest_raceprobe.report.runs.trend import histories, latest_run, run_name
 from pytest_raceprobe.report.text import remarks, terminal
 from pytest_raceprobe.report.text.collectives import side_by_side
 
@@ -59,6 +59,7 @@ def _templates() -> jinja2.Environment:
         verdict=verdict,
         words=words,
         link=_link,
+        run_name=run_name,
         side_by_side=side_by_side,
         stack_lines=terminal.stack_lines,
     )

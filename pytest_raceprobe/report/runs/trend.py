@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_raceprobe.report import stats, verdict
+from pytest_raceprobe.report import stats, verdict, words
 from pytest_raceprobe.report.model import Counts, Entry, Report
 from pytest_raceprobe.report.rates import Basis, changed_setting, steady_rates
 from pytest_raceprobe.report.runs.merge import add, merge_reports
@@ -30,6 +30,19 @@ class Spell:
     is_from_the_start: bool  # no earlier run has the test, so it may be older
     quiet_since: Report | None  # the first probed run after its last failure
     is_fixed: bool  # the runs from there on are more than luck
+
+    def __str__(self) -> str:
+        """Such as `flaky since 2026-01-03 (commit 0123abcd0123); fixed on 2026-01-05`."""
+        text = f"flaky since {'its first run, on ' * self.is_from_the_start}{run_name(self.since)}"
+        if self.quiet_since is None:
+            return text
+        ending = "fixed on" if self.is_fixed else "no failures, which may be luck, since"
+        return f"{text}; {ending} {run_name(self.quiet_since)}"
+
+
+def run_name(run: Report) -> str:
+    commit = run.environment.get("commit")
+    return run.started[:10] + (f" (commit {words.one_line(str(commit))[:12]})" if commit else "")
 
 
 @dataclass(frozen=True)
