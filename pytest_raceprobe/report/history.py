@@ -203,3 +203,9 @@ def _cause(finding: Finding) -> Hashable:
 def _blur(text: str) -> str:
     """Without the numbers of lines and ranks."""
     return re.sub(r"\d+", "", text)
+
+
+def pair_up(earlier: Sequence[Finding], entry: Entry) -> dict[int, int]:
+    """Say which of the earlier findings each of the entry's is. Both are given by their places."""
+    known = [_Known(finding, Entry(entry.nodeid)) for finding in earlier]
+    return {index: known.index(one) for index, one in _pair(known, entry).items()}
