@@ -10,7 +10,7 @@ from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
 from pytest_raceprobe.diagnose.echoes import is_group_timeout as is_group_timeout
 from pytest_raceprobe.diagnose.evidence import Evidence, Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack, test_frames
-from pytest_raceprobe.report.model import Finding, Kind, Span
+from pytest_raceprobe.report.model import Finding, Kind, Span, Symptom
 from pytest_raceprobe.system import source
 
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
@@ -201,7 +201,7 @@ class Diagnostician:
             summary = f"{cause.actor} left early through {cause.name}{where}"
         elif is_group_timeout(cause.message):
             kind, summary = "hang", f"the process group timed out in {cause.actor}{where}"
-        texts = [cause.text]
+        blamed, texts = self.locator.blame(cause.frames), [cause.text]
         if failure is not None and failure.incident is not cause and not hung:
             # A RankFailure holds the rank's own traceback already.
             is_whole = cause.pid in failure.rank_pids and cause.origin != "thread"
@@ -215,6 +215,7 @@ class Diagnostician:
             traceback="\nThen the test failed:\n\n".join(filter(None, texts)),
             notes=("the others then hung, waiting for it",) if hung else (),
             stacks=self.locator.fold([ThreadStack(cause.actor, stacks)]),
+            symptom=Symptom(cause.name, source.line_text(*blamed[:2]) if blamed else ""),
         )
 
     def _who_is_where(self, stacks: Sequence[ThreadStack]) -> list[tuple[list[str], str]]:
@@ -248,8 +249,10 @@ class Diagnostician:
             }
             if others := others - {"main"}:
                 where += f", with {_some(sorted(others))} still running"
+        stuck = {source.line_text(*loop_head(frame)[:2]) for _, frame in self._stuck(hang.stacks)}
         return Finding(
             id=self.identify_hang(hang.stacks),
+            symptom=Symptom("hang", "\n".join(sorted(stuck))),
             kind="hang",
             count=1,
             summary=f"hang in {where}",
