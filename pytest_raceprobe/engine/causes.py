@@ -2,14 +2,14 @@
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from pytest_raceprobe.diagnose.evidence import Frames, Incident
-from pytest_raceprobe.diagnose.stacks import Locator
+from pytest_raceprobe.diagnose.stacks import Locator, test_frames
 from pytest_raceprobe.model.schedule import ConditionValue
-from pytest_raceprobe.model.trace import Trace
+from pytest_raceprobe.model.trace import Fault, Trace
 from pytest_raceprobe.model.wall_clock import UNITS
 from pytest_raceprobe.report.model import Condition, ConditionKind, Finding, Step
 from pytest_raceprobe.system import source
@@ -40,6 +40,11 @@ _WORDS = {
     "wall_clock": _Words(
         "a new {resource} begins between two readings of the clock",
         "read the clock once, or freeze it in the test",
+    ),
+    "short_read": _Words(
+        "a read in {actor} gives {resource}, as a socket or pipe may, and that is taken for all",
+        "read in a loop until the whole message is there, or through a buffered file such as "
+        "socket.makefile()",
     ),
     "killed": _Words(
         "{actor} is killed while it holds {resource}, and leaves it behind as it was",
@@ -76,6 +81,8 @@ def with_fault(
         return finding
     if faults[0].kind == "wall_clock":
         return _with_turn(finding, trace, locator)
+    if faults[0].kind == "short_read":
+        return _with_short_read(finding, faults, failure, locator)
     refusals = {one.resource: one for one in reversed(trace.faults) if one.kind == "refused"}
     fault = next((one for one in faults if one.resource in refusals), faults[0])
     sides = (fault, refusals.get(fault.resource, failure))
@@ -101,6 +108,26 @@ def _with_turn(finding: Finding, trace: Trace, locator: Locator) -> Finding:
         order=tuple(filter(None, steps)),
         resource=None,
         conditions=(Condition("wall_clock", unit),),
+    )
+
+
+def _with_short_read(
+    finding: Finding, cuts: Sequence[Fault], failure: Incident | None, locator: Locator
+) -> Finding:
+    """Name the read, and the line that then failed. The standard library's own reads loop."""
+
+    def suspicion(cut: Fault) -> tuple[bool, bool, float]:
+        is_bare = not any(source.is_standard(file) for file, _, _ in test_frames(cut.frames)[-1:])
+        return is_bare, failure is not None and cut.actor == failure.actor, cut.time
+
+    cut = max(cuts, key=suspicion)
+    steps = [_step(one.actor, one.frames, locator) for one in (cut, failure) if one is not None]
+    return replace(
+        finding,
+        cause=_WORDS["short_read"].sentence.format(actor=cut.actor, resource=cut.resource),
+        order=tuple(dict.fromkeys(filter(None, steps))),
+        resource=None,
+        conditions=(Condition("short_read", cut.resource),),
     )
 
 

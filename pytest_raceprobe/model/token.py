@@ -13,13 +13,20 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.kill import Kill
 from pytest_raceprobe.model.pause import PastLimit, Pause, check_glob, pause_list
 from pytest_raceprobe.model.schedule import Recording, Schedule
+from pytest_raceprobe.model.short_read import ShortRead
 from pytest_raceprobe.model.wall_clock import WallClock
 
 _PREFIX = "rp1."
 _LARGEST_TOKEN = 200_000
 # Far above real use, since a token may come from anybody's report.
 _LONGEST_MS, _LONGEST_SWITCH_INTERVAL, _LONGEST_TIMEOUT = 3_600_000, 1.0, 24 * 3600.0
-_CONDITION_TYPES = {"hash_seed": dict, "random_seed": int, "port_taken": int, "wall_clock": dict}
+_CONDITION_TYPES = {
+    "hash_seed": dict,
+    "random_seed": int,
+    "port_taken": int,
+    "short_read": dict,
+    "wall_clock": dict,
+}
 _OWN_FIELDS = ("test", "timeout", "isolate", "is_timing")
 
 
@@ -113,6 +120,8 @@ class Token:
 def _is_condition(kind: str, value: object) -> bool:
     if kind == "killed":
         return isinstance(value, list) and bool(Kill.from_plain(value))
+    if kind == "short_read":
+        ShortRead.from_plain(value)
     if kind == "wall_clock":
         WallClock.from_plain(value)
     numbers = list(value.values()) if isinstance(value, dict) else [value]

@@ -29,6 +29,8 @@ _MOST_NAMED = 10
 # Of a message, so that the cause below it stays on the screen.
 _FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 4, 2, 400
 
+# The conditions that a finding's cause tells in full, and whose steps are no race.
+TOLD_BY_CAUSE = ("wall_clock", "short_read")
 _CONDITIONS = {
     "hash_seed": "hash seed",
     "random_seed": "random seed",
@@ -226,7 +228,7 @@ def pairs_text(pairs: Pairs) -> str:
 def replay_counts(finding: Finding, replay: Replay) -> str:
     if finding.timer:
         how, otherwise = "when it's that late", "left alone"
-    elif finding.order and all(one.kind != "wall_clock" for one in finding.conditions):
+    elif finding.order and all(one.kind not in TOLD_BY_CAUSE for one in finding.conditions):
         how, otherwise = "in this order", "left alone"
     elif finding.conditions:
         how, otherwise = "under these conditions", "left alone"

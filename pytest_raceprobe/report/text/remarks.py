@@ -72,7 +72,11 @@ def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
     causes = [] if remarks else list(map(words.cause, finding.pauses))
     if finding.resource and finding.resource not in finding.cause:
         causes.append(f"they share {finding.resource}")
-    causes += [words.condition_text(one) for one in finding.conditions if one.kind != "wall_clock"]
+    causes += [
+        words.condition_text(one)
+        for one in finding.conditions
+        if one.kind not in words.TOLD_BY_CAUSE
+    ]
     is_said = finding.kind == "timing" and finding.timer
     if finding.explanation and (finding.confirmed or finding.kind == "timing") and not is_said:
         causes.append(finding.explanation)
