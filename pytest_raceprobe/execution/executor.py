@@ -25,6 +25,7 @@ from pytest_raceprobe.processes.warm.starts import WarmStarts
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
+from pytest_raceprobe.system.collector import collector_paused
 from pytest_raceprobe.system.unpatched import os, time
 
 _THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
@@ -70,6 +71,7 @@ class RealExecutor:
         self.diagnostician = Diagnostician(self.locator)
         self._watchdog = Watchdog(self.limit, self.diagnostician, subject.interrupt, self._wedged)
         self._left_threads: list[dict[int, Actor]] = []
+        self._threads_left_since = 0.0
         self.remarks: dict[str, dict[str, None]] = {}
         self.has_older_actors = False
         self.left_stuck_threads = False
@@ -170,7 +172,8 @@ class RealExecutor:
             time.sleep(0.001)
         ended: set[int] = set()
         spared: set[int] = set()
-        evidence = trial.evidence()
+        with collector_paused():
+            evidence = trial.evidence()
         if trial.spawned:
             names = {pid: name for pid, (name, _) in evidence.children.items()}
             # A failure has cut short what would have ended these.
@@ -183,6 +186,8 @@ class RealExecutor:
             workspace.clear(trial.epoch)
             self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
         if trial.probe.running:
+            if not any(self._left_threads):
+                self._threads_left_since = now()
             self._left_threads.append(trial.probe.running)
             if trial.hang is not None:
                 self.left_stuck_threads = True
@@ -278,7 +283,7 @@ class RealExecutor:
         self._older_processes = names
 
     def notes(self) -> tuple[str, ...]:
-        deadline = now() + _THREAD_GRACE_SECONDS
+        deadline = self._threads_left_since + _THREAD_GRACE_SECONDS
         while any(self._left_threads) and now() < deadline:
             time.sleep(0.005)
         if any(self._left_threads):

@@ -4,10 +4,12 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Recording, Scatter, Schedule
+from pytest_raceprobe.model.sites import split
 from pytest_raceprobe.model.trace import Event, Trace
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.orders import family
@@ -20,6 +22,8 @@ _GAP_MARGIN = 1.5  # the others may take longer than they did in the survey
 _LEAST_BUDGET, _BUDGET_RUNTIMES = 0.25, 3
 # Libraries are recorded in every directed trial if that costs no more than this.
 CHEAP_EVENTS = 2_500
+# A process stops recording soon after this, so a longer survey may lack some functions.
+_WHOLE_SURVEY_EVENTS = 25_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Knowledge:
         self._only_one_way: set[frozenset[str]] = set()
         self._orders: set[tuple[str, str, str, str]] = set()
         self._survey_seconds = 0.0
+        self._functions: set[tuple[str, str]] = set()  # of the project, with their modules
         self._runtimes: deque[float] = deque(maxlen=15)
 
     @property
@@ -64,6 +69,12 @@ class Knowledge:
     def recording(self) -> Recording:
         is_cheap = bool(self.surveys) and len(self.surveys[0].events) <= CHEAP_EVENTS
         return "all" if is_cheap else "own"
+
+    def functions_run(self) -> dict[str, tuple[str, ...]]:
+        """The project's functions that the test ran, by module. Empty if some may be missing."""
+        is_whole = any(len(one.events) < _WHOLE_SURVEY_EVENTS for one in self.surveys)
+        by_module = groupby(sorted(self._functions if is_whole else ()), key=lambda one: one[0])
+        return {module: tuple(name for _, name in names) for module, names in by_module}
 
     def schedule(
         self,
@@ -92,6 +103,12 @@ class Knowledge:
         self.on_cuda |= trace.on_cuda
         self.spinning |= trace.spinning
         new_sites = trace.points.keys() - self.sites
+        own_sites = (split(site) for site in new_sites if trace.points[site].is_own)
+        self._functions.update(
+            (module, function.partition(".<locals>")[0])
+            for module, function, _ in own_sites
+            if module
+        )
         conflicts = find_conflicts(trace)
         new_conflicts = [one for one in conflicts if _direction(one) not in self._orders]
         if len(self.sites) + len(self.held) + len(self._orders) < _MOST_REMEMBERED:

@@ -184,6 +184,7 @@ class Controller:
             test.whole,
             sum(part.failures for part in running) + sum(entry.failures for entry in done),
             max(left, default=None),
+            sum(part.replays for part in running),
         )
 
     def _on_crash(self, nodeid: str, worker: Any) -> None:
