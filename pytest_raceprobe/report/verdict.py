@@ -93,6 +93,9 @@ def urgency(entry: Entry) -> tuple[float, ...]:
 
 def only_warns(entry: Entry, finding: Finding) -> bool:
     """Whether the finding is shown, but is no failure and enters no rate."""
+    if finding.kind == "timing" and finding.is_target:
+        longest_ms = 1000 * (entry.settings.get("max_pause") or 0)
+        return not finding.count and (finding.shortest_ms or 0) > longest_ms
     return finding.kind == "timing" and is_tolerated(
         entry.settings.get("timing"), finding.shortest_ms
     )
