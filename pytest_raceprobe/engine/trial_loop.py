@@ -16,6 +16,7 @@ from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.natural_share import NaturalShare
+from pytest_raceprobe.engine.pace import Pace, Plan
 from pytest_raceprobe.engine.pins import PinRecord, recheck
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.seeding import Seeding
@@ -30,6 +31,7 @@ from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 from pytest_raceprobe.search.strategies.blind.sleeps import random_sleeps
+from pytest_raceprobe.system.collector import collector_paused
 
 # Of a test's time, once it has a finding. The rest is for explaining that.
 _TRIALS_SHARE = 0.75
@@ -52,6 +54,7 @@ class Request:
     on_progress: Callable[[Callable[[], Progress]], None] = lambda progress: None
     has_wide_fixtures: bool = False
     leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
+    plan: Plan | None = None
 
 
 class _Stop(Exception):
@@ -102,6 +105,8 @@ class TrialLoop:
         self._spent_seconds = 0.0
         self._is_in_trials = False
         self._natural_share = NaturalShare()
+        self._pace = Pace(request.budget, request.plan, self._portfolio)
+        self._replays = 0
         self._pins = PinRecord(settings.pauses)
         self.interrupt: BaseException | None = None
 
@@ -166,7 +171,12 @@ class TrialLoop:
         shares_state = self._request.has_wide_fixtures and self._executor.has_older_actors
         can_skip = runner.real_time_reason is None and runner.real_time_remark is None
         is_wanted = self._settings.jitter == "auto" and self._settings.max_pause > 0
+        is_wanted &= not (self._is_short_of_time and self._pace.is_tight)
         return is_wanted and can_skip and not shares_state and bool(surveys)
+
+    @property
+    def _is_short_of_time(self) -> bool:
+        return self._entry.requested is None or self._entry.stopped_by == "time"
 
     def _probe_margin(self) -> None:
         if self._may_probe_margin() and not self._tally.groups:
@@ -183,7 +193,7 @@ class TrialLoop:
             share = 1 - _MARGIN_SHARE if has_margin else 1.0
             share = _TRIALS_SHARE if self._tally.groups and self._settings.explains else share
         left = share * (self._settings.duration or math.inf) - self._spent_seconds
-        if (budget := self._request.budget) is not None:
+        if (budget := self._pace.budget) is not None:
             left = min(left, self._began + budget * share - self._executor.now())
         return left
 
@@ -192,7 +202,7 @@ class TrialLoop:
         while (done := tally.trials + len(counting.held_back)) != requested:
             if self._has_failed_enough():
                 return "failures"
-            if tally.trials and self._seconds_left() <= 0:
+            if tally.trials and self._seconds_left() <= self._pace.least_seconds:
                 return "time"
             may_stop = self._request.budget is not None and requested is None and not tally.groups
             may_stop &= self._settings.jitter != "off"
@@ -200,7 +210,9 @@ class TrialLoop:
                 return "trials"
             began = self._executor.now()
             outcome = self._run_trial(next(self._indexes), done + 1)
-            self._spent_seconds += self._executor.now() - began - outcome.suspended
+            seconds = self._executor.now() - began - outcome.suspended
+            self._spent_seconds += seconds
+            self._pace.add(outcome, seconds)
             self._request.on_progress(self._progress)
         return "trials"
 
@@ -217,7 +229,7 @@ class TrialLoop:
         rng = random.Random(seed_for(seed, test, index))
         if settings.jitter == "random":
             return random_sleeps(rng), "random"
-        return self._portfolio.propose(rng)
+        return self._pace.propose(rng, self._seconds_left())
 
     def _run_trial(self, index: int, number: int) -> Outcome:
         schedule, strategy = self._choose(index)
@@ -231,7 +243,8 @@ class TrialLoop:
             self._count(outcome)  # the run ends before it could be told, and nothing may be lost
             raise
         if self._settings.jitter == "auto" or not outcome.schedule.provoked:
-            self._portfolio.observe(outcome.attempt())
+            with collector_paused():
+                self._portfolio.observe(outcome.attempt())
         self._count(outcome)
         self._counting.review(outcome)
         return outcome
@@ -250,6 +263,7 @@ class TrialLoop:
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
         if not is_trial:
+            self._replays += errand.purpose is Purpose.RECHECK
             self._request.on_progress(self._progress)
         is_over = is_trial and (result.skipped, result.gave_up) != (None, None)
         if is_over or result.error is not None or result.interrupt is not None:
@@ -286,7 +300,8 @@ class TrialLoop:
         if requested is not None and done:
             left = min(left, (requested - done) * self._spent_seconds / done)
         is_known = self._is_in_trials and math.isfinite(left)
-        return Progress(done, requested, self._tally.failures, max(0.0, left) if is_known else None)
+        seconds_left = max(0.0, left) if is_known else None
+        return Progress(done, requested, self._tally.failures, seconds_left, self._replays)
 
     def _finish(self) -> Entry:
         self._counting.release_held_back()
@@ -314,6 +329,8 @@ class TrialLoop:
             pairs = (knowledge.pairs, knowledge.both_ways, knowledge.ordered)
             sites = Sites(len(knowledge.sites), len({site for _, site, _ in knowledge.held}))
             entry = replace(entry, sites=sites, pairs=Pairs(*map(len, pairs)))
+        if settings.jitter == "auto" and not settings.focus and not entry.unprobed:
+            entry = replace(entry, ran=knowledge.functions_run())
         if self._counting.is_thinly_traced:
             entry = replace(entry, unprobed=(*entry.unprobed, "the test's own code"))
         could_reach = tally.trials and self._runner.most_tracing

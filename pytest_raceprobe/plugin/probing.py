@@ -14,6 +14,7 @@ from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine import real
+from pytest_raceprobe.engine.pace import Plan
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.executor import Subject
@@ -51,6 +52,7 @@ class RunContext:
     on_wedged: Callable[[ProbeResult], NoReturn]
     is_assigned: bool = False  # this interpreter was started for it
     leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
+    plan: Plan | None = None
 
 
 class Probing:
@@ -208,6 +210,7 @@ class Probing:
                 if hasattr(one.func, "__code__")
             ),
             context.leads,
+            plan=context.plan,
         )
         loop = self._loop = real.trial_loop(
             context.open_workspace(),
