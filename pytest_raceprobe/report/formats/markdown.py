@@ -10,7 +10,6 @@ from pytest_raceprobe.report.runs.trend import Trend, histories, latest_run
 from pytest_raceprobe.report.text.remarks import (
     entry_remarks,
     run_description,
-    spell_text,
     tightest,
     trend_text,
 )
@@ -130,7 +129,7 @@ def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
 def _details(history: Trend, comparison: Comparison | None) -> str:
     entry = history.entry
     against = [("baseline", detail) for detail in comparison.details] if comparison else []
-    against += [("trend", spell_text(history.spell))] if history.spell else []
+    against += [("trend", str(history.spell))] if history.spell else []
     text = f"\n### {_code(words.shorten(entry.nodeid, 300))}\n\n"
     text += _fenced("\n".join(entry_lines(entry, against)))
     evidence = [finding_details(finding) for finding in entry.findings]

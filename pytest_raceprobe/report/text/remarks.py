@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Margin, Report
-from pytest_raceprobe.report.runs.trend import Spell, Trend, TrendPoint, latest_run
+from pytest_raceprobe.report.runs.trend import Trend, TrendPoint, latest_run
 
 Remark = tuple[str, str]
 
@@ -136,24 +136,10 @@ def trend_remarks(history: Trend) -> list[Remark]:
     if not history.current:
         remarks.append(("trend", "not in the latest run; this is its last result"))
     if history.spell:
-        remarks.append(("trend", spell_text(history.spell)))
+        remarks.append(("trend", str(history.spell)))
     for basis, points in history.rates.items():
         remarks.append(("trend", f"{basis}, oldest first: {trend_text(points)}"))
     return remarks
-
-
-def spell_text(spell: Spell) -> str:
-    """Such as `flaky since 2026-01-03 (commit 0123abcd0123); fixed on 2026-01-05`."""
-    start = "its first run, on " if spell.is_from_the_start else ""
-    text = f"flaky since {start}{run_name(spell.since)}"
-    if spell.quiet_since is None:
-        return text
-    ending = "fixed on" if spell.is_fixed else "no failures, which may be luck, since"
-    return f"{text}; {ending} {run_name(spell.quiet_since)}"
-
-
-def run_name(run: Report) -> str:
-    return run.started[:10] + (f" ({commit})" if (commit := _commit(run)) else "")
 
 
 def _commit(run: Report) -> str:
