@@ -213,6 +213,8 @@ class TrialLoop:
             seconds = self._executor.now() - began - outcome.suspended
             self._spent_seconds += seconds
             self._pace.add(outcome, seconds)
+            if self._entry.first_trial_seconds is None:
+                self._entry = replace(self._entry, first_trial_seconds=round(seconds, 4))
             self._request.on_progress(self._progress)
         return "trials"
 

@@ -31,7 +31,7 @@ class Past:
     known: list[_Known] = field(default_factory=list)
     trials: int = 0
     used_its_time: bool | None = None  # in the latest run that had a time limit
-    times: Mapping[int, int] = field(default_factory=dict)  # of the latest run that had trials
+    seconds: float | None = None  # of one trial, in the latest run that had any
     ran: set[tuple[str, str]] = field(default_factory=set)  # modules and functions, in any run
 
 
@@ -116,7 +116,8 @@ def _carried_over(finding: Finding, recheck: Recheck) -> Finding:
 
 def _learn(past: Past, entry: Entry) -> None:
     past.trials += entry.trials
-    past.times = entry.times or past.times
+    if entry.trials:
+        past.seconds = entry.first_trial_seconds or entry.seconds / entry.trials
     past.ran.update((module, name) for module, names in entry.ran.items() for name in names)
     if entry.trials and entry.requested is None:
         past.used_its_time = entry.stopped_by == "time"

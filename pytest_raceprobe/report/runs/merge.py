@@ -71,6 +71,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         times=dict(sorted(times.items())),
         margin=min(filter(None, (part.margin for part in parts)), key=_lateness, default=None),
         real_time=_first(part.real_time for part in parts),
+        first_trial_seconds=_first(part.first_trial_seconds for part in parts),
         ran={
             module: _distinct(name for part in parts for name in part.ran.get(module, ()))
             for module in _distinct(module for part in parts for module in part.ran)
