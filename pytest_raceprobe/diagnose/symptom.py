@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.echoes import first_cause, may_be_echo
@@ -10,8 +10,10 @@ from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
 from pytest_raceprobe.diagnose.echoes import is_group_timeout as is_group_timeout
 from pytest_raceprobe.diagnose.evidence import Evidence, Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, ThreadStack, test_frames
-from pytest_raceprobe.report.model import Finding, Kind, Span, Symptom
+from pytest_raceprobe.diagnose.timeline import timeline
+from pytest_raceprobe.report.model import Finding, Kind, Symptom
 from pytest_raceprobe.system import source
+from pytest_raceprobe.system.clock import trace_time
 
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (
@@ -19,7 +21,6 @@ _CUDA_ADVICE = (
     "too. Keep CUDA calls out of imports, skip marks and wider fixtures"
 )
 _PLACES_IN_TITLE, _TEXT_IN_TITLE = 3, 48
-_TIMELINE_ACTORS, _TIMELINE_PAUSES = 24, 60
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Hang:
     stacks: Sequence[ThreadStack]
     notes: Sequence[str] = ()
     incidents: Sequence[Incident] = ()  # up to then: later ones come of our ending its processes
+    time: float = field(default_factory=trace_time)
 
 
 def context_advice(owner: str, method: str) -> str:
@@ -175,6 +177,7 @@ class Diagnostician:
         if _CUDA_AFTER_FORK in finding.message:
             notes.insert(0, _CUDA_ADVICE)
         has_story = was_missed or (found and found.key)
+        stuck = _stuck_ones(finding, cause, failure, hang, peers)
         return replace(
             finding,
             expected=failure.expected if failure else False,
@@ -182,7 +185,7 @@ class Diagnostician:
             notes=tuple(notes),
             stacks=finding.stacks + self.locator.fold(hang.stacks if hang else peers),
             collectives=lineup.shown if has_story else (),
-            timeline=self._timeline(evidence, began[0]),
+            timeline=timeline(evidence, self.locator, began[0], *stuck),
         )
 
     def _of_incident(self, cause: Incident, failure: Failure | None, *, hung: bool) -> Finding:
@@ -285,20 +288,21 @@ class Diagnostician:
             f"then {one.name} in {one.actor}{self.locator.where(one.frames)}" for one in others[:3]
         ]
 
-    def _timeline(self, evidence: Evidence, began: float) -> tuple[Span, ...]:
-        def ms(time: float) -> float:
-            return round(max(0.0, time - began) * 1000, 2)
 
-        end = max((life[-1] for life in evidence.lives.values()), default=began)
-        longest = sorted(evidence.trace.waits, key=lambda wait: -wait.seconds)[:_TIMELINE_PAUSES]
-        lives = list(evidence.lives.items())[:_TIMELINE_ACTORS]
-        spans = [Span(actor, "run", ms(life[0]), ms([*life, end][1])) for actor, life in lives]
-        for wait in longest:
-            point = evidence.trace.point(wait.site)
-            label = f"{self.locator.short(point.file)}:{point.line}" if point.file else wait.site
-            ended = min(end, wait.began + wait.seconds)
-            spans.append(Span(wait.actor, "pause", ms(wait.began), ms(ended), label))
-        return tuple(spans)
+def _stuck_ones(
+    finding: Finding,
+    cause: Incident | None,
+    failure: Failure | None,
+    hang: Hang | None,
+    peers: Sequence[ThreadStack],
+) -> tuple[Sequence[ThreadStack], float]:
+    """Say who was stuck, and when that was seen. After any other failure, peers are just busy."""
+    if hang is not None:
+        return hang.stacks, hang.time
+    assert cause is not None
+    if finding.kind == "hang":  # its process group timed out
+        return [ThreadStack(cause.actor, cause.frames), *peers], cause.time
+    return (failure.stuck if failure and cause is failure.incident else ()), cause.time
 
 
 def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -> bool:

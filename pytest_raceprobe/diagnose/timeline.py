@@ -27,7 +27,7 @@ def timeline(
         start, stop = [*evidence.lives[actor], end][:2]
         since = max(start, progress.get(actor, start))
         if actor in places and since < min(seen_at, stop):
-            spans.append(Span(actor, "run", ms(since), ms(stop), places[actor]))
+            spans.append(Span(actor, "run", ms(since), ms(stop), places[actor], is_stuck=True))
             stop = since
         spans.append(Span(actor, "run", ms(start), ms(stop)))
     for wait in sorted(trace.waits, key=lambda wait: -wait.seconds)[:_MOST_PAUSES]:

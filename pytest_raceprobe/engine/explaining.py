@@ -261,10 +261,12 @@ class Explaining:
                 pinned += ', timing="fail"'
         control = Counts(result.control_runs, result.control_failures)
         command = shlex.join(self.command(text))
+        # A known hang is cut short, so only the sample's timeline is as long as its message says.
+        drawn = group.finding if group.hung else outcome.finding or group.finding
         finding = replace(
             group.finding,
             replay=Replay(text, result.runs, result.failures, control, command, pinned),
-            timeline=(outcome.finding or group.finding).timeline or group.finding.timeline,
+            timeline=drawn.timeline or group.finding.timeline,
         )
         locator = self.runner.executor.locator
         group.finding = wording.with_cause(finding, result, outcome.cause, locator)

@@ -72,6 +72,7 @@ class Span:
     start_ms: float
     end_ms: float
     label: str = ""
+    is_stuck: bool = False  # somewhere in this stretch it stopped getting on, at the place `label`
 
 
 @dataclass(frozen=True)
