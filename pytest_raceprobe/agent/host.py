@@ -76,6 +76,14 @@ class Host:
         """Name modules that only pass on what their callers ask. Their lines are never blamed."""
         self.probe.catalog.plumbing.update(modules)
 
+    def waypoint(self, module: str, path: str) -> None:
+        """Name a function of plumbing in which an actor can be held all the same.
+
+        Its line is the site of the accesses that no other traced line leads to, as when a thread's
+        target is a primitive. It makes none of its own, but to retake a lock.
+        """
+        self.probe.catalog.waypoints.add((module, path))
+
     def wrap(
         self, module: str, path: str, around: Callable[..., Any], *, optional: bool = False
     ) -> None:

@@ -17,7 +17,7 @@ from pytest_raceprobe.agent.session.participant import Participant, Ticket, call
 from pytest_raceprobe.agent.session.shared_state import EPOCH, SKIPPED, SPAWNED, SharedState
 from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, HIDDEN, NO_TRIAL, RANK, Address, parse
-from pytest_raceprobe.system import patches
+from pytest_raceprobe.system import patches, source
 from pytest_raceprobe.system.clock import follow, now, trace_time
 from pytest_raceprobe.system.unpatched import os
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pytest_raceprobe.agent.provoker import Provoker
     from pytest_raceprobe.model.trace import Access
 
+_LAUNCHERS = tuple(f"from multiprocessing.{name} import " for name in ("spawn", "forkserver"))
 _shared_states: dict[str, SharedState] = {}
 _owns_crashes = False
 
@@ -175,17 +176,24 @@ def join(text: str) -> None:
         rank = environ.rank()
         if rank and rank != parents_rank and role != RANK:
             name = f"rank{rank}"
-        if "-c" in sys.orig_argv and "from multiprocessing." not in " ".join(sys.orig_argv):
-            plan["own"].append("<string>")
         # A program that asked for faulthandler expects its output on stderr.
         _owns_crashes = _owns_crashes or role == RANK or not faulthandler.is_enabled()
         probe = Probe(shared, plan, None)
         probe.hidden = role == HIDDEN
         probe.begin(name, supervised=role == RANK)
+        if (program := _program_text()) is not None:
+            probe.log.write(records.ProgramSeen(source.adopt_program(program), program))
     except (OSError, EOFError, ValueError, ImportError):
         return  # the run is over, or this process may not read its files, or lacks ctypes
     shared.counters[SPAWNED] = 1
     probe.attach()
+
+
+def _program_text() -> str | None:
+    """Return what `python -c` was given, unless that is only multiprocessing's way to start."""
+    is_given = sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv)
+    text = sys.orig_argv[-len(sys.argv)] if is_given else None
+    return None if text is None or any(one in text for one in _LAUNCHERS) else text
 
 
 def join_as_new(text: str) -> None:

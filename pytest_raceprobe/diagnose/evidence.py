@@ -6,7 +6,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_raceprobe.model import records, sites
-from pytest_raceprobe.model.trace import Access, Event, Fault, Place, Point, Timer, Trace, Wait
+from pytest_raceprobe.model.trace import (
+    STRAND_BITS,
+    Access,
+    Event,
+    Fault,
+    Place,
+    Point,
+    Timer,
+    Trace,
+    Verb,
+    Wait,
+    life_of,
+)
 from pytest_raceprobe.system import source
 from pytest_raceprobe.system.clock import trace_time
 
@@ -48,6 +60,8 @@ class Evidence:
     ended: dict[int, float] = field(default_factory=dict)  # by pid, since names come round again
     signalled: dict[int, float] = field(default_factory=dict)  # by pid: when an actor killed it
     children: dict[int, tuple[str, bool]] = field(default_factory=dict)  # name, and is it Python
+    starters: dict[int, Frames] = field(default_factory=dict)  # by the pid of the child
+    programs: dict[int, str] = field(default_factory=dict)  # the file names of `python -c` texts
     trace: Trace = field(default_factory=Trace)
     incidents: list[Incident] = field(default_factory=list)
     flight_records: dict[int, tuple[int, list[bytes]]] = field(default_factory=dict)  # by pid
@@ -67,6 +81,7 @@ class Evidence:
     def add_log(self, log: Iterable[object]) -> None:
         """Take in one process's records."""
         pid, trace = 0, self.trace
+        known = len(trace.events)
         waits: dict[float, Wait] = {}
         timers: dict[float, Timer] = {}
         for record in log:
@@ -93,6 +108,8 @@ class Evidence:
                     self._add(records.ThreadBegan(name, ident, time), pid)
                 case _:
                     self._add(record, pid)
+        if pid and self.processes[pid].name != "main":
+            _mark_end(trace.events, known, pid)
         trace.timers = sorted([*trace.timers, *timers.values()], key=lambda timer: timer.began)
         trace.waits += waits.values()
         trace.waits.sort(key=lambda wait: wait.began)
@@ -117,8 +134,12 @@ class Evidence:
                 self.incidents.append(Incident("crash", actor, name, "", frames, "", time, pid))
             case records.Signalled(victim, time):
                 self.signalled.setdefault(victim, time)
-            case records.ChildStarted(name, child, is_python):
+            case records.ChildStarted(name, child, is_python, frames):
                 self.children[child] = (name, is_python)
+                self.starters[child] = frames
+            case records.ProgramSeen(file, text):
+                self.programs[pid] = file
+                source.remember_program(file, text)
             case records.HasGroup(request):
                 self.answered[pid] = max(request, self.answered.get(pid, 0))
             case records.ShapePassed(rank, call, dtype, sizes, is_last):
@@ -154,6 +175,16 @@ class Evidence:
                 self.notes.append(text)
             case _:
                 raise ValueError(f"a process wrote a record of no known kind: {record!r}")
+
+
+def _mark_end(events: list[Event], first: int, pid: int) -> None:
+    """A process is running until its main thread has begun its last statement."""
+    for index in reversed(range(first, len(events))):
+        event = events[index]
+        if event.strand == pid << STRAND_BITS and event.site and event.phase == "start":
+            ending = life_of(pid, "write", Verb.ENDS)
+            events[index] = event._replace(accesses=(*event.accesses, ending))
+            return
 
 
 def _point(seen: records.SiteSeen) -> Point:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pytest_raceprobe.diagnose.evidence import Frames
+from pytest_raceprobe.diagnose.evidence import Evidence, Frames
 from pytest_raceprobe.report.model import Frame, Stack
 from pytest_raceprobe.system import source
 
@@ -103,6 +103,14 @@ class Locator:
     def __init__(self, own_files: Sequence[str], root: str) -> None:
         self._own_files = own_files
         self._root = root.rstrip(os.sep) + os.sep
+        self.starters: dict[str, tuple[str, int]] = {}  # of each `python -c` program, by its file
+
+    def note_programs(self, evidence: Evidence) -> None:
+        for pid, file in evidence.programs.items():
+            frames = evidence.starters.get(pid, ())
+            in_test = [frame for frame in frames if frame[0] in self._own_files]
+            if (frame := self.blame(in_test or frames)) is not None:
+                self.starters[file] = frame[:2]
 
     def is_own(self, file: str) -> bool:
         return source.classify(file, self._own_files, ()) == source.OWN
@@ -114,6 +122,8 @@ class Locator:
         return own[-1] if own else frames[-1] if frames else None
 
     def short(self, file: str) -> str:
+        if file.startswith(source.PROGRAM):
+            return "python -c"
         if file.startswith(self._root) and not source.is_installed(file):
             return file.removeprefix(self._root)
         if not file.endswith(".py"):
@@ -122,8 +132,15 @@ class Locator:
         return os.sep.join(file.split(os.sep)[-packages - 1 :])
 
     def where(self, frames: Frames) -> str:
-        frame = self.blame(frames)
-        return f" at {self.short(frame[0])}:{frame[1]}" if frame else ""
+        if (frame := self.blame(frames)) is None:
+            return ""
+        file, line, _ = frame
+        place = f" at {self.short(file)}:{line}"
+        if file.startswith(source.PROGRAM):
+            place += f" on `{source.line_text(file, line)}`"
+        if (starter := self.starters.get(file)) is not None:
+            place += f" (started at {self.short(starter[0])}:{starter[1]})"
+        return place
 
     def fold(self, stacks: Iterable[ThreadStack]) -> tuple[Stack, ...]:
         alike: dict[tuple[Frame, ...], list[ThreadStack]] = {}

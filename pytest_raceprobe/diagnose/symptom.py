@@ -1,9 +1,11 @@
 """Picks the first failure of a trial from among its echoes, and names it."""
 
 import hashlib
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from pytest_raceprobe.diagnose import idlers
 from pytest_raceprobe.diagnose.collectives import line_up
 from pytest_raceprobe.diagnose.echoes import first_cause, may_be_echo
 from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
@@ -84,6 +86,7 @@ class Diagnostician:
     def __init__(self, locator: Locator) -> None:
         self.locator = locator
         self._harmless: set[str] = set()
+        self._usual_deaths: set[tuple[str, str]] = set()  # by actor, and how
 
     def identify(self, incident: Incident) -> str:
         """By type and place. Messages hold pids, ports, paths and values, so they're left out."""
@@ -113,6 +116,17 @@ class Diagnostician:
             for incident in evidence.incidents
             if incident.origin != "thread"
         )
+        self._usual_deaths.update(
+            (one.actor, one.name) for one in evidence.incidents if _is_death(one)
+        )
+
+    def _is_intended(self, incident: Incident, evidence: Evidence) -> bool:
+        """A death may strike at another line in each trial, and the test may have asked for it."""
+        is_asked_for = evidence.signalled.get(incident.pid, math.inf) <= incident.time
+        is_usual = (incident.actor, incident.name) in self._usual_deaths
+        return self.identify(incident) in self._harmless or (
+            _is_death(incident) and (is_usual or is_asked_for)
+        )
 
     def excuse(self, identity: str, is_excused: bool) -> None:
         """The same, for an exception in a thread that passing natural trials usually have."""
@@ -128,7 +142,7 @@ class Diagnostician:
                 if (incident.pid in rank_pids and incident.origin != "thread")
                 or (
                     (incident.pid not in judged or incident.origin == "thread")
-                    and self.identify(incident) not in self._harmless
+                    and not self._is_intended(incident, evidence)
                 )
             ),
             key=lambda incident: incident.time,
@@ -144,7 +158,7 @@ class Diagnostician:
     ) -> Finding:
         """`peers` are stacks taken after a failure; `began` is by the monotonic and wall clocks."""
         if hang is not None:
-            suspects = [one for one in hang.incidents if self.identify(one) not in self._harmless]
+            suspects = [one for one in hang.incidents if not self._is_intended(one, evidence)]
             suspects.sort(key=lambda incident: incident.time)
         else:
             suspects = self.suspects(evidence, failure.rank_pids if failure else ())
@@ -224,7 +238,7 @@ class Diagnostician:
     def _who_is_where(self, stacks: Sequence[ThreadStack]) -> list[tuple[list[str], str]]:
         """`main` only if no other actor is in the test's own code, since it just waits for them."""
         places: dict[tuple[str, int], list[str]] = {}
-        for actor, frame in self._stuck(stacks):
+        for actor, frame in self._stuck(idlers.busy(stacks)):
             places.setdefault(frame[:2], []).append(actor)
         others = {place: [one for one in at if one != "main"] for place, at in places.items()}
         shown = [pair for pair in others.items() if pair[1]] or list(places.items())
@@ -247,7 +261,7 @@ class Diagnostician:
         elif all(actors == ["main"] for actors, _ in places):
             others = {
                 one.actor
-                for one in hang.stacks
+                for one in idlers.busy(hang.stacks)
                 if not one.is_older and (test_frames(one.frames) or (one.pid and not one.frames))
             }
             if others := others - {"main"}:
@@ -303,6 +317,11 @@ def _stuck_ones(
     if finding.kind == "hang":  # its process group timed out
         return [ThreadStack(cause.actor, cause.frames), *peers], cause.time
     return (failure.stuck if failure and cause is failure.incident else ()), cause.time
+
+
+def _is_death(incident: Incident) -> bool:
+    is_interrupt = incident.origin == "process" and incident.name == "KeyboardInterrupt"
+    return incident.origin == "exit" or is_interrupt or incident.name in ("SIGKILL", "SIGTERM")
 
 
 def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -> bool:

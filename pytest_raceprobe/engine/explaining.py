@@ -269,7 +269,9 @@ class Explaining:
             timeline=drawn.timeline or group.finding.timeline,
         )
         locator = self.runner.executor.locator
-        group.finding = wording.with_cause(finding, result, outcome.cause, locator)
+        group.finding = wording.with_cause(
+            finding, result, outcome.cause, locator, self.knowledge.surveys
+        )
         if not result.control_failures:
             self._join_twins(group)
 

@@ -1,14 +1,17 @@
 """Puts a confirmed cause into the terms of the report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.engine import causes
+from pytest_raceprobe.explain import places
 from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.lateness import Lateness, span_of
-from pytest_raceprobe.explain.story import tell
+from pytest_raceprobe.explain.story import tell, tell_deadlock
 from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
 from pytest_raceprobe.model.sites import RETURN_TEXT
@@ -19,10 +22,13 @@ from pytest_raceprobe.system import source
 
 
 def with_cause(
-    finding: Finding, result: Confirmation, failure: Incident | None, locator: Locator
+    finding: Finding,
+    result: Confirmation,
+    failure: Incident | None,
+    locator: Locator,
+    surveys: Sequence[Trace],
 ) -> Finding:
     trace, schedule = result.attempt.trace, result.schedule
-    story = tell(result.attempt)
     pauses = [_blame(pause, trace, locator) for pause in schedule.pauses]
     sleeps = [
         pause.ms
@@ -30,10 +36,7 @@ def with_cause(
         if pause.ms and pause.until is None and pause.on != "collective"
     ]
     finding = replace(
-        finding,
-        cause=story.sentence,
-        order=tuple(_step(event, trace, locator) for event in story.steps),
-        resource=story.resource,
+        with_story(finding, result.attempt, locator, surveys),
         pauses=tuple(pauses),
         shortest_ms=round(sum(sleeps), 1) if sleeps else None,
     )
@@ -41,10 +44,39 @@ def with_cause(
     return causes.with_seeds(causes.with_fault(finding, trace, failure, locator), seeds)
 
 
+def with_story(
+    finding: Finding, attempt: Attempt, locator: Locator, surveys: Sequence[Trace]
+) -> Finding:
+    """Say what came in which order in a failing run."""
+    stuck = {
+        (actor, frame.file, frame.line)
+        for stack in finding.stacks
+        for actor in stack.actors
+        for frame in stack.frames
+    }
+
+    def is_stuck_at(event: Event) -> bool:
+        point = attempt.trace.point(event.site)
+        return (event.actor, locator.short(point.file), point.line) in stuck
+
+    story = tell(attempt, surveys)
+    if (locked := tell_deadlock(attempt.trace, is_stuck_at)) is not None:
+        if locked.fix:
+            story, finding = locked, replace(finding, fix=locked.fix)
+        elif finding.kind == "hang":
+            story = replace(
+                story, sentence=". Then ".join(filter(None, (story.sentence, locked.sentence)))
+            )
+    steps = tuple(dict.fromkeys(_step(*step, locator) for step in story.steps))
+    return replace(finding, cause=story.sentence, order=steps, resource=story.resource)
+
+
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:
     point, via = trace.point(event.site), None
-    place = _tests_line(event, trace) or event.via
-    if place is not None and (own := trace.point(place.site)).file:
+    place = _tests_line(event, trace) or places.users_line(event, trace)
+    if (starter := locator.starters.get(point.file)) is not None:
+        via = Via(locator.short(starter[0]), starter[1], source.line_text(*starter))
+    elif place is not None and (own := trace.point(place.site)).file:
         via = Via(locator.short(own.file), own.line, own.text)
     file = point.file and locator.short(point.file)
     text = point.text if file else f"jitter({event.site!r})"
@@ -99,7 +131,8 @@ def earlier_trial(first_failure: int) -> str:
 
 
 def margin(actor: str, site: str, seconds: float, trace: Trace, locator: Locator) -> Margin:
-    point = trace.point(site)
+    held = next((one for one in trace.events if (one.actor, one.site) == (actor, site)), None)
+    point = trace.point(places.out_of_plumbing(held, trace).site if held else site)
     file, text = point.file and locator.short(point.file), point.text or f"jitter({site!r})"
     return Margin(float(f"{1000 * seconds:.3g}"), actor, file, point.line, text)
 
@@ -152,7 +185,7 @@ def _with_both_sides(order: tuple[Step, ...], late: Lateness, locator: Locator) 
     trace, wait = late.trace, late.wait
     if not order:
         held = Event(wait.began, wait.actor, wait.strand, 0, wait.site, wait.visit)
-        order = (_step(held, trace, locator),)
+        order = (_step(places.out_of_plumbing(held, trace), trace, locator),)
     if trace.failing is None or (failing := _step(trace.failing, trace, locator)) in order:
         return order
     is_first = trace.failing.time < wait.began + wait.seconds

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pytest_raceprobe.agent.session.actors import Actor
-from pytest_raceprobe.agent.session.postmortem import stack_frames
 from pytest_raceprobe.agent.session.shared_state import SKIPPED, SKIPPED_IN_PAUSES, STOOD
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
@@ -26,6 +25,7 @@ from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.collector import collector_paused
+from pytest_raceprobe.system.source import stack_frames
 from pytest_raceprobe.system.unpatched import os, time
 
 _THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
@@ -212,6 +212,7 @@ class RealExecutor:
 
     def _judge(self, trial: Trial, outcome: Outcome) -> Outcome:
         diagnostician, evidence, result = self.diagnostician, outcome.evidence, outcome.result
+        self.locator.note_programs(evidence)
         if result.failure is None and trial.hang is None:
             if not outcome.ran:
                 return outcome

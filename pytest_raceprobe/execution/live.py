@@ -196,9 +196,13 @@ class Trial:
         stacks = []
         for pid, text in texts.items():
             name = evidence.processes[pid].name if pid in evidence.processes else f"pid {pid}"
+            files = {"<string>": evidence.programs.get(pid, "<string>")}
             stacks += [
                 ThreadStack(
-                    evidence.threads.get((pid, ident), f"{name}/thread"), frames, pid, ident
+                    evidence.threads.get((pid, ident), f"{name}/thread"),
+                    [(files.get(file, file), line, function) for file, line, function in frames],
+                    pid,
+                    ident,
                 )
                 for ident, _, frames in parse_dump(text)
                 if not frames or (frames[0][0], frames[0][2]) != (groups.__file__, "_listener")
@@ -226,7 +230,7 @@ class Trial:
             actor = self.probe.actors.get(ident)
             if actor or ident in older:
                 name = actor.name if actor else f"{older[ident]} (older than the trial)"
-                frames = postmortem.stack_frames(frame)
+                frames = source.stack_frames(frame)
                 names = [function for _, _, function in frames]
                 del frames[[*names, "_on_interrupt"].index("_on_interrupt") :]
                 stacks.append(ThreadStack(name, frames, 0, ident, is_older=actor is None))
@@ -282,7 +286,7 @@ def older_threads(probe: Probe) -> list[Any]:
 
 def may_serve_the_test(thread: Any) -> bool:
     """Whether a thread runs anything but a pytest plugin's own code."""
-    frames = postmortem.stack_frames(sys._current_frames().get(thread.ident))
+    frames = source.stack_frames(sys._current_frames().get(thread.ident))
     files = [file for file, _, _ in frames if not source.is_standard(file)]
     return not files or not all(map(source.is_harness, files))
 

@@ -266,7 +266,9 @@ def _has_waited(attempt: Attempt, rule: int) -> bool:
 def lift(experiments: Experiments, attempt: Attempt, rule: int, window: Window) -> Attempt | None:
     """Name the user's own lines in place of a library's, where the race isn't over its memory."""
     pause, best = attempt.schedule.pauses[rule], None
-    if any(not conflict.first.access.is_external for conflict in window.overtaking):
+    # To hold a task at any `await` on the way in delays the same arrival.
+    is_at_await = awaits.is_await(pause.actor, pause.at, attempt.trace)
+    if not is_at_await and any(not one.first.access.is_external for one in window.overtaking):
         return None
     awaited = next((event for event in reversed(window.during) if event.site == pause.until), None)
     if awaited is not None and (via := _own_line(awaited, attempt)):

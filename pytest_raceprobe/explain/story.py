@@ -1,14 +1,19 @@
 """Tells what a simplified failing trace shows: which lines came in which order, over what."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 
+from pytest_raceprobe.explain import contested, deadlock, places
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.sites import RETURN_TEXT, split
 from pytest_raceprobe.model.trace import Access, Event, Trace, Verb
 from pytest_raceprobe.search import awaits
-from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
-from pytest_raceprobe.search.flips import promise
+from pytest_raceprobe.search.conflicts import Conflict, Touching
+from pytest_raceprobe.system.source import PROGRAM
 
 _MOST_STEPS = 6
 _MODES = {"read": "reads", "write": "writes", "lock": "takes"}
@@ -37,75 +42,169 @@ _VERBS = {
     Verb.CANCELS: "cancels",
     Verb.COMPLETES: "completes",
     Verb.RESUMES: "resumes",
+    Verb.RETAKES: "retakes",
+    Verb.UNLOCKS: "unlocks",
+    Verb.KILLS: "signals",
+    Verb.ENDS: "ends",
+    Verb.LETS_GO: "lets go of",
+    Verb.CALLS_MOCK: "calls",
+    Verb.PATCHES: "patches or restores",
 }
+_OF_FIELDS = (Verb.PLAIN, Verb.ITERATES, Verb.ADDS_TO, Verb.TAKES_FROM)
+_NEVER = 1e9  # seconds, to put a step of another trace last
 _NOUNS = {"read": "read", "write": "store"}
 
 
 @dataclass(frozen=True)
 class Story:
-    """The steps that make a test fail, first to last."""
+    """The steps that make a test fail, first to last, each with the trace that it's from."""
 
-    steps: tuple[Event, ...] = ()
+    steps: tuple[tuple[Event, Trace], ...] = ()
     resource: str | None = None
     sentence: str = ""
+    fix: str = ""  # the usual one, where the story itself tells it
 
 
-def tell(attempt: Attempt) -> Story:
-    attempt = _with_threads_apart(attempt)
-    needed: list[Event] = []
-    context: list[Event] = []
-    told: list[tuple[str | None, str]] = []
-    for rule, pause in enumerate(attempt.schedule.pauses):
-        if (window := Window.of(attempt, rule)) is None:
-            continue
+class _Telling:
+    """Gathers the steps and sentences of one failing attempt."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.needed: list[tuple[Event, Trace]] = []
+        self.context: list[tuple[Event, Trace]] = []
+        self.races: list[tuple[str | None, str]] = []  # each resource, and what is said of it
+        self.plain: list[str] = []  # of the pauses that no conflict explains
+        self.has_checked_race = False
+
+    def add_window(self, window: Window, pause: Pause) -> None:
         held = window.held._replace(time=window.ended)
         if pause.on == "collective":
             use, label = _early_use(window)
-            needed += [use, held._replace(time=float("inf"))] if use else [held]
+            self._add_steps(*((use, held._replace(time=inf)) if use else (held,)))
             what = f"uses {label}" if use else "goes on"
-            told.append((label, f"{held.actor} {what} before its collective has finished"))
-            continue
+            self.races.append((label, f"{held.actor} {what} before its collective has finished"))
+            return
         awaited = _awaited(window, pause)
-        if awaited is None and told and pause.on == "host":
-            continue
-        conflict = _deciding(window, window.overtaking, awaited)
-        if conflict is not None and awaited is not None:
-            # Only the two sides of the race are worth a step.
-            awaited = awaited if awaited.strand == conflict.first.event.strand else None
-        needed += [held] if awaited is None else [awaited, held]
-        if conflict is not None:
-            needed += [conflict.first.event, conflict.second.event]
-            told.append((conflict.first.access.label, _sentence(conflict)))
+        if awaited is None and (self.races or self.plain) and pause.on == "host":
+            return
+        if (conflict := _deciding(window, window.overtaking, awaited)) is None:
+            shown = [places.out_of_plumbing(one, window.trace) for one in (awaited, held) if one]
+            self._add_steps(*shown)
+            self.plain.append(
+                _plain_sentence(window, pause, shown[-1], shown[0] if awaited else None)
+            )
         else:
-            told.append((None, _plain_sentence(window, pause, awaited)))
+            if awaited is not None and awaited.strand != conflict.first.event.strand:
+                awaited = None
+            # The pause's own lines are steps only if the race is in them, or they are all we have.
+            is_plain = contested.is_checked(conflict, self.trace)
+            self._add_steps(
+                *(
+                    one
+                    for one in (awaited, held)
+                    if one and self._is_telling(one)
+                    if not is_plain or any(_is_part_of(side.event, one) for side in conflict[:2])
+                )
+            )
+            self.add_race(conflict, window.trace)
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
-            context += [undone.first.event, undone.second.event]
-    if told and (early := _too_early(attempt.trace, needed)) is not None:
-        needed += [early.first.event, early.second.event]
-        told.append((early.first.access.label, _sentence(early)))
-    steps: dict[object, Event] = {}
-    for event in (*needed, *context):
-        steps.setdefault((event.strand, attempt.trace.point(event.site)[:3]), event)
-    ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda event: event.time)
-    resource = next((label for label, _ in reversed(told) if label), None)
-    sentences = dict.fromkeys(sentence for _, sentence in told[:3])
-    return Story(tuple(ordered), resource, ", and ".join(sentences))
+            is_beside = self.has_checked_race and not contested.is_checked(undone, self.trace)
+            if not (is_beside or contested.is_in_plumbing(undone, self.trace)):
+                self.context += [(self._shown(side, self.trace), self.trace) for side in undone[:2]]
+
+    def add_race(self, conflict: Conflict, later_trace: Trace) -> None:
+        first, second = conflict.first, conflict.second
+        if later_trace.points is not self.trace.points:  # it never came in the failing run
+            second = second._replace(event=second.event._replace(time=second.event.time + _NEVER))
+        label, sentence = first.access.label, _sentence(conflict)
+        sides = [(first, self.trace), (second, later_trace)]
+        events = [(self._shown(side, trace), trace) for side, trace in sides]
+        if contested.is_in_plumbing(conflict, later_trace) and awaits.share_a_loop(
+            first.event, second.event
+        ):
+            # Tasks can't race inside a stream or a queue, only in who uses it first.
+            label = f"the {self.trace.point(first.event.site).function.partition('.')[0]}"
+            sentence = f"{first.event.actor} uses {label} before {second.event.actor} does"
+            events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
+        self.needed += events
+        self.races.append((label, sentence))
+        self.has_checked_race |= contested.is_checked(conflict, self.trace)
+
+    @staticmethod
+    def _shown(side: Touching, trace: Trace) -> Event:
+        """Only a field of the standard library's is raced for at a line of that library."""
+        is_field = side.access.verb in _OF_FIELDS and not side.access.is_external
+        return side.event if is_field else places.out_of_plumbing(side.event, trace)
+
+    def keep_only_users_lines(self) -> None:
+        """Forget the races that the failure turns out not to be about."""
+        self.needed = [step for step in self.needed if self._is_telling(step[0])]
+        self.context, self.races = [], []
+
+    def _is_telling(self, event: Event) -> bool:
+        return places.is_by_user(event, self.trace) and not event.site.endswith(RETURN_TEXT)
+
+    def _add_steps(self, *events: Event) -> None:
+        self.needed += [(event, self.trace) for event in events]
+
+    def story(self) -> Story:
+        steps: dict[object, tuple[Event, Trace]] = {}
+        for event, trace in (*self.needed, *self.context):
+            steps.setdefault((event.actor, trace.point(event.site)[:3]), (event, trace))
+        ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda step: step[0].time)
+        resource = next((label for label, _ in reversed(self.races) if label), None)
+        sentences = [sentence for _, sentence in self.races]
+        sentences = sentences if self.has_checked_race else [*self.plain, *sentences]
+        return Story(tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]))
 
 
-def _too_early(trace: Trace, needed: list[Event]) -> Conflict | None:
-    """The failing line's own race, if it read what a held actor had yet to write."""
-    failing = trace.failing
-    if failing is None or any(_is_part_of(event, failing) for event in needed):
+def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
+    """`surveys` are passing runs, which show what the failure kept from happening."""
+    attempt = _with_threads_apart(attempt)
+    telling = _Telling(attempt.trace)
+    for rule, pause in enumerate(attempt.schedule.pauses):
+        if (window := Window.of(attempt, rule)) is not None:
+            telling.add_window(window, pause)
+    is_open = (telling.races or telling.plain) and not telling.has_checked_race
+    early = contested.too_early(attempt.trace, surveys) if is_open else None
+    if early is not None and not (contested.is_in_plumbing(*early) and telling.races):
+        telling.keep_only_users_lines()
+        telling.add_race(*early)
+    return telling.story()
+
+
+def tell_deadlock(trace: Trace, is_stuck_at: Callable[[Event], bool]) -> Story | None:
+    """Say who holds which lock, from which line, and waits for which."""
+    chain = deadlock.waiters(trace, is_stuck_at)[: _MOST_STEPS // 2]
+    if not chain:
         return None
-    held = {wait.strand for wait in trace.waits}
-    conflicts = [
-        one
-        for one in find_conflicts(trace)
-        if one.first.event == failing and one.second.event.strand in held
-        if one.first.access.mode == "read" and not one.second.access.is_weak
-    ]
-    return max(conflicts, key=lambda one: promise(one, trace), default=None)
+    names = {one.wanted.resource: one.label for one in chain}
+    if len(set(names.values())) < len(names):
+        names = {lock: f"{name} (lock {n})" for n, (lock, name) in enumerate(names.items(), 1)}
+    parts = []
+    for one in chain:
+        holder = (
+            "it holds already"
+            if one.taken.strand == one.event.strand
+            else f"{one.taken.actor} holds"
+        )
+        parts.append(
+            f"{one.event.actor} waits at {_line(one.event, trace)} "
+            f"for {names[one.wanted.resource]}, "
+            f"which {holder} since {_line(one.taken, trace)}"
+        )
+    events = sorted(
+        {*(one.taken for one in chain), *(one.event for one in chain)}, key=lambda one: one.time
+    )
+    story = Story(
+        tuple((one, trace) for one in events), " and ".join(names.values()), "; ".join(parts)
+    )
+    if not deadlock.is_cycle(chain):
+        return story
+    fix = "take the locks in one order everywhere, or let go of one before taking the next"
+    fix = fix if len(chain) > 1 else "let go of the lock first, or use an RLock"
+    return replace(story, sentence=f"deadlock: {story.sentence}", fix=fix)
 
 
 def _with_threads_apart(attempt: Attempt) -> Attempt:
@@ -163,19 +262,25 @@ def _is_part_of(event: Event, statement: Event | None) -> bool:
 
 
 def _deciding(window: Window, conflicts: list[Conflict], awaited: Event | None) -> Conflict | None:
-    """The conflict that lies nearest to the two statements whose swap decides the outcome."""
+    """Pick the conflict over what the failure read, or else the nearest to the pause's lines."""
 
-    def nearness(conflict: Conflict) -> tuple[int, int, float]:
+    def nearness(conflict: Conflict) -> tuple[bool, bool, int, int, float]:
         events = (conflict.first.event, conflict.second.event)
         sides = sum(
             any(_is_part_of(event, statement) for event in events)
             for statement in (awaited, window.held)
         )
         is_weak = conflict.first.access.is_weak or conflict.second.access.is_weak
-        return sides - is_weak, sides, window.promise(conflict)
+        is_near = sides > is_weak
+        is_in_plumbing = contested.is_in_plumbing(conflict, window.trace)
+        is_checked = contested.is_checked(conflict, window.trace) and not is_in_plumbing
+        is_sound = not is_in_plumbing and (is_near or (is_at_await and not is_weak))
+        return is_checked, is_sound, sides - is_weak, sides, window.promise(conflict)
 
+    # All that a task does up to its next `await` follows from the one at which it was held.
+    is_at_await = awaits.is_await(window.wait.actor, window.wait.site, window.trace)
     best = max(conflicts, key=nearness, default=None)
-    return best if best is not None and nearness(best)[0] > 0 else None
+    return best if best is not None and max(nearness(best)[:3]) > 0 else None
 
 
 def _verb(access: Access) -> str:
@@ -183,8 +288,19 @@ def _verb(access: Access) -> str:
     return words.format(method=access.method)
 
 
+def _released_lock(event: Event) -> str | None:
+    """Name the class of a lock that is written in Python, if this is a line of its release."""
+    owner, _, method = split(event.site)[1].rpartition(".")
+    return owner if method == "release" and owner.endswith(("Lock", "Semaphore")) else None
+
+
 def _sentence(conflict: Conflict) -> str:
     (first, earlier), (second, later) = conflict.first, conflict.second
+    for event, other, way in ((first, second, "before"), (second, first, "after")):
+        if (lock := _released_lock(event)) is not None:
+            return f"{event.actor} releases the {lock} {way} {other.actor} comes to it"
+    if later.verb is Verb.ENDS:
+        return f"{first.actor} {_verb(earlier)} {second.actor} while that is still running"
     sentence = (
         f"{first.actor} {_verb(earlier)} {earlier.label} before {second.actor} {_verb(later)} it"
     )
@@ -194,12 +310,14 @@ def _sentence(conflict: Conflict) -> str:
     return sentence
 
 
-def _plain_sentence(window: Window, pause: Pause, awaited: Event | None) -> str:
-    def line(event: Event) -> str:
-        point = window.trace.point(event.site)
-        return f"{point.file.rpartition('/')[2]}:{point.line}" if point.file else repr(event.site)
+def _line(event: Event, trace: Trace) -> str:
+    point = trace.point(event.site)
+    name = "python -c" if point.file.startswith(PROGRAM) else point.file.rpartition("/")[2]
+    return f"{name}:{point.line}" if point.file else repr(event.site)
 
-    held = window.held
+
+def _plain_sentence(window: Window, pause: Pause, held: Event, awaited: Event | None) -> str:
+    line = partial(_line, trace=window.trace)
     if pause.on == "cuda":
         return f"the stream of {held.actor} is late at {line(held)}"
     is_await = awaits.is_await(pause.actor, pause.at, window.trace)

@@ -38,6 +38,14 @@ class ChildStarted(Record):
     name: str
     pid: int
     is_python: bool
+    frames: Frames  # that started it
+
+
+class ProgramSeen(Record):
+    """The process runs this text under `python -c`."""
+
+    file: str
+    text: str
 
 
 class TasksRan(Record):

@@ -1,6 +1,6 @@
 """What happened in one trial: who was where, what they touched, and why each wait ended."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -45,6 +45,7 @@ class Verb(IntEnum):
     ENTERS = auto()
     ACQUIRES = auto()
     RELEASES = auto()
+    RETAKES = auto()  # a condition's, once it has been woken
     # To a file or a folder:
     WRITES_FILE = auto()
     LOOKS_FOR = auto()
@@ -55,11 +56,15 @@ class Verb(IntEnum):
     REPLACES = auto()
     REMOVES = auto()
     LOCKS = auto()
+    UNLOCKS = auto()
     # To a process or a port:
     SIGNALS = auto()
+    KILLS = auto()
     SETS_HANDLER = auto()
     BINDS = auto()
     CONNECTS = auto()
+    LETS_GO = auto()  # of a port that it has only picked
+    ENDS = auto()  # with its last statement
     # To a process group:
     SENDS_TO = auto()
     CALLS_COLLECTIVE = auto()
@@ -68,6 +73,9 @@ class Verb(IntEnum):
     CANCELS = auto()
     COMPLETES = auto()
     RESUMES = auto()
+    # To a mock, or a name that one stands in for:
+    CALLS_MOCK = auto()
+    PATCHES = auto()
 
 
 _VERBS = tuple(Verb)
@@ -83,6 +91,11 @@ class Point(NamedTuple):
     is_own: bool
     inside: tuple[str, ...] = ()  # the sites within its statement: one after each call
     awaits: bool = False
+
+    @property
+    def checks(self) -> bool:
+        """Whether it looks like an assert. That only orders the search."""
+        return self.text.startswith("assert") or ".assert" in self.text
 
 
 class Access(NamedTuple):
@@ -104,6 +117,11 @@ class Access(NamedTuple):
     def from_plain(cls, fields: tuple[Any, ...]) -> "Access":
         resource, mode, label, verb, is_weak, is_external, method = fields
         return cls(resource, mode, label, _VERBS[verb], is_weak, is_external, method)
+
+
+def life_of(pid: int, mode: Mode, verb: Verb) -> Access:
+    """Return an access to whether a process is still running."""
+    return Access(("life", pid), mode, "the child process", verb, is_external=True)
 
 
 class Place(NamedTuple):
@@ -207,6 +225,7 @@ class Trace:
     test_files: Sequence[str] = ()
     on_cuda: set[str] = field(default_factory=set)  # processes
     failing: Event | None = None  # the statement that raised the trial's failure
+    leads: Collection[Line] = ()  # at which the search was asked to look first
 
     def derived(self, work_out: "Callable[[Trace], _T]") -> _T:
         """Return what a function makes of this trace, which is worked out only once."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.trace import Event, Place, Trace, Verb
-from pytest_raceprobe.search import awaits, orders
+from pytest_raceprobe.search import awaits, interest, orders
 from pytest_raceprobe.search.conflicts import Conflict
 
 _MOST_CONFLICTS = 150  # the likeliest of one trace
@@ -52,7 +52,7 @@ class Flip(NamedTuple):
 def promise(conflict: Conflict, trace: Trace) -> float:
     """Rate a conflict. Most races are a read on the wrong side of a write, in the user's code."""
     (first, earlier), (second, later) = conflict.first, conflict.second
-    value = 1.0
+    value = max(interest.factor(one.event, one.access.resource, trace) for one in conflict[:2])
     for event, access in (conflict.first, conflict.second):
         value *= 1.0 if trace.point(event.site).is_own or access.is_external else _IN_A_LIBRARY
         value *= _WEAK if access.is_weak else 1.0

@@ -93,6 +93,7 @@ class Knowledge:
 
     def learn(self, attempt: Attempt) -> Lesson:
         schedule, trace = attempt.schedule, attempt.trace
+        trace.leads = self.leads
         if not schedule.provoked and attempt.failure is None:
             self._runtimes.append(attempt.seconds)
         if schedule.records == "all" and not schedule.pauses and trace.events:

@@ -10,6 +10,7 @@ from pytest_raceprobe.system.unpatched import os
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from types import CodeType, FrameType
     from typing import Any
 
 OWN, FOCUS, LIBRARY, HARNESS, AGENT = range(5)
@@ -24,11 +25,44 @@ _INSTALL_DIRS = ("/site-packages/", "/dist-packages/")
 _HARNESSES = ("_pytest/", "pytest", "pluggy/", "xdist/", "execnet/", "coverage/", "hypothesis/")
 _HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
 
+PROGRAM = "<python -c "  # how the file name of such a program begins
 _MOST_FILES = 2000
+_MOST_DECORATORS = 6
 
 _modules: dict[str, str] = {}
 _installed: dict[str, frozenset[str]] = {}
 _lines: dict[str, list[str]] = {}
+_programs: dict[str, list[str]] = {}
+_program = ""
+
+
+def adopt_program(text: str) -> str:
+    """Say that this process runs `text` under `python -c`. Returns the file name that it gets."""
+    global _program
+    from zlib import crc32
+
+    name = f"{PROGRAM}{crc32(text.encode(errors='replace')):08x}>"
+    remember_program(name, text)
+    _program = name
+    return name
+
+
+def remember_program(name: str, text: str) -> None:
+    _remember(_programs, name, text.split("\n"))
+
+
+def filename_of(code: CodeType) -> str:
+    """Python calls a `-c` program "<string>", but also what namedtuple and others generate."""
+    if not (_program and code.co_filename == "<string>"):
+        return code.co_filename
+    lines, first = _programs.get(_program, []), code.co_firstlineno
+    is_within = all((line or 0) <= len(lines) for _, _, line in code.co_lines())
+    name = "lambda" if code.co_name == "<lambda>" else code.co_name.partition("<")[0]
+    return (
+        _program
+        if is_within and name in "".join(lines[first - 1 :][:_MOST_DECORATORS])
+        else "<string>"
+    )
 
 
 def real_file(filename: str) -> str:
@@ -44,6 +78,17 @@ def real_file(filename: str) -> str:
         elif part not in ("", "."):
             parts.append(part)
     return "/" + "/".join(parts)
+
+
+def stack_frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    """List the file, line and function of a frame and its callers, outermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(
+            (real_file(filename_of(frame.f_code)), frame.f_lineno or 0, frame.f_code.co_name)
+        )
+        frame = frame.f_back
+    return frames[::-1]
 
 
 def _folder() -> str:
@@ -98,8 +143,17 @@ def is_harness(file: str) -> bool:
     return any(file.partition(folder)[2].startswith(_HARNESSES) for folder in _INSTALL_DIRS)
 
 
+def is_by_user(file: str) -> bool:
+    return classify(file, (), ()) == OWN and not is_vendored(file)
+
+
+def is_plugin(module: str) -> bool:
+    """Whether a module is of a pytest plugin, by the name that pytest has those take."""
+    return any(part.startswith("pytest_") for part in module.split("."))
+
+
 def classify(file: str, own_files: Sequence[str], focus: Sequence[str]) -> int:
-    if file in own_files:
+    if file in own_files or file.startswith(PROGRAM):
         return OWN
     if file.startswith(AGENT_DIRS) or file in OUR_FILES:
         return AGENT
@@ -121,7 +175,7 @@ def _exists(path: str) -> bool:
 
 def module_name(file: str) -> str:
     """From the path and not `__name__`, which changes with the import mode and start method."""
-    module = _modules.get(file)
+    module = "<string>" if file.startswith(PROGRAM) else _modules.get(file)
     if module is None:
         folder, _, name = file.rpartition(os.sep)
         parts = [] if name == "__init__.py" else [name.removesuffix(".py")]
@@ -140,7 +194,7 @@ def same_module(one: str, other: str) -> bool:
 def source_lines(file: str) -> list[str]:
     """Not through linecache, whose state belongs to the program under test. Read only once:
     any I/O lets go of the GIL, which changes the very order that a replay depends on."""
-    lines = _lines.get(file)
+    lines = _lines.get(file) or _programs.get(file)
     if lines is None:
         lines = _read_lines(file)
         _remember(_lines, file, lines)

@@ -43,6 +43,10 @@ class Call:
         """Return a resource that stands for one object of this process."""
         return self._resources.identity(thing)
 
+    def replaces(self, name: str) -> Access:
+        """Return the write by which a function, class or global is replaced for all threads."""
+        return self._resources.patching(name)
+
     def on_return(self, *accesses: Access) -> None:
         """Have these recorded as the call returns, unless it has given up waiting."""
         self.later += accesses

@@ -159,6 +159,10 @@ class Recorder:
             self._resolve(found, frame, function, statement.touches)
             if not statement.has_calls:
                 self._resolve(found, frame, function, statement.stores)
+        if call.is_waypoint:
+            call.is_recorded, found = False, [one for one in found if one.verb is Verb.RETAKES]
+            if not found:
+                return
         self._write(strand, call, [one for one in found if one.mode != "receive"], "start")
         for access in found:
             if access.mode == "lock":
@@ -198,6 +202,11 @@ class Recorder:
         place = (call.function.site(call.position), call.visit)
         if access.verb is Verb.RELEASES:
             strand.locks = [lock for lock in strand.locks if lock[0] != access.resource]
+        elif access.verb is Verb.RETAKES:
+            strand.locks = [
+                (lock[0], place, *lock[2:]) if lock[0] == access.resource else lock
+                for lock in strand.locks
+            ]
         else:
             block = call if access.verb is Verb.ENTERS else None
             lines = (call.statement.first, call.statement.block_end)
@@ -217,8 +226,8 @@ class Recorder:
         phase: str,
         time: float = 0.0,
     ) -> None:
-        while call is not None and not (call.records and call.visit):
-            call = call.caller
+        if call is not None and phase == "within":
+            call = call.site_holder()
         if not (call is None or call.is_recorded or self._events < _MOST_EVENTS):
             return
         if call is not None and not call.frame_number:

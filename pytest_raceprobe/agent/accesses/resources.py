@@ -101,12 +101,21 @@ class Resources:
 
     def __init__(self, catalog: Catalog) -> None:
         self._pid, self._described = os.getpid(), catalog.objects
+        self._patched = catalog.patched
         self._kinds: dict[int, tuple[_Kind, Callable[[], type | None]]] = {}
         self._births: dict[int, int] = {}
         self._sole_owners: dict[int, tuple[int, Function, object]] = {}  # frame, and its variable
 
     def identity(self, thing: Any) -> tuple[int, int, int]:
         return self._pid, id(thing), self._births.get(id(thing), 0)
+
+    def patching(self, name: str) -> Access:
+        """Uses of a function or class are recorded only once its name is known to be patched."""
+        self._patched.add(name)
+        return Access((self._pid, "patched", name), "write", name, Verb.PATCHES)
+
+    def _use_of_patched(self, name: str, label: str) -> Access:
+        return Access((self._pid, "patched", name), "read", label, Verb.USES)
 
     def note_birth(self, thing: Any) -> None:
         """A new object may have the address of an old one."""
@@ -190,6 +199,8 @@ class Resources:
                 found.append(Access(resource, mode, name, is_weak=not cell))
             return value
         value = dict.get(frame.f_globals, name, MISSING)
+        if name in self._patched:
+            found.append(self._use_of_patched(name, name))
         is_builtin = value is MISSING and name in frame.f_builtins
         if stores or not (is_builtin or self._kind(value) is _CODE):
             found.append(Access((self._pid, id(frame.f_globals), name), mode, name))
@@ -205,6 +216,8 @@ class Resources:
             return MISSING
         value, home = attributes.attribute(owner, name)
         is_method = home is not None and attributes.in_class(type(value), "__get__")[1] is not None
+        if name in self._patched and (kind is _CODE or is_method):
+            found.append(self._use_of_patched(name, _label(path)))
         if is_method or (mode == "read" and self._kind(value) is _CODE):
             return MISSING if is_method else value
         resource: Hashable = (*self.identity(owner), name)

@@ -47,6 +47,7 @@ class Activation:
             "function",
             "gates",
             "is_recorded",
+            "is_waypoint",
             "offset",
         ),
         *("on_return", "position", "records", "rounds", "line", "statement", "visit"),
@@ -60,9 +61,20 @@ class Activation:
         # By a loop's first line: its rounds, its variables, and for how many those were the same.
         self.rounds: dict[int, tuple[int, list[int] | None, int]] | None = None
         self.is_recorded = False  # its current statement is
+        self.is_waypoint = False
         self.blocks: list[Statement] = []  # the `with` statements that it's inside
         self.gates: list[int] = []  # that it passes by finishing its current statement
         self.on_return: Callable[[Any], None] | None = None
+
+    def site_holder(self) -> Activation | None:
+        """Find the innermost recorded call. A waypoint will do only if there is no other."""
+        call: Activation | None = self
+        waypoint = None
+        while call is not None and (call.is_waypoint or not (call.records and call.visit)):
+            if call.is_waypoint and call.visit:
+                waypoint = waypoint or call
+            call = call.caller
+        return call or waypoint
 
     def via(self) -> tuple[str, int] | None:
         caller = None if self.function.is_by_user else self.caller

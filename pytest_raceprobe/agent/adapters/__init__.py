@@ -12,6 +12,7 @@ IN_TRACED_TRIALS = (
     ("processes", "", f"{__name__}.processes.accesses:install"),
     ("files", "", f"{__name__}.files:install"),
     ("sockets", "", f"{__name__}.sockets:install"),
+    ("mocks", "", f"{__name__}.mocks:install"),
     ("asyncio", "asyncio", f"{__name__}.asyncio.loops:install"),
     ("trio", "trio", f"{__name__}.trio:install"),
     ("numpy", "numpy", f"{__name__}.arrays:install"),

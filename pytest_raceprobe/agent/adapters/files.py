@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from fcntl import LOCK_UN
 from typing import Any
 
 from pytest_raceprobe.agent.accesses.calls import Call
@@ -41,12 +42,16 @@ def install(host: Host) -> None:
         host.objects("io", name, _use_of_open_file)
     for event, verbs in _AUDITED.items():
         host.audit(event, _on_paths(verbs))
-    host.audit(
-        "open", lambda path, _, flags: writing(path) if flags & _WRITING else _of(path, "read")
-    )
+    host.audit("open", _opened)
     host.audit("fcntl.flock", _locked)
     host.audit("fcntl.lockf", _locked)
     host.plumbing("genericpath", "posixpath", "pathlib", "stat", "fnmatch")
+
+
+def _opened(path: Any, _: Any, flags: int) -> list[Access]:
+    if flags & _WRITING:
+        return writing(path)
+    return _of(path, "write", Verb.CREATES) if flags & os.O_CREAT else _of(path, "read")
 
 
 def writing(path: Any) -> list[Access]:
@@ -64,10 +69,10 @@ def _of(given: Any, mode: Mode, verb: Verb = Verb.PLAIN) -> list[Access]:
         return []  # the working folder has gone, or the path is half made
     if path.startswith(("/proc/", "/sys/", "/dev/null")):
         return []
-    folder, _, name = path.rpartition("/")
+    folder, name = path.rpartition("/")[0], _name(path)
     if verb is Verb.LISTS:
         return [Access(("listing", path), "write", name, verb, False, True)]
-    folder_name = folder.rpartition("/")[2]
+    folder_name = _name(folder)
     found = [
         Access(("path", path), mode, name, verb, False, True),
         Access(("path", folder), "read", folder_name, Verb.USES, True, True),
@@ -75,6 +80,13 @@ def _of(given: Any, mode: Mode, verb: Verb = Verb.PLAIN) -> list[Access]:
     if mode == "write":
         found.append(Access(("listing", folder), "read", folder_name, Verb.CHANGES, False, True))
     return found
+
+
+def _name(path: str) -> str:
+    """Name a file from the test's `tmp_path` if it lies in that, and else by its last part."""
+    parts = path.partition("/pytest-of-")[2].split("/")[2:]
+    parts = parts[2:] if parts and parts[0].startswith("popen-") else parts[1:]
+    return "/".join(parts) or path.rpartition("/")[2]
 
 
 def _look(call: Call) -> list[Access]:
@@ -85,9 +97,10 @@ def _on_paths(verbs: dict[int, Verb]) -> Callable[..., list[Access]]:
     return lambda *args: [one for at, verb in verbs.items() for one in _of(args[at], "write", verb)]
 
 
-def _locked(fd: int, *_: Any) -> list[Access]:
+def _locked(fd: int, operation: int, *_: Any) -> list[Access]:
+    verb = Verb.UNLOCKS if operation & LOCK_UN else Verb.LOCKS
     try:
-        return _of(os.readlink(f"/proc/self/fd/{fd}"), "write", Verb.LOCKS)
+        return _of(os.readlink(f"/proc/self/fd/{fd}"), "write", verb)
     except OSError:
         return []
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from pytest_raceprobe.agent.session.postmortem import stack_frames
 from pytest_raceprobe.model.records import FaultStruck
 from pytest_raceprobe.system.clock import trace_time
+from pytest_raceprobe.system.source import stack_frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -176,6 +176,9 @@ class Scheduler:
             self._cool(watched)
             return None
         call = Activation(watched.function, self._innermost(frame.f_back), watched.records)
+        call.is_waypoint = watched.is_waypoint
+        if call.is_waypoint and call.caller is not None and call.caller.on_return is not None:
+            return None  # an event's wait is one operation, though it waits on a condition
         if watched.primitive is not None:
             self._cool(watched)
             # What one primitive does through another is no more than itself.
@@ -350,7 +353,8 @@ class Scheduler:
                 on_return, call.on_return = call.on_return, None
                 with suppress(*ODD_OBJECT):
                     on_return(value)
-            if returns and watched.is_wanted and (watched.is_named or not watched.primitive):
+            is_site = watched.is_named or not (watched.primitive or watched.is_waypoint)
+            if returns and watched.is_wanted and is_site:
                 self.arrive(actor, watched, call, RETURN, frame)
             elif call.gates:
                 self._pass_gates(strand, call, call.gates, call.position, call.visit)

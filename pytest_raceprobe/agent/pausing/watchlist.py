@@ -33,13 +33,17 @@ class Watched:
         self.pauses: dict[int, list[int]] = {}  # by position: the rules that hold an actor there
         self.gates: dict[int, list[int]] = {}  # and those that wait for one to pass
         self.primitive: Callable[[Any], Any] | None = None
-        self.records = self.scatters = False
+        self.records = self.scatters = self.is_waypoint = False
         self.is_named = False  # by a rule, which keeps it traced however hot it gets
         self.is_wanted = False
         self.is_hot = False  # so calls that are under way are followed, but no new ones
         self.lines_with_inside_sites: set[int] = set()
         self.events = 0
         self.spins = False
+
+    @property
+    def has_lines(self) -> bool:
+        return self.is_named or self.is_waypoint or self.primitive is None
 
 
 class Watchlist:
@@ -77,7 +81,7 @@ class Watchlist:
         """None for code that this trial has no use for."""
         watched = None
         if self.is_broad or code.co_qualname in self._named:
-            file, kind = self._file_and_kind(code.co_filename)
+            file, kind = self._file_and_kind(source.filename_of(code))
             is_source = kind == OWN or (kind < HARNESS and not file.startswith("<"))
             if is_source and not code.co_name.startswith("pytest_"):
                 watched = self._watch(code, file, kind)
@@ -90,20 +94,29 @@ class Watchlist:
         module = source.module_name(file)
         primitive = self._catalog.primitives.get((module, name)) if records != "nothing" else None
         names = {module, module.partition(".")[0]}
-        is_plumbing = primitive is not None or names & _PLUMBING or names & self._catalog.plumbing
+        is_plumbing = bool(primitive or names & _PLUMBING or names & self._catalog.plumbing)
+        is_plumbing |= source.is_plugin(module)
+        if is_plumbing and file not in self._own_files and source.is_vendored(file):
+            kind = LIBRARY
+        is_waypoint = records != "nothing" and (module, name) in self._catalog.waypoints
         in_libraries = records == "all" and not (self._focus or is_plumbing)
         is_far = kind == OWN and self._schedule.is_narrow and file not in self._own_files
         is_recorded = in_libraries if kind == LIBRARY else records != "nothing"
         is_recorded &= records == "all" or not is_far
         is_scattered = self._schedule.scatter is not None and kind in (OWN, FOCUS)
         is_wanted = bool(
-            is_recorded or is_scattered or primitive or name in self._schedule.spinning
+            is_recorded
+            or is_scattered
+            or primitive
+            or is_waypoint
+            or name in self._schedule.spinning
         )
         if not (is_wanted or name in self._named):
             return None
         watched = self.add_rules(Function.of(code, file, is_own=kind == OWN))
         watched.primitive, watched.scatters = primitive, is_scattered
-        watched.records = is_recorded or (watched.is_named and records != "nothing")
+        watched.records = is_recorded or is_waypoint or (watched.is_named and records != "nothing")
+        watched.is_waypoint = is_waypoint
         watched.is_wanted = watched.is_named or is_wanted
         return watched if watched.is_wanted else None
 
@@ -126,7 +139,7 @@ class Watchlist:
         may_be_ours = False
         while frame is not None:
             code = frame.f_code
-            kind = self._file_and_kind(code.co_filename)[1]
+            kind = self._file_and_kind(source.filename_of(code))[1]
             is_running = (
                 code.co_flags & _IS_FUNCTION or frame.f_globals.get("__name__") == "__main__"
             )

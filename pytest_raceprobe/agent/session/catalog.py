@@ -15,6 +15,9 @@ if TYPE_CHECKING:
         "foreign await",  # a traced `await` is run by a loop whose tasks are no actors
     ]
 
+# The names that have been patched in any trial, since a use may come before the patch.
+_patched: set[str] = set()
+
 
 class Catalog:
     """Each callback here is guarded: it gives None if it raises, or if its adapter is off."""
@@ -22,6 +25,8 @@ class Catalog:
     def __init__(self) -> None:
         self.primitives: dict[tuple[str, str], Callable[[Any], Any]] = {}  # by module and name
         self.plumbing: set[str] = set()
+        self.waypoints: set[tuple[str, str]] = set()  # by module and name
+        self.patched: set[str] = _patched
         self.audited: dict[str, list[Callable[..., Any]]] = {}
         # By the name of a class: its module's beginning, its uses, and whether it's used whole.
         self.objects: dict[str, tuple[str, Callable[[Any], Any], bool]] = {}

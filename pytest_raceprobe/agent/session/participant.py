@@ -17,6 +17,7 @@ from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, Address
 from pytest_raceprobe.system.clock import trace_time
 from pytest_raceprobe.system.patches import Patches
+from pytest_raceprobe.system.source import stack_frames
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -166,7 +167,7 @@ class Participant:
     def adopt(self, handle: object, pid: int, name: str, *, is_python: bool) -> None:
         self.handles[pid] = ref(handle)
         self.shared.enrol(pid)
-        self.log.write(records.ChildStarted(name, pid, is_python))
+        self.log.write(records.ChildStarted(name, pid, is_python, stack_frames(sys._getframe())))
         try:
             os.close(os.open(f"{self.shared.root}/{self.epoch}-{pid}-0.pid", os.O_CREAT, 0o600))
         except OSError:

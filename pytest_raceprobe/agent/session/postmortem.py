@@ -11,13 +11,11 @@ from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.agent.session.shared_state import DUMP_REQUESTS
 from pytest_raceprobe.model.records import Exited, Raised
 from pytest_raceprobe.system.clock import trace_time
-from pytest_raceprobe.system.source import PACKAGE_DIR, real_file
+from pytest_raceprobe.system.source import PACKAGE_DIR, filename_of, real_file
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     Frames = list[tuple[str, int, str]]
 
 # Ignored by default, so it's safe to send to a process that has no agent.
@@ -62,22 +60,12 @@ def _close_dump() -> None:
         return  # the program has closed it already
 
 
-def stack_frames(frame: FrameType | None) -> Frames:
-    frames = []
-    while frame is not None:
-        frames.append(
-            (real_file(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_code.co_name)
-        )
-        frame = frame.f_back
-    return frames[::-1]
-
-
 def error_frames(error: BaseException) -> Frames:
     frames = []
     entry = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
-        frames.append((real_file(code.co_filename), entry.tb_lineno or 0, code.co_name))
+        frames.append((real_file(filename_of(code)), entry.tb_lineno or 0, code.co_name))
         entry = entry.tb_next
     return frames + _remote_frames(error)
 

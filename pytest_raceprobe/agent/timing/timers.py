@@ -116,7 +116,7 @@ class Timers:
         return _Role.HARNESS if kind == source.HARNESS else _Role.LIBRARY
 
     def _role_of(self, frame: FrameType) -> _Role:
-        filename = frame.f_code.co_filename
+        filename = source.filename_of(frame.f_code)
         if (role := self._roles.get(filename)) is None:
             role = self._roles[filename] = self._role(filename)
         return role
@@ -269,7 +269,7 @@ class Timers:
 
 
 def _line(frame: FrameType) -> Line:
-    return source.real_file(frame.f_code.co_filename), frame.f_lineno
+    return source.real_file(source.filename_of(frame.f_code)), frame.f_lineno
 
 
 def _doze(seconds: float) -> bool:

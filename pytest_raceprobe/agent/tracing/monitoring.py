@@ -82,8 +82,7 @@ class Tracer:
             return False
         if id(code) not in self._instrumented:
             self._instrumented[id(code)] = code
-            has_lines = watched.is_named or watched.primitive is None
-            wanted = events.PY_RETURN | (events.LINE | events.JUMP) * has_lines
+            wanted = events.PY_RETURN | (events.LINE | events.JUMP) * watched.has_lines
             wanted |= events.INSTRUCTION * bool(watched.lines_with_inside_sites)
             _monitoring.set_local_events(tool, code, wanted)
         return True

@@ -79,7 +79,7 @@ class _FrameTracer:
         self, thread: _ThreadTracer, watched: Watched, call: Activation, theirs: Trace | None
     ) -> None:
         self.thread, self.watched, self.call, self.theirs = thread, watched, call, theirs
-        self.has_lines = watched.is_named or watched.primitive is None
+        self.has_lines = watched.has_lines
         self._dropped: set[int] = set()  # the lines of a hot loop
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> Trace | None:

@@ -9,11 +9,12 @@ from pytest_raceprobe.agent.accesses.calls import Call
 from pytest_raceprobe.agent.accesses.resources import Use
 from pytest_raceprobe.agent.adapters.signalling import EVENT, QUEUE, Does, effects
 from pytest_raceprobe.agent.host import Host
-from pytest_raceprobe.model.trace import Access, Mode, Verb
+from pytest_raceprobe.model.trace import Access, Mode, Verb, life_of
 from pytest_raceprobe.system.attributes import own_attributes
 from pytest_raceprobe.system.unpatched import os
 
 _PIPE = "pipe"  # no name of one holds in every process, so they all count as one
+_PLUMBING = ("context", "forkserver", "managers", "reduction", "spawn", "util")
 _SHARED_MEMORY = ("_CData", "SynchronizedBase", "mmap", "SharedMemory", "BaseProxy")
 
 
@@ -48,19 +49,36 @@ def install(host: Host) -> None:
         ("subprocess", "Popen", "__init__", "wait", ("poll",)),
     ):
         host.primitive(module, f"{cls}.{start}", lambda call: call.starts(call.args[0], _pid))
-        host.primitive(module, f"{cls}.{join}", lambda call: call.joins(call.args[0], _pid))
+        host.primitive(module, f"{cls}.{join}", _wait_for_child)
         for name in look:
-            host.primitive(module, f"{cls}.{name}", lambda call: None)
+            host.primitive(module, f"{cls}.{name}", _look_at_child)
     for name in _SHARED_MEMORY:
         host.objects("", name, _shared_memory, whole=True)
     host.primitive("signal", "signal", lambda _: _signals_of(os.getpid(), Verb.SETS_HANDLER))
-    host.audit("os.kill", lambda pid, number: _signals_of(pid, Verb.SIGNALS) if number else [])
-    host.plumbing("signal")
+    host.audit("os.kill", _kill)
+    host.plumbing("signal", *(f"multiprocessing.{name}" for name in _PLUMBING))
+    host.waypoint("multiprocessing.process", "BaseProcess.run")
 
 
 def _pid(worker: Any) -> int | None:
     pid = own_attributes(own_attributes(worker).get("_popen") or worker).get("pid")
     return pid if type(pid) is int else None
+
+
+def _look_at_child(call: Call) -> Iterator[Access]:
+    if (pid := _pid(call.args[0])) is not None:
+        yield life_of(pid, "read", Verb.LOOKS_AT)
+
+
+def _wait_for_child(call: Call) -> Iterator[Access]:
+    call.joins(call.args[0], _pid)
+    return (look._replace(is_weak=True) for look in _look_at_child(call))
+
+
+def _kill(pid: int, number: int) -> list[Access]:
+    if not number:
+        return [life_of(pid, "read", Verb.LOOKS_AT)]
+    return [*_signals_of(pid, Verb.SIGNALS), life_of(pid, "write", Verb.KILLS)]
 
 
 def _look_at_pipe(call: Call) -> Iterator[Access]:

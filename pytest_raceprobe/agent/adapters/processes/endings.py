@@ -9,9 +9,10 @@ from _thread import get_ident
 from pytest_raceprobe.agent.adapters import expired_waits
 from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.agent.session.actors import is_rank
-from pytest_raceprobe.agent.session.postmortem import STACK_SIGNAL, record_error, stack_frames
+from pytest_raceprobe.agent.session.postmortem import STACK_SIGNAL, record_error
 from pytest_raceprobe.model.records import Exited, KilledItself, Signalled
 from pytest_raceprobe.system.clock import trace_time
+from pytest_raceprobe.system.source import stack_frames
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False

@@ -35,7 +35,12 @@ _PRIMITIVES = [
     for (module, cls), methods in _CLASSES.items()
     for method, does in methods.items()
 ]
-_LOCK_VERBS = {"__enter__": Verb.ENTERS, "acquire": Verb.ACQUIRES, "release": Verb.RELEASES}
+_LOCK_VERBS = {
+    "__enter__": Verb.ENTERS,
+    "acquire": Verb.ACQUIRES,
+    "release": Verb.RELEASES,
+    "_acquire_restore": Verb.RETAKES,
+}
 
 
 def install(host: Host) -> None:
@@ -50,6 +55,11 @@ def install(host: Host) -> None:
     host.objects("", "Condition", lambda use: _lock(use, stored(use.thing, "_lock")))
     host.objects("queue", "SimpleQueue", _simple_queue)
     host.plumbing("threading", "queue", _POOLS)
+    for path in ("Thread.run", "Timer.run", "Condition.wait"):
+        host.waypoint("threading", path)
+    # Since Python 3.14 the job is called by the second.
+    for path in ("_WorkItem.run", "WorkerContext.run"):
+        host.waypoint(_POOLS, path)
     older.install(host)
 
 

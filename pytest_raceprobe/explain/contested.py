@@ -1,0 +1,94 @@
+"""Finds the resource that a failure is about, from what the failing statement read."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from pytest_raceprobe.explain import places
+from pytest_raceprobe.model.trace import Event, Trace, Verb
+from pytest_raceprobe.search.conflicts import Conflict, Touching, find_conflicts
+from pytest_raceprobe.search.flips import promise
+
+_OF_PRIMITIVES = (Verb.CALLS, Verb.LOOKS_AT, Verb.CALLS_MOCK)
+
+
+def checked(trace: Trace) -> set[Hashable]:
+    """Return the resources that the failing statement used, itself or through its calls."""
+    return trace.derived(_checked)
+
+
+def _checked(trace: Trace) -> set[Hashable]:
+    uses = (access for event in _within_failing(trace) for access in event.accesses)
+    return {one.resource for one in uses if one.mode in ("read", "write") and not one.is_weak}
+
+
+def _within_failing(trace: Trace) -> Iterator[Event]:
+    """That includes the jobs and tasks that it started."""
+    failing = trace.failing
+    strands = {failing.strand} if failing else set()
+    for event in trace.events if failing else ():
+        if failing and event.time >= failing.time:
+            if not event.site and any(
+                one.mode == "follow" and one.resource in strands for one in event.accesses
+            ):
+                strands.add(event.strand)
+            elif event.strand in strands and event.site:
+                yield event
+
+
+def is_checked(conflict: Conflict, trace: Trace) -> bool:
+    is_weak = conflict.first.access.is_weak or conflict.second.access.is_weak
+    return conflict.first.access.resource in checked(trace) and not is_weak
+
+
+def is_in_plumbing(conflict: Conflict, trace: Trace) -> bool:
+    """Whether it's over a field of the standard library's, which is seldom where a race is."""
+    return all(
+        places.is_plumbing(event, trace)
+        and not (access.is_external or access.verb in _OF_PRIMITIVES)
+        for event, access in (conflict.first, conflict.second)
+    )
+
+
+def too_early(trace: Trace, surveys: Sequence[Trace]) -> tuple[Conflict, Trace] | None:
+    """Find a read of the failing statement's that came before the write that it needed.
+
+    Returns the pair, and the trace that has the write. That is a passing one's if the failure
+    ended the trial first.
+    """
+    held = {wait.strand for wait in trace.waits}
+    within = set(_within_failing(trace))
+    conflicts = [
+        one
+        for one in find_conflicts(trace)
+        if one.first.event in within and one.second.event.strand in held
+        if one.first.access.mode == "read" and is_checked(one, trace)
+    ]
+    if conflicts:
+        return max(conflicts, key=lambda one: _rank(one, trace)), trace
+    reads = {
+        (event.site, access.label): Touching(event, access)
+        for event in sorted(within, key=lambda event: event.time)
+        for access in event.accesses
+        if access.mode == "read" and not access.is_weak
+    }
+    done = {
+        (event.actor, event.site, access.label)
+        for event in trace.events
+        for access in event.accesses
+        if (event.site, access.label) not in reads
+    }
+    missed = [
+        (one._replace(first=read, second=one.first), survey)
+        for survey in surveys
+        for one in find_conflicts(survey)
+        for (event, write), later in [(one.first, one.second)]
+        if (read := reads.get((later.event.site, later.access.label))) is not None
+        if write.mode == "write" and not write.is_weak and event.actor != read.event.actor
+        if (event.actor, event.site, write.label) not in done
+    ]
+    return max(
+        missed, key=lambda pair: (not is_in_plumbing(*pair), pair[0].first.event.time), default=None
+    )
+
+
+def _rank(conflict: Conflict, trace: Trace) -> tuple[bool, float]:
+    return not is_in_plumbing(conflict, trace), promise(conflict, trace)

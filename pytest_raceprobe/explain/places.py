@@ -1,0 +1,71 @@
+"""Moves a step from a library's plumbing to the line that its user wrote."""
+
+from pytest_raceprobe.model import sites
+from pytest_raceprobe.model.trace import Event, Place, Trace
+from pytest_raceprobe.system import source
+
+_MOST_STARTERS = 6
+
+
+def is_plumbing(event: Event, trace: Trace) -> bool:
+    """Whether its line is the standard library's, a pytest plugin's or a mock's."""
+    point, module = trace.point(event.site), sites.split(event.site)[0]
+    if not point.file or point.file in trace.test_files:
+        return False
+    return source.is_standard(point.file) or source.is_plugin(module) or module == "mock.mock"
+
+
+def is_by_user(event: Event, trace: Trace) -> bool:
+    point = trace.point(event.site)
+    return point.is_own and not (point.file and source.is_vendored(point.file))
+
+
+def starter(event: Event, trace: Trace) -> Event | None:
+    """Find the statement that started the thread, job, task or process of an event."""
+    for link in trace.events:
+        if link.strand == event.strand and not link.site:
+            for access in link.accesses:
+                if access.mode == "follow":
+                    own = (one for one in reversed(trace.events) if one.strand == access.resource)
+                    return next((one for one in own if one.site and one.time <= link.time), None)
+        elif link.strand == event.strand:
+            break  # what it follows later, it has joined
+    return None
+
+
+def users_line(event: Event, trace: Trace) -> Place | None:
+    """Find the user's own line that led to a library's: in its strand, or in its starter's."""
+    origin: Event | None = event
+    for _ in range(0 if is_by_user(event, trace) else _MOST_STARTERS):
+        if origin is None or origin.via is not None:
+            return origin and origin.via
+        if (origin := starter(origin, trace)) is not None and is_by_user(origin, trace):
+            return origin.place
+    return None
+
+
+def out_of_plumbing(event: Event, trace: Trace) -> Event:
+    """Return the event as it's to be shown: at the nearest line that led there from outside."""
+    origin: Event | None = event
+    for _ in range(_MOST_STARTERS):
+        if origin is None:
+            break
+        if is_plumbing(origin, trace):
+            origin = _caller(origin, trace) or starter(origin, trace)
+        else:
+            return event._replace(site=origin.site, visit=origin.visit, via=origin.via)
+    return event
+
+
+def _caller(event: Event, trace: Trace) -> Event | None:
+    """Find the latest statement outside plumbing whose call hadn't returned."""
+    returned = set()
+    for one in reversed(trace.events):
+        if one.strand == event.strand and one.site and one.time <= event.time:
+            if one.site.endswith(sites.RETURN_TEXT):
+                returned.add(one.frame)
+            elif one.frame not in returned and not is_plumbing(one, trace):
+                return one
+    return (
+        event._replace(site=event.via.site, visit=event.via.visit, via=None) if event.via else None
+    )
