@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
@@ -31,6 +33,8 @@ _ALWAYS = 0.8
 _FIRST_SHARE = 0.6
 _PLAIN_RUNS = 6
 _SEARCH_RUNS = 40
+# A natural failure is watched for until it should have come this often, within this share of time.
+_WATCHED_FAILURES, _WATCHING_SHARE = 3, 0.2
 # For a failure that came only in the first trial, which has no seed to show.
 _DRAW_RUNS, _DRAW_SECONDS = 300, 5.0
 # While a known hang is explained, a trial that has stood still for this long is taken to have it.
@@ -59,6 +63,13 @@ class Explaining:
 
     def _now(self) -> float:
         return self.runner.executor.now()
+
+    @property
+    def _limit(self) -> str:
+        """The setting that gives explaining the least time."""
+        if self.runner.seconds_left() > self.settings.explain:
+            return "explain"
+        return "duration" if self.settings.duration else "--race-budget"
 
     def explain_new(self, seconds: float) -> None:
         """Spend up to `seconds` on the findings that are new, and on those that come meanwhile."""
@@ -122,6 +133,10 @@ class Explaining:
             token = self._token(group, schedule).encode()
             command = shlex.join(self.command(token))
             group.finding = replace(group.finding, schedule=token, schedule_command=command)
+            is_told = finding.cause or finding.confirmed or group.needs_no_order
+            if not is_told and sample.trace.waits:
+                locator, surveys = self.runner.executor.locator, self.knowledge.surveys
+                group.finding = wording.with_unconfirmed(group.finding, sample, locator, surveys)
 
     @contextlib.contextmanager
     def _quick_hangs(self, group: Group) -> Iterator[None]:
@@ -138,6 +153,7 @@ class Explaining:
     def _explain(self, group: Group, deadline: float) -> str:
         """Fills in the finding, and returns what's left to say."""
         confirming: list[Outcome] = []  # the latest to show it
+        more = f"raise `{self._limit}`"
 
         def execute(schedule: Schedule, errand: Errand) -> Attempt:
             outcome = self._run(schedule, errand, group)
@@ -156,26 +172,31 @@ class Explaining:
         try:
             unavoidable = self._whatever_runs_first(group, experiments)
         except OutOfTime:
-            return "no time was left to search for its cause: raise `explain`"
+            return self._if_always(group) or f"no time was left to search for its cause: {more}"
         if unavoidable is None:
             samples = (
                 group.samples,
+                self._watch(group, experiments),
                 self._provoke(experiments),
                 self._draw_again(group, experiments),
             )
             result = explain(experiments, itertools.chain(*samples))
         elif (result := explain_by_contrast(experiments, unavoidable)) is None:
+            group.needs_no_order = True
             return self._without_pauses(group)
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
-            advice = ", in the time that it had: raise `explain`" if experiments.has_run_out else ""
+            advice = f", in the time that it had: {more}" if experiments.has_run_out else ""
             return f"no order was found that makes it fail reliably{advice}"
         if not result.makes_a_difference:
-            why = "it seldom fails again"
+            again = f"failed again in {result.failures} of {words.count(result.runs, 'run')}"
             if result.control_failures:
-                why = "it fails about as often without pauses"
-            return f"no order was found that makes it fail reliably: {why}"
+                group.needs_no_order = True
+                return "no order was found that makes it fail reliably: it fails about as often without pauses"
+            if result.failures == result.runs:
+                return f"its schedule {again}, and no time was left to confirm that: {more}"
+            return f"no order was found that makes it fail reliably: the best schedule {again}"
         self._conclude(group, result, confirming[0])
         group.has_margin = True
         deadline = max(deadline, self._now() + _TIMER_SECONDS)
@@ -210,10 +231,30 @@ class Explaining:
                 return None
         return attempt
 
+    def _if_always(self, group: Group) -> str:
+        if not (group.natural and group.count == self.tally.trials):
+            return ""
+        if group.count > 1 or group.needs_no_order:
+            return "it fails the same way every time, without pauses too, so this is no flake"
+        return "it failed in its only trial, without pauses: run it again to see it"
+
+    def _watch(self, group: Group, experiments: Experiments) -> Iterator[Attempt]:
+        """Get a trace of a failure that comes by itself, by recording as little as will do."""
+        rate = group.natural / max(1, self.tally.natural)
+        deadline = self._now() + _WATCHING_SHARE * experiments.seconds_left()
+        is_worth_it = rate and self.runner.is_concurrent
+        for _ in range(min(_SEARCH_RUNS, math.ceil(_WATCHED_FAILURES / rate)) if is_worth_it else 0):
+            experiments.begin("watch", reserve=_PLAIN_RUNS)
+            if self._now() > deadline:
+                return
+            if experiments.shows(attempt := experiments.run(Schedule(records="own"))):
+                yield attempt
+                return
+
     def _without_pauses(self, group: Group) -> str:
         """What to say of a failure that no order prevents."""
         if group.first == 1 or not self._is_unbroken(group) or self.settings.isolate:
-            return "it fails as often without pauses: run it again to see it"
+            return self._if_always(group) or "it fails as often without pauses: run it again to see it"
         group.finding = replace(
             group.finding,
             cause=wording.earlier_trial(group.first),

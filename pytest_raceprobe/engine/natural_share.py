@@ -1,28 +1,59 @@
-"""Decides how many of a test's trials are natural."""
+"""Decides which of a test's trials are natural."""
+
+from dataclasses import dataclass
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.model.seeds import NATURAL_EVERY
 
+_USUAL = 1 / NATURAL_EVERY
+# Of the time, where there is nobody to race with, and where pauses only hide the failure.
+_IF_ALONE, _IF_BETTER = 0.92, 0.8
+_FAILURES_TO_COMPARE = 3
+
+
+@dataclass
+class _Side:
+    """The natural trials, or the provoked ones."""
+
+    trials: int = 0
+    failures: int = 0
+    seconds: float = 0.0
+    latest_seconds: float = 0.0
+
 
 class NaturalShare:
-    """A fifth of the trials, or beside provoked ones that are much quicker, a fifth of the time."""
+    """A fifth of the trials, unless their costs or results call for a share of the time."""
 
     def __init__(self) -> None:
-        self._is_by_time = self._has_skipped = False
-        self._natural_seconds = self._all_seconds = self._latest_natural_seconds = 0.0
+        self._is_by_time = self._has_skipped = self._has_paused = False
+        self._natural, self._provoked = _Side(), _Side()
 
-    def is_due(self, by_count: bool) -> bool:
-        if not self._is_by_time:
+    def is_due(self, by_count: bool, *, needs_only_seeds: bool) -> bool:
+        natural, provoked = self._natural, self._provoked
+        if needs_only_seeds and self._has_paused:
+            share = _IF_ALONE
+        elif self._fails_more_left_alone():
+            share = _IF_BETTER
+        elif self._is_by_time:
+            share = _USUAL
+        else:
             return by_count
-        ahead = self._latest_natural_seconds / 2
-        return NATURAL_EVERY * (self._natural_seconds + ahead) <= self._all_seconds + ahead
+        ahead = natural.latest_seconds / 2 if share == _USUAL else 0.0
+        return natural.seconds + ahead <= share * (natural.seconds + provoked.seconds + ahead)
+
+    def _fails_more_left_alone(self) -> bool:
+        natural, provoked = self._natural, self._provoked
+        is_known = natural.failures >= _FAILURES_TO_COMPARE and provoked.trials > 0
+        return is_known and natural.failures / natural.trials > provoked.failures / provoked.trials
 
     def add(self, outcome: Outcome, seconds: float) -> None:
-        self._all_seconds += seconds
+        side = self._provoked if outcome.schedule.provoked else self._natural
+        side.trials += 1
+        side.failures += outcome.finding is not None
+        side.seconds += seconds
+        side.latest_seconds = seconds
         if outcome.schedule.provoked:
-            is_quicker = outcome.evidence.skipped > 0 and 2 * seconds < self._latest_natural_seconds
+            is_quicker = outcome.evidence.skipped > 0 and 2 * seconds < self._natural.latest_seconds
             self._is_by_time = outcome.warm > 0 or is_quicker or self._has_skipped
             self._has_skipped |= is_quicker
-        else:
-            self._natural_seconds += seconds
-            self._latest_natural_seconds = seconds
+            self._has_paused |= outcome.was_provoked

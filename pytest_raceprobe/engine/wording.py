@@ -9,6 +9,7 @@ from pytest_raceprobe.engine import causes
 from pytest_raceprobe.explain import places
 from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.lateness import Lateness, span_of
+from pytest_raceprobe.explain.passes import longest_waits
 from pytest_raceprobe.explain.story import tell, tell_deadlock
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -69,6 +70,12 @@ def with_story(
             )
     steps = tuple(dict.fromkeys(_step(*step, locator) for step in story.steps))
     return replace(finding, cause=story.sentence, order=steps, resource=story.resource)
+
+
+def with_unconfirmed(finding: Finding, sample: Attempt, locator: Locator, surveys: Sequence[Trace]) -> Finding:
+    """Put a schedule into words that failed a trial, though nothing shows that it was the cause."""
+    told = with_story(finding, longest_waits(sample), locator, surveys)
+    return replace(told, cause=f"unconfirmed, from one failing run: {told.cause}") if told.cause else finding
 
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:

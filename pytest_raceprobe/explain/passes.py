@@ -62,6 +62,18 @@ def _spelled_out(wait: Wait) -> Pause:
     return pause
 
 
+def longest_waits(attempt: Attempt) -> Attempt:
+    """Return the attempt as if its few longest waits had been its only pauses."""
+    schedule, trace = attempt.schedule, attempt.trace
+    held = [wait for wait in trace.waits if wait.kind != "hand over"]
+    pauses: dict[Pause, Wait] = {}
+    for wait in sorted(held, key=lambda wait: -wait.seconds)[:_SINGLES]:
+        pauses.setdefault(_spelled_out(wait) if wait.rule is None else schedule.pauses[wait.rule], wait)
+    waits = [wait._replace(rule=rule) for rule, wait in enumerate(pauses.values())]
+    schedule = replace(schedule, pauses=tuple(pauses), scatter=None)
+    return replace(attempt, schedule=schedule, trace=replace(trace, waits=waits))
+
+
 def repeat(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     """Run it again, with libraries recorded and each scattered pause spelled out."""
     schedule = replace(trimmed(attempt).schedule, cold=False)
