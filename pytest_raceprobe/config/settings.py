@@ -16,6 +16,7 @@ from pytest_raceprobe import values
 from pytest_raceprobe.config.options import PER_RUN, PER_TEST
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.pause import Pause, pause_list
+from pytest_raceprobe.model.target import Matching, Sought
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.values import failing_lateness
 
@@ -115,7 +116,7 @@ class Settings:
     faults: tuple[str, ...] = ()
     gpus: int = 0
     spread: bool = True
-    match: re.Pattern[str] | None = None
+    target: Sought | None = None
     replay: Token | None = None
     limits_pauses: bool = False  # max_pause was given, so it holds for pinned pauses too
     explains: bool = False  # failures are to be explained
@@ -193,8 +194,10 @@ class RunSettings:
             < math.inf
         ):
             given.setdefault("max_pause", seconds)
+        pattern = given.pop("match", None)
         return Settings(
             **given,
+            target=pattern and Matching(pattern),
             replay=replay,
             limits_pauses=limits_pauses,
             explains=(searches or is_asked) and given.get("explain") != 0,

@@ -12,6 +12,7 @@ A run doesn't count if its result may be our doing, or an earlier failure's:
     fails only warm, or on the trial clock           it's dropped, and the rest do without
     passes a replay only on the trial clock          it's run again, and the rest, in real time
     fails on a wall clock that is merely ahead       it passes: see `turns`
+    fails by a fault that only a target asked for    it passes, unless that's the target: see `Aim`
     fails only by a limit that our pause outlasted   it's a timing finding: see `timing`
     fails, as all do after one hang                  it's dropped, and the trials stop
 """
@@ -26,6 +27,7 @@ from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.checks import turns
 from pytest_raceprobe.engine.checks.deaths import Deaths
 from pytest_raceprobe.engine.checks.presence import Presence
+from pytest_raceprobe.engine.checks.target import Aim
 from pytest_raceprobe.engine.checks.timing import Timing
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
@@ -65,7 +67,7 @@ class Counting:
         self._settings, self._after_each = settings, after_each
         self._has_wide_fixtures = has_wide_fixtures
         self._deaths, self._presence = Deaths(self.run), Presence(runner, self.run)
-        self._timing = Timing(self.run)
+        self._timing, self.aim = Timing(self.run), Aim(settings)
         self._seen_plainly: set[str] = set()  # ids of findings that have come with no shortcut
         self._replays: dict[str, bool] = {}  # whether each has failed in real time
         self._warm_only: dict[str, str] = {}  # their summaries
@@ -122,7 +124,7 @@ class Counting:
                 pass
             return outcome
 
-        outcome = self._deaths.judged(schedule, past_echoes)
+        outcome = self.aim.marked(self._deaths.judged(schedule, past_echoes), errand)
         self._presence.note(outcome)
         if outcome.finding is not None and not _has_shortcut(outcome):
             self._seen_plainly.add(outcome.finding.id)

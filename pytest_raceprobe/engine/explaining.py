@@ -79,7 +79,7 @@ class Explaining:
             for key, group in self.tally.groups.items()
             if not group.is_explained and key not in done
         ]:
-            group = min(waiting, key=lambda group: (group.is_timing, -group.count))
+            group = min(waiting, key=lambda group: group.urgency)
             done.add(group.finding.id)
             if group.same_as is not None:
                 continue
@@ -323,7 +323,7 @@ class Explaining:
             return {(step.file, step.line) for step in finding.order}
 
         for other in self.tally.groups.values():
-            if other is group or other.same_as is not None or other.is_timing:
+            if other is group or other.same_as or other.is_timing or other.finding.is_target:
                 continue
             if lines(group.finding) and lines(group.finding) == lines(other.finding):
                 group.same_as = other.finding.id

@@ -12,6 +12,8 @@ from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding
 from pytest_raceprobe.report.verdict import is_tolerated
 
 _MOST_SAMPLES = 3
+# Any hang looks like a timeout, so the search goes this far past a target that is only timing.
+_TRIALS_PAST_TIMING = 60
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Group:
     first: int
     count: int = 0
     natural: int = 0
+    hits: int = 0  # how many of `count` were the target, since their messages may differ
     uncounted: int = 0  # the runs outside the trials that had it, if no trial did
     expected: bool = True
     hung: bool = False
@@ -41,14 +44,23 @@ class Group:
         return not self.is_real
 
     @property
+    def urgency(self) -> tuple[bool, bool, int]:
+        """Sorts the one to explain first to the front."""
+        return not self.finding.is_target, self.is_timing, -self.count
+
+    @property
     def timer(self) -> Timer | None:
         """The one that an experiment has shown to be needed."""
         return next((one.timer for one in self.samples if one.timer), None)
 
     def add_sample(self, outcome: Outcome) -> None:
-        if self.is_timing and not outcome.is_timing and self.samples:
-            self.finding = outcome.finding or self.finding  # what was said of it no longer holds
+        finding, was_target = outcome.finding or self.finding, self.finding.is_target
+        is_first_hit = finding.is_target and not was_target
+        if is_first_hit or (self.is_timing and not outcome.is_timing and self.samples):
+            # What was said of it no longer holds.
+            self.finding = replace(finding, is_target=finding.is_target or was_target)
             self.is_explained = self.has_margin = False
+            self.samples = [] if is_first_hit else self.samples
         self.is_real |= not outcome.is_timing
         self.came_warm |= outcome.warm > 0
         self.came_on_clock |= outcome.on_clock
@@ -96,8 +108,18 @@ class Tally:
     def failures(self) -> int:
         return sum(group.count for group in self.groups.values() if self.fails(group))
 
+    @property
+    def hits(self) -> int:
+        """The trials with the target that count towards `stop_after`."""
+        return sum(
+            group.hits
+            for group in self.groups.values()
+            if not group.is_timing or self.trials >= group.first + _TRIALS_PAST_TIMING
+        )
+
     def fails(self, group: Group) -> bool:
-        return not (group.is_timing and is_tolerated(self._timing, group.finding.shortest_ms))
+        is_excused = group.is_timing and not group.finding.is_target
+        return not (is_excused and is_tolerated(self._timing, group.finding.shortest_ms))
 
     def add(self, outcome: Outcome) -> None:
         provoked = outcome.schedule.provoked
@@ -139,6 +161,7 @@ class Tally:
                 group.finding, **{name: getattr(finding, name) for name in shown}
             )
         group.count += 1
+        group.hits += finding.is_target
         group.natural += not outcome.schedule.provoked
         group.expected &= finding.expected
         group.hung |= outcome.hung
@@ -186,7 +209,9 @@ class Tally:
                     natural=twin.natural + finding.natural,
                     uncounted=0 if finding.count else twin.uncounted,
                     expected=twin.expected and finding.expected,
+                    is_target=twin.is_target or finding.is_target,
                     notes=(*twin.notes, f"the same cause also shows as: {finding.summary}"),
                 )
             findings[finding.id] = finding
-        return tuple(sorted(findings.values(), key=lambda one: (one.kind == "timing", -one.count)))
+        ranked = sorted(findings.values(), key=lambda one: (one.kind == "timing", -one.count))
+        return tuple(sorted(ranked, key=lambda one: not one.is_target))

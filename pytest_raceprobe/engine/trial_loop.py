@@ -11,6 +11,7 @@ from typing import NoReturn
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes
+from pytest_raceprobe.engine.checks import late_target
 from pytest_raceprobe.engine.counting import Counting, FixtureWedged
 from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.explaining import Explaining
@@ -25,8 +26,9 @@ from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.processes.janitor import ISOLATE_ADVICE
-from pytest_raceprobe.report.model import Entry, Finding, Pairs, Sites, StoppedBy
+from pytest_raceprobe.report.model import Counts, Entry, Finding, Pairs, Sites, StoppedBy
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
@@ -68,7 +70,6 @@ class TrialLoop:
         self._executor, self._settings, self._request = executor, settings, request
         test, seed, part = request.test, request.seed, request.part
         self._knowledge = Knowledge(settings.max_pause, request.leads)
-        self._portfolio = Portfolio(self._knowledge, settings.strategy, settings.faults)
         self._seeding = Seeding(seed_for(seed, test, "draws", part.number))
         self._runner = Runner(
             test, executor, self._seeding, settings, self._knowledge, lambda: self._seconds_left(1)
@@ -81,6 +82,8 @@ class TrialLoop:
             self._after_run,
             has_wide_fixtures=request.has_wide_fixtures,
         )
+        self._aim = self._counting.aim
+        self._portfolio = Portfolio(self._knowledge, settings.strategy, self._aim.faults)
         self._margins = Margins(self._counting)
         self._explaining = Explaining(
             test,
@@ -108,6 +111,7 @@ class TrialLoop:
         self._pace = Pace(request.budget, request.plan, self._portfolio)
         self._replays = 0
         self._pins = PinRecord(settings.pauses)
+        self._late: Finding | None = None  # the target, if only lateness beyond max_pause gives it
         self.interrupt: BaseException | None = None
 
     def run(self) -> Entry:
@@ -116,6 +120,7 @@ class TrialLoop:
             with contextlib.closing(self._executor), contextlib.closing(self._seeding):
                 self._recheck()
                 self._run_and_explain()
+                self._try_lateness_for_target()
                 self._probe_margin()
         except _Stop:
             pass
@@ -129,7 +134,7 @@ class TrialLoop:
         return self._finish()
 
     def so_far(self) -> Entry:
-        return replace(self._tally.fill(self._entry), seconds=self._elapsed())
+        return self._aim.told(replace(self._tally.fill(self._entry), seconds=self._elapsed()))
 
     def end_at(self, hang: Outcome) -> Entry:
         """Return the result of a test whose own thread is stuck for good, in this last trial."""
@@ -146,24 +151,28 @@ class TrialLoop:
         return round(self._executor.now() - self._began, 3)
 
     def _run_and_explain(self) -> None:
-        now = self._executor.now
         seconds = self._settings.explain if self._settings.explains else 0.0
         while True:
             self._is_in_trials = True
             stopped_by = self._run_trials()
             self._is_in_trials = False
             self._entry = replace(self._entry, stopped_by=stopped_by)
-            if self._settings.explains:
-                began = now()
-                self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
-                seconds -= now() - began
-                self._spent_seconds += now() - began
-            self._explaining.name_timers()
+            seconds -= self._explain(seconds)
             if self._counting.drop_shortcut_failures():
                 continue
             # The failure that stopped the trials may have turned out to be none.
             if stopped_by != "failures" or self._has_failed_enough():
                 return
+
+    def _explain(self, seconds: float) -> float:
+        """Explain what is new, and return how many of the seconds that took."""
+        spent, began = 0.0, self._executor.now()
+        if self._settings.explains:
+            self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
+            spent = self._executor.now() - began
+            self._spent_seconds += spent
+        self._explaining.name_timers()
+        return spent
 
     def _may_probe_margin(self) -> bool:
         """A failure beyond `max_pause` must harm nothing that later tests share."""
@@ -180,12 +189,36 @@ class TrialLoop:
 
     def _probe_margin(self) -> None:
         if self._may_probe_margin() and not self._tally.groups:
-            seconds = max(_LEAST_MARGIN_SECONDS, _MARGIN_SHARE * self._spent_seconds)
-            deadline = self._executor.now() + min(seconds, self._seconds_left(1.0))
-            self._margins.probe(self._knowledge.surveys[0], deadline)
+            self._margins.probe(self._knowledge.surveys[0], self._margin_deadline())
+
+    def _margin_deadline(self) -> float:
+        seconds = max(_LEAST_MARGIN_SECONDS, _MARGIN_SHARE * self._spent_seconds)
+        return self._executor.now() + min(seconds, self._seconds_left(1.0))
+
+    def _try_lateness_for_target(self) -> None:
+        settings, request = self._settings, self._request
+        tally, counting = self._tally, self._counting
+        has_come = any(group.finding.is_target for group in tally.groups.values())
+        if settings.target is None or has_come or not self._may_probe_margin():
+            return
+        runs = self._aim.late = list[Outcome]()
+        Margins(counting).probe(self._knowledge.surveys[0], self._margin_deadline())
+        run, self._aim.late = late_target.least_late(runs), None
+        if run is None or run.finding is None or run.finding.id in tally.groups:
+            return
+        if late_target.seconds_late(run) > settings.max_pause:
+            token, control = Token(request.test, isolate=settings.isolate), Counts(tally.natural)
+            self._late = late_target.as_finding(
+                run, counting.run, self._executor.locator, token, request.command, control
+            )
+        else:  # the trials could have had it, so it counts as any other
+            tally.add_uncounted(counting.judged(run), run.finding)
+            self._explain(settings.explain if settings.explains else 0.0)
+            counting.drop_shortcut_failures()
 
     def _has_failed_enough(self) -> bool:
-        return self._tally.failures >= (self._settings.stop_after or math.inf)
+        failures = self._tally.hits if self._settings.target else self._tally.failures
+        return failures >= (self._settings.stop_after or math.inf)
 
     def _seconds_left(self, share: float | None = None) -> float:
         if share is None:
@@ -311,9 +344,11 @@ class TrialLoop:
         for group in tally.groups.values():
             self._explaining.keep_schedule(group)
             group.finding = causes.with_port_advice(
-                group.finding, is_natural=group.natural > 0, has_tried="ports" in settings.faults
+                group.finding, is_natural=group.natural > 0, has_tried="ports" in self._aim.faults
             )
         entry = tally.fill(self._entry)
+        findings = (*filter(None, [self._late]), *entry.findings)
+        entry = self._aim.told(replace(entry, findings=findings))
         if self.interrupt is not None and (self._is_in_trials or not tally.trials):
             entry = replace(entry, stopped_by="interrupt")
         notes = [*entry.notes, *self._executor.notes(), *self._counting.notes()]

@@ -12,7 +12,7 @@ from pytest_raceprobe.report.formats import github
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.report.runs.merge import merge_entries
 from pytest_raceprobe.report.text import terminal
-from pytest_raceprobe.report.text.remarks import finding_remarks, replay_command
+from pytest_raceprobe.report.text.remarks import finding_remarks, replay_command, target_remarks
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,7 @@ def _failure_text(entry: Entry) -> str:
     lines = [verdict.reason(entry)]
     for defect in verdict.defects(entry):
         lines += [line for line in words.printable(defect).split("\n") if line != lines[0]]
+    lines += terminal.labelled(target_remarks(entry), 0, 8)
     if not entry.failures:  # so what failed it, if anything, is an earlier finding's replay
         lines += [f"--race-replay={one.token}" for one in entry.rechecks if one.failures]
     for finding in entry.findings:
@@ -163,6 +164,12 @@ def _properties(entry: Entry) -> list[tuple[str, object]]:
         "provoked_failures": entry.provoked.failures,
     }
     named: list[tuple[str, object]] = [*counts.items()]
+    if (target := entry.target) is not None:
+        named += [("target", words.one_line(target.text))]
+        named += [("target_reproduced", str(target.reproduced).lower())]
+        named += [
+            (f"target_{label}", text) for label, text in target_remarks(entry) if label != "target"
+        ]
     for finding in entry.findings:
         named += [("cause", words.one_line(finding.cause))] if finding.cause else []
         if finding.confirmed or finding.schedule:

@@ -124,7 +124,9 @@ class Interpreters:
         deadline = now() + (budget or 0.0)
         for number in range(count):
             so_far = self.so_far()
-            stop_after = settings.stop_after and settings.stop_after - so_far.failures
+            hits = sum(one.count for one in so_far.findings if one.is_target)
+            failures = hits if settings.target else so_far.failures
+            stop_after = settings.stop_after and settings.stop_after - failures
             is_over = (so_far.error, so_far.skipped, so_far.gave_up) != (None, None, None)
             if is_over or (stop_after is not None and stop_after <= 0):
                 self._mark_last("failures" if not is_over else so_far.stopped_by)
