@@ -14,8 +14,8 @@ from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.report import files, words
-from pytest_raceprobe.report.history import find_again
 from pytest_raceprobe.report.model import Entry, Finding, Report
+from pytest_raceprobe.report.pairing import find_again
 from pytest_raceprobe.report.text import terminal
 
 _INTERRUPTED = 130

@@ -43,8 +43,10 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     report.add_argument("--baseline", metavar="REPORT", help="compare the latest run with this one")
     report.set_defaults(handler=_report)
 
-    comparison = command("compare", "say for each test: worse, better or undecided")
-    comparison.epilog = "Exits 1 if any test is worse."
+    comparison = command(
+        "compare", "say whether each earlier finding is fixed, and how rates moved"
+    )
+    comparison.epilog = "Exits 1 if any test's rate is worse."
     comparison.add_argument("before", metavar="BEFORE.json")
     comparison.add_argument("after", metavar="AFTER.json")
     comparison.set_defaults(handler=_compare)
@@ -97,7 +99,7 @@ def _schema(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     before, after = files.read_report(args.before), files.read_report(args.after)
     show(terminal.comparison_lines(before, after), sys.stdout)
-    return 1 if any(test.verdict == "worse" for test in compare(before, after)) else 0
+    return 1 if any(test.rates == "worse" for test in compare(before, after)) else 0
 
 
 def show(lines: Sequence[str], stream: TextIO) -> None:

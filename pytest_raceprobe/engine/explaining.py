@@ -243,7 +243,9 @@ class Explaining:
         rate = group.natural / max(1, self.tally.natural)
         deadline = self._now() + _WATCHING_SHARE * experiments.seconds_left()
         is_worth_it = rate and self.runner.is_concurrent
-        for _ in range(min(_SEARCH_RUNS, math.ceil(_WATCHED_FAILURES / rate)) if is_worth_it else 0):
+        for _ in range(
+            min(_SEARCH_RUNS, math.ceil(_WATCHED_FAILURES / rate)) if is_worth_it else 0
+        ):
             experiments.begin("watch", reserve=_PLAIN_RUNS)
             if self._now() > deadline:
                 return
@@ -254,7 +256,9 @@ class Explaining:
     def _without_pauses(self, group: Group) -> str:
         """What to say of a failure that no order prevents."""
         if group.first == 1 or not self._is_unbroken(group) or self.settings.isolate:
-            return self._if_always(group) or "it fails as often without pauses: run it again to see it"
+            return (
+                self._if_always(group) or "it fails as often without pauses: run it again to see it"
+            )
         group.finding = replace(
             group.finding,
             cause=wording.earlier_trial(group.first),

@@ -1,6 +1,7 @@
 """What became of pinned pauses: in a pinned test, and in the replays of an earlier report."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.counting import Counting
@@ -13,7 +14,7 @@ from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Finding, Recheck
 from pytest_raceprobe.search.timers import is_proof
 
-# A slow replay that has failed this often, and never passed, needs no more runs.
+# A slow replay that has had the same result this often, and no other, needs no more runs.
 _DECISIVE, _PATIENT_SECONDS = 5, 10.0
 # By which a replay may overrun its test's time, so that a tight budget still runs the usual ones.
 _SLACK_SECONDS = 5.0
@@ -52,7 +53,7 @@ def _text(site: str) -> str:
     return sites.split(site)[2] or site
 
 
-def _refuse_if_unwelcome(
+def refuse_if_unwelcome(
     token: Token, finding: Finding, seconds_left: float, faults: Sequence[str]
 ) -> None:
     """Raise UsageError for a replay that doesn't fit, or that a history may not run unasked."""
@@ -70,37 +71,42 @@ def _refuse_if_unwelcome(
         )
 
 
+class Replayed(NamedTuple):
+    """The runs of an earlier finding's replay."""
+
+    total: int
+    failed: list[Outcome]
+    is_reached: bool  # each of its pauses was
+    last: Outcome
+
+
+def replay(token: Token, counting: Counting) -> Replayed | None:
+    """Run a replay for as long as that tells more. Returns None if the test didn't run."""
+    record, now = PinRecord(token.pauses), counting.runner.executor.now
+    runs, began = 0, now()
+    failed: list[Outcome] = []
+    while True:
+        outcome = counting.run(token.schedule, Errand(Purpose.RECHECK, "recheck"))
+        if not outcome.ran and not runs:
+            return None
+        runs += 1
+        record.add(outcome)
+        if outcome.finding and (token.is_timing or not outcome.is_timing):
+            failed.append(outcome)
+        is_decisive = runs >= _DECISIVE and len(failed) in (0, runs)
+        is_pointless = is_decisive and not failed and len(record.unreached()) > 0
+        is_enough = is_pointless or (is_decisive and now() > began + _PATIENT_SECONDS)
+        if is_enough or runs == MOST_RUNS or counting.runner.seconds_left() <= 0:
+            break
+    if failed and counting.is_our_doing(failed[-1]):
+        return replay(token, counting)
+    return Replayed(runs, failed, not record.unreached(), outcome)
+
+
 def recheck(finding: Finding, counting: Counting, faults: Sequence[str]) -> Recheck | None:
     """Run an earlier finding's replay. Returns None if the test didn't run."""
     assert finding.replay is not None
     token = Token.decode(finding.replay.token)
-    _refuse_if_unwelcome(token, finding, counting.runner.seconds_left(), faults)
-    executor = counting.runner.executor
-    record, limit, now = PinRecord(token.pauses), executor.limit, executor.now
-    fixed, limit.fixed = limit.fixed, limit.fixed or token.timeout
-    runs, began = 0, now()
-    failures: list[Finding] = []
-    failed: Outcome | None = None
-    try:
-        while runs < MOST_RUNS:
-            if runs and counting.runner.seconds_left() <= 0:
-                break
-            if runs == len(failures) >= _DECISIVE and now() > began + _PATIENT_SECONDS:
-                break
-            outcome = counting.run(token.schedule, Errand(Purpose.RECHECK, "recheck"))
-            if not outcome.ran and not runs:
-                return None
-            runs += 1
-            record.add(outcome)
-            if outcome.finding and (token.is_timing or not outcome.is_timing):
-                failures.append(outcome.finding)
-                failed = outcome
-        if failed is not None and counting.is_our_doing(failed):
-            return recheck(finding, counting, faults)
-    finally:
-        limit.fixed = fixed
-    is_expected = all(failure.expected for failure in failures)
-    is_reached = not record.unreached()
-    return Recheck(
-        finding.summary, finding.replay.token, runs, len(failures), is_reached, is_expected
-    )
+    refuse_if_unwelcome(token, finding, counting.runner.seconds_left(), faults)
+    runs = replay(token, counting)
+    return runs and Recheck(finding.summary, finding.replay.token, runs.total, len(runs.failed))

@@ -72,10 +72,16 @@ def with_story(
     return replace(finding, cause=story.sentence, order=steps, resource=story.resource)
 
 
-def with_unconfirmed(finding: Finding, sample: Attempt, locator: Locator, surveys: Sequence[Trace]) -> Finding:
+def with_unconfirmed(
+    finding: Finding, sample: Attempt, locator: Locator, surveys: Sequence[Trace]
+) -> Finding:
     """Put a schedule into words that failed a trial, though nothing shows that it was the cause."""
     told = with_story(finding, longest_waits(sample), locator, surveys)
-    return replace(told, cause=f"unconfirmed, from one failing run: {told.cause}") if told.cause else finding
+    return (
+        replace(told, cause=f"unconfirmed, from one failing run: {told.cause}")
+        if told.cause
+        else finding
+    )
 
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:

@@ -68,7 +68,9 @@ def longest_waits(attempt: Attempt) -> Attempt:
     held = [wait for wait in trace.waits if wait.kind != "hand over"]
     pauses: dict[Pause, Wait] = {}
     for wait in sorted(held, key=lambda wait: -wait.seconds)[:_SINGLES]:
-        pauses.setdefault(_spelled_out(wait) if wait.rule is None else schedule.pauses[wait.rule], wait)
+        pauses.setdefault(
+            _spelled_out(wait) if wait.rule is None else schedule.pauses[wait.rule], wait
+        )
     waits = [wait._replace(rule=rule) for rule, wait in enumerate(pauses.values())]
     schedule = replace(schedule, pauses=tuple(pauses), scatter=None)
     return replace(attempt, schedule=schedule, trace=replace(trace, waits=waits))

@@ -10,13 +10,15 @@ from typing import Any
 
 
 def describe_environment(root: Path, gpus: Sequence[str]) -> dict[str, Any]:
+    edits = _git(root, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
     return {
         "python": platform.python_version(),
         "pytest": _installed_version("pytest"),
         "raceprobe": _installed_version("pytest-raceprobe"),
         "torch": _installed_version("torch"),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "commit": _commit(root),
+        "commit": _git(root, "rev-parse", "--verify", "--quiet", "HEAD"),
+        "uncommitted": None if edits is None else bool(edits),
         "cpus": len(os.sched_getaffinity(0))
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count(),
@@ -31,14 +33,14 @@ def _installed_version(distribution: str) -> str | None:
         return None
 
 
-def _commit(root: Path) -> str | None:
+def _git(root: Path, *arguments: str) -> str | None:
     try:
         git = subprocess.run(
-            ["git", "rev-parse", "--verify", "--quiet", "HEAD"],
+            ["git", *arguments],
             cwd=root,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=5,
             check=True,
         )

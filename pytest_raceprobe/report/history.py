@@ -1,16 +1,15 @@
 """--race-history: what earlier runs found in each test, and what of that this run finds again."""
 
-import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report import files, words
-from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay, Report
+from pytest_raceprobe.report import files, fixes, words
+from pytest_raceprobe.report.model import Entry, Finding, Recheck, Replay, Report
+from pytest_raceprobe.report.pairing import pair_up, recheck_of
+from pytest_raceprobe.report.verdict import only_warns
 
-# A finding that has no replay is gone once so many trials passed that luck is this unlikely.
-_LUCK = 0.05
 _CARRIED_OVER = "only its replay failed this time; the rest is from an earlier report"
 
 
@@ -75,12 +74,17 @@ class History:
             replace(finding, history="known" if index in pairs else "new")
             for index, finding in enumerate(entry.findings)
         )
+        rechecks = {one.token: one for one in entry.rechecks}
+        for index, one in pairs.items():
+            recheck, finding = recheck_of(one.finding, entry), entry.findings[index]
+            if recheck and not only_warns(entry, finding):
+                rechecks[recheck.token] = fixes.came_again(recheck, finding)
         absent = [one for one in known if one not in pairs.values()]
         gone = tuple(one.finding.summary for one in absent if _is_gone(one, entry))
         for one in absent:
-            if (recheck := _recheck(one.finding, entry)) and recheck.failures:
+            if (recheck := recheck_of(one.finding, entry)) and recheck.failures:
                 findings += (_carried_over(one.finding, recheck),)
-        return replace(entry, findings=findings, gone=gone)
+        return replace(entry, findings=findings, gone=gone, rechecks=tuple(rechecks.values()))
 
     def summary(self, entries: Sequence[Entry]) -> list[str]:
         if not self.reports:
@@ -90,12 +94,6 @@ class History:
         tally = f"{marks.count('new')} new, {marks.count('known')} known, {gone} gone"
         reports = words.count(len(self.reports), "earlier report")
         return [*self._skipped, f"--race-history: findings against {reports}: {tally}"]
-
-
-def find_again(finding: Finding, entry: Entry) -> Finding | None:
-    """The same failure in another run of its test."""
-    pairs = _pair([_Known(finding, Entry(entry.nodeid))], entry)
-    return next((entry.findings[index] for index in pairs), None)
 
 
 def _carried_over(finding: Finding, recheck: Recheck) -> Finding:
@@ -131,86 +129,26 @@ def _learn(past: Past, entry: Entry) -> None:
         one.natural_since += entry.natural.trials
         one.provoked_since += entry.provoked.trials
     for index, finding in enumerate(entry.findings):
-        replay = finding.confirmed
-        if replay is None and index in pairs:
-            replay = pairs[index].finding.confirmed
-        # A run with --race-explain=0 confirms none, but the schedule that failed is worth a try.
-        if replay is None and finding.schedule:
-            replay = Replay(finding.schedule)
-        past.known.append(_Known(replace(finding, replay=replay), entry))
+        if finding.confirmed is None and index in pairs:
+            finding = replace(finding, replay=pairs[index].finding.confirmed)
+        past.known.append(_Known(fixes.to_recheck(entry, finding), entry))
 
 
 def _token(finding: Finding) -> str | None:
-    return finding.replay.token if finding.replay and finding.kind != "timing" else None
-
-
-def _recheck(finding: Finding, entry: Entry) -> Recheck | None:
-    return next((one for one in entry.rechecks if one.token == _token(finding)), None)
-
-
-def _is_fixed(finding: Finding, entry: Entry) -> bool:
-    """Its confirmed replay still applies to the code, and passes."""
-    recheck = _recheck(finding, entry)
-    return bool(finding.confirmed and recheck and recheck.reached and not recheck.failures)
+    return finding.replay.token if finding.replay else None
 
 
 def _is_gone(known: _Known, entry: Entry) -> bool:
     """For a finding that this run didn't have."""
-    finding, then = known.finding, known.entry
-    if (recheck := _recheck(finding, entry)) is not None:
-        # Where the replay is weak or no longer applies, the search must have had its turn too.
-        return not recheck.failures and (_is_fixed(finding, entry) or not entry.not_probed)
-    if _token(finding):
-        return False  # that's for the shard which runs the replays to say
-    natural = Counts(then.natural.trials, finding.natural)
-    provoked = Counts(then.provoked.trials, finding.count - finding.natural)
-    luck = _luck(natural, known.natural_since + entry.natural.trials)
-    return luck * _luck(provoked, known.provoked_since + entry.provoked.trials) < _LUCK
-
-
-def _luck(before: Counts, passes: int) -> float:
-    """The chance, if nothing changed, that all the failures fall among the earlier trials."""
-    luck = 1.0
-    for left in range(before.trials, max(0, before.trials - before.failures), -1):
-        luck *= left / (left + passes)
-    return luck
+    finding = known.finding
+    if _token(finding):  # it's for the shard which runs the replays to say
+        recheck = recheck_of(finding, entry)
+        return recheck is not None and recheck.verdict == "fixed"
+    natural = known.natural_since + entry.natural.trials
+    provoked = known.provoked_since + entry.provoked.trials
+    return fixes.has_outlasted_luck(finding, known.entry, natural, provoked)
 
 
 def _pair(known: Sequence[_Known], entry: Entry) -> dict[int, _Known]:
-    """The earlier finding that each of the entry's is, by its place. The surest likeness first.
-
-    An id holds a line number, so an edit further up the file changes it.
-    """
-    pairs: dict[int, _Known] = {}
-
-    def pair_by(key: Callable[[Finding], Hashable], candidates: Sequence[_Known]) -> None:
-        for index, finding in enumerate(entry.findings):
-            alike = (one for one in candidates if key(one.finding) == key(finding))
-            twin = next((one for one in alike if one not in pairs.values()), None)
-            if twin is not None and key(finding) and index not in pairs:
-                pairs[index] = twin
-
-    pair_by(lambda finding: finding.id, known)
-    pair_by(_cause, known)
-    # What merely looks like a fixed finding is another bug.
-    unfixed = [one for one in known if not _is_fixed(one.finding, entry)]
-    pair_by(lambda one: (one.kind, _blur(one.summary), _blur(one.message)), unfixed)
-    pair_by(lambda one: (one.kind, _blur(one.summary)), unfixed)
-    return pairs
-
-
-def _cause(finding: Finding) -> Hashable:
-    steps = {f"{step.function}::{step.text}" for step in finding.order}
-    places = steps or {pause.at for pause in finding.pauses}
-    return (finding.kind, frozenset(places)) if places else None
-
-
-def _blur(text: str) -> str:
-    """Without the numbers of lines and ranks."""
-    return re.sub(r"\d+", "", text)
-
-
-def pair_up(earlier: Sequence[Finding], entry: Entry) -> dict[int, int]:
-    """Say which of the earlier findings each of the entry's is. Both are given by their places."""
-    known = [_Known(finding, Entry(entry.nodeid)) for finding in earlier]
-    return {index: known.index(one) for index, one in _pair(known, entry).items()}
+    pairs = pair_up([one.finding for one in known], entry)
+    return {index: known[place] for index, place in pairs.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_raceprobe.config.gpu_inventory import visible_gpus
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.report import files, words
+from pytest_raceprobe.report import files, fixes, words
 from pytest_raceprobe.report.environment import describe_environment
 from pytest_raceprobe.report.formats import FORMATS, github
 from pytest_raceprobe.report.model import Entry, Finding, Report, Shard
@@ -35,12 +35,7 @@ class Publisher:
     def replays(self) -> dict[str, list[Finding]]:
         """The baseline's findings that can be run again, by test."""
         tests = self.baseline.tests if self.baseline else ()
-        return {
-            entry.nodeid: [
-                replace(one, history=None) for one in entry.findings if _can_be_replayed(one)
-            ]
-            for entry in tests
-        }
+        return {entry.nodeid: _replays(entry) for entry in tests}
 
     def report(self, entries: Sequence[Entry], *, described: bool) -> Report:
         shard = self._run.shard and Shard(*self._run.shard)
@@ -75,20 +70,23 @@ class Publisher:
             return lines
         report_file = str(self._paths.get("json", ""))
         results = [*terminal.result_lines(shown, report_file, verbose=verbose), ""]
-        against = []
         if self.baseline is not None:
-            compared = terminal.comparison_lines(self.baseline, report, verbose=verbose)
-            against = ["Against the baseline:", *compared, ""]
-        has_findings = any(entry.findings for entry in shown)
+            *tests, headline = terminal.comparison_lines(
+                self.baseline, report, verbose=verbose, is_alone=False
+            )
+            against = ["Against the baseline:", *tests]
+            if any(entry.findings for entry in shown):
+                results = [*against, "", *results, f"Against the baseline: {headline}", ""]
+            else:
+                results += [*against, headline, ""]
         lines += [""] if lines else []
-        lines += map(github.defused, against + results if has_findings else results + against)
+        lines += map(github.defused, results)
         return [*lines, f"seed {self._run.seed} (--race-seed={self._run.seed})"]
 
 
-def _can_be_replayed(finding: Finding) -> bool:
-    """A replay that was run and never failed would pass for the proof of a fix."""
-    replay = finding.replay
-    return bool(replay and (replay.failures or not replay.trials) and finding.kind != "timing")
+def _replays(entry: Entry) -> list[Finding]:
+    findings = (fixes.to_recheck(entry, finding) for finding in entry.findings)
+    return [replace(finding, history=None) for finding in findings if finding.replay]
 
 
 def _is_news(entry: Entry) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 from pytest_raceprobe.model.schedule import SEED_KINDS
-from pytest_raceprobe.report import words
+from pytest_raceprobe.report import fixes, words
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Outcome, Recheck
 from pytest_raceprobe.report.stats import interval, rate
 from pytest_raceprobe.values import failing_lateness
@@ -29,6 +29,8 @@ _ENOUGH_FOR_ALWAYS = 5
 
 
 def judge(entry: Entry) -> Entry:
+    failures = [one for one in entry.findings if not only_warns(entry, one)]
+    entry = replace(entry, rechecks=tuple(fixes.settled(one, failures) for one in entry.rechecks))
     return replace(entry, outcome=_decide(entry)[0])
 
 
@@ -45,7 +47,7 @@ def standing(entry: Entry) -> Standing:
         return "fails always" if rate(natural) == 1 and is_sure else "flaky by itself"
     if any(_comes_by_itself(entry, finding) for finding in entry.findings):
         return "flaky by itself"
-    has_failed_replay = any(recheck.failures for recheck in entry.rechecks)
+    has_failed_replay = any(recheck.fails for recheck in entry.rechecks)
     if entry.failures or has_failed_replay or _fails_outside_trials(entry):
         return "fails when provoked"
     if defects(entry):
@@ -144,7 +146,7 @@ def _failing(entry: Entry) -> bool:
 
 
 def _still_fails(recheck: Recheck) -> str:
-    return f"an earlier finding's replay {words.recheck_text(recheck)}"
+    return f"an earlier finding {words.recheck_text(recheck).splitlines()[0]}"
 
 
 def _decide(entry: Entry) -> tuple[Outcome, str]:
@@ -156,7 +158,7 @@ def _decide(entry: Entry) -> tuple[Outcome, str]:
     xfail_reason = f": {entry.xfail.reason}" if entry.xfail and entry.xfail.reason else ""
     # max_rate is for living with a flake, so it excuses a replay as it does a provoked trial.
     is_tolerant = entry.settings.get("max_rate") is not None
-    replays = [one for one in entry.rechecks if one.failures and not is_tolerant]
+    replays = [one for one in entry.rechecks if one.fails and not is_tolerant]
     surprises = [one for one in replays if not (entry.xfail and one.expected)]
 
     if _failing(entry):

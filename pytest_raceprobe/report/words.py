@@ -19,6 +19,7 @@ from pytest_raceprobe.report.model import (
     Report,
     Step,
     Target,
+    Verdict,
 )
 from pytest_raceprobe.report.stats import interval, rate
 
@@ -142,8 +143,8 @@ def _trial_counts(entry: Entry) -> str:
         return "no trials ran"
     if not entry.failures:
         clean = f"no failures in {count(entry.trials, 'trial')}"
-        if any(recheck.failures for recheck in entry.rechecks):
-            return f"{clean}, but an earlier replay still fails"
+        if any(recheck.fails for recheck in entry.rechecks):
+            return f"{clean}, but an earlier finding still fails"
         if any(finding.uncounted and finding.kind != "timing" for finding in entry.findings):
             return f"{clean}, but one in a further run"
         if entry.not_probed:
@@ -249,10 +250,35 @@ def finding_count(finding: Finding) -> str:
     return count(finding.count, "trial") + natural + marks
 
 
+def verdict_text(verdict: Verdict) -> str:
+    return verdict.replace("_", " ")
+
+
 def recheck_text(recheck: Recheck) -> str:
-    if not recheck.reached and not recheck.failures:
-        return f"can't be replayed, since no trial reached its pause: {recheck.summary}"
-    if not recheck.trials:
-        return f"wasn't replayed: {recheck.summary}"
-    state = "still fails" if recheck.failures else "no longer fails"
-    return f"{state} ({ratio(recheck)}): {recheck.summary}"
+    """Give the verdict, and on a second line its grounds."""
+    if recheck.failures:
+        return f"still fails ({ratio(recheck)}): {recheck.summary}\n{recheck.reason}".rstrip()
+    return f"{verdict_text(recheck.verdict)}: {recheck.summary}\n{recheck_grounds(recheck)}"
+
+
+def recheck_grounds(recheck: Recheck) -> str:
+    grounds = [_replay_result(recheck), recheck.reason, margin_change(recheck)]
+    return "; ".join(filter(None, grounds)) or "it wasn't replayed"
+
+
+def _replay_result(recheck: Recheck) -> str:
+    if recheck.failures:
+        return f"its replay fails {ratio(recheck)}"
+    if not recheck.reached:
+        return "no trial reached its pause"
+    if recheck.trials and recheck.verdict == "fixed":
+        return f"its replay no longer fails ({ratio(recheck)})"
+    return "its replay passes, which alone proves nothing" if recheck.trials else ""
+
+
+def margin_change(recheck: Recheck) -> str:
+    before, now = recheck.margin_before_ms, recheck.margin_ms
+    if now is None:
+        return ""
+    was = f"was {milliseconds(before)}, and " if before else ""
+    return f"the least lateness that fails {was}is now {milliseconds(now)}"

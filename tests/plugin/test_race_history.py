@@ -87,7 +87,7 @@ def marks(entry):
 def test_like_errors_are_told_apart_by_their_causes_and_replays(history):
     a, b = finding(10, "a", token="A"), finding(20, "b", token="B")
     earlier = history(entry(a, b))
-    rechecks = (Recheck(a.summary, "A", 20, 0), Recheck(b.summary, "B", 20, 20))
+    rechecks = (Recheck(a.summary, "A", 20, 0, verdict="fixed"), Recheck(b.summary, "B", 20, 20))
     now = entry(finding(31, "c"), finding(21, "b"), rechecks=rechecks)
     assert marks(earlier.mark(now)) == (["new", "known"], [a.summary])
     # Not found by the search, but its replay still fails.
@@ -99,7 +99,10 @@ def test_like_errors_are_told_apart_by_their_causes_and_replays(history):
     reworded = (Recheck(a.summary, "A", 20, 0, reached=False), rechecks[1])
     now = entry(finding(11, "a2"), finding(21, "b"), rechecks=reworded)
     assert marks(earlier.mark(now)) == (["known", "known"], [])
-    assert marks(earlier.mark(entry(trials=0, rechecks=reworded)))[1] == []
+    assert earlier.mark(now).rechecks[0].verdict == "still_fails"
+    assert marks(earlier.mark(entry(trials=1000, rechecks=reworded)))[1] == []
+    unproven = (Recheck(a.summary, "A", 20, 0), rechecks[1])
+    assert marks(earlier.mark(entry(trials=1000, rechecks=unproven)))[1] == []
 
 
 def test_a_finding_with_no_replay_is_gone_only_after_enough_trials(history):

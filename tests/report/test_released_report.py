@@ -52,4 +52,4 @@ def test_it_merges_and_compares(tmp_path, capsys):
         assert (new["trials"], new["failures"]) == (2 * old["trials"], 2 * old["failures"])
         assert new["findings"][0]["replay"] == old["findings"][0]["replay"]
     assert main(["compare", str(RELEASED), str(merged)]) == 0
-    assert capsys.readouterr().out.endswith("3 undecided\n")
+    assert capsys.readouterr().out.endswith("3 earlier findings: 3 still fails\n")

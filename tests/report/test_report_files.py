@@ -209,4 +209,10 @@ def test_the_environment_names_the_commit_and_nothing_private(tmp_path, monkeypa
     described = describe_environment(tmp_path, ("GPU-0",))
     assert described["commit"] == subprocess.check_output([*git, "rev-parse", "@"]).decode().strip()
     assert (described["pytest"], described["gpus"]) == (pytest.__version__, ["GPU-0"])
-    assert " ".join(described) == "python pytest raceprobe torch platform commit cpus gpus"
+    keys = "python pytest raceprobe torch platform commit uncommitted cpus gpus"
+    assert " ".join(described) == keys
+
+    (tmp_path / "lib.py").touch()
+    assert describe_environment(tmp_path, [])["uncommitted"] is False  # as a report's file is
+    subprocess.run([*git, "add", "lib.py"], check=True)
+    assert describe_environment(tmp_path, [])["uncommitted"] is True

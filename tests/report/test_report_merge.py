@@ -109,7 +109,7 @@ def test_sites_strip_and_rechecks_are_bounded_and_joined():
     part = entry("0/1500", strip="." * 1500, sites=Sites(9, 6), rechecks=(Recheck("s", "T", 9, 1),))
     merged = merge_entries([part, replace(part, sites=Sites(10, 6))])
     assert (merged.sites, len(merged.strip)) == (Sites(10, 10), STRIP_LIMIT)
-    assert merged.rechecks == (Recheck("s", "T", 18, 2),)
+    assert merged.rechecks == (Recheck("s", "T", 18, 2, verdict="still_fails"),)
 
 
 def shard(index, count=3, natural="0/100", *, requested=100, planned=300, **fields):

@@ -30,8 +30,9 @@ def test_a_failing_tests_block():
             cause   rank0 paused 40 ms before test_ckpt.py:5  torch.save(torch.ones(3), path)
             replay  fails 20/20 with that pause, 0/20 without
                     pytest 'test_ckpt.py::test_checkpoint[forkserver]' --race-replay=TOKEN
-            pin     pauses=[Pause(actor="rank0", at="save", ms=40)]
-    """)
+            pin     from pytest_raceprobe import Pause
+                    @pytest.mark.raceprobe(trials=2, pauses=[Pause(actor="rank0", at="save", ms=40)])
+    """)  # noqa: E501
 
 
 def test_a_passing_tests_block():
@@ -49,7 +50,7 @@ def test_a_passing_tests_block():
         ({"stopped_by": "time"}, "time ran out after 9 trials"),
         ({"stopped_by": "failures"}, "at 1 failure, after 9 trials, which inflates the rate"),
         ({"settings": {"max_rate": 0.5}}, "1 of 9 trials failed (passed)"),
-        ({"rechecks": (Recheck("a hang", "T", 20, 0),)}, "no longer fails (0/20): a hang"),
+        ({"rechecks": (Recheck("a hang", "T", 20, 0),)}, "passes, which alone proves nothing"),
         ({"rechecks": (Recheck("a hang", "T", 20, 0, False),)}, "no trial reached its pause"),
     ],
 )
@@ -152,7 +153,7 @@ def test_passes_fold_and_the_most_pressing_finding_comes_last():
         "",
         "t_known: 9 of 30 trials failed (xfailed)",
     ]
-    assert shown[-1].endswith(MISSING_FILE.replay.pinned)
+    assert shown[-1].endswith(f"{MISSING_FILE.replay.pinned})")
     assert "t98: no failures in 30 trials" in terminal.result_lines(tests, verbose=True)
 
 

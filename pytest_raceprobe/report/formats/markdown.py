@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Entry, Report
-from pytest_raceprobe.report.runs.compare import Comparison, compare, headline
+from pytest_raceprobe.report.runs.compare import Comparison, Fate, compare, headline
 from pytest_raceprobe.report.runs.trend import Trend, histories, latest_run
 from pytest_raceprobe.report.text.remarks import (
     entry_remarks,
@@ -28,6 +28,9 @@ def render(reports: Sequence[Report], baseline: Report | None, limit: int) -> st
     columns = ["Test", "Outcome", "Natural", "95% interval", "Provoked"]
     columns += [_TREND] * (len(reports) > 1) + ["Baseline"] * bool(baseline)
     text = _heading(reports, tests, list(comparisons.values()))
+    if baseline:
+        block = _for_pull_request(baseline, latest_run(reports), list(comparisons.values()))
+        text += block if len(block.encode()) <= limit // 4 else ""
     if tests:
         text += "\n" + _row(columns) + _row(["---"] * len(columns))
     room = limit - len(text.encode()) - _ROOM_FOR_LEFT_OUT
@@ -64,6 +67,8 @@ def _heading(
     reports: Sequence[Report], tests: Sequence[Trend], comparisons: Sequence[Comparison]
 ) -> str:
     text = f"## raceprobe: {words.outcomes(latest_run(reports).tests)}\n"
+    if comparisons:
+        text += f"\n**Against the baseline: {headline(comparisons)}.**\n"
     text += f"\n{_code(run_description(reports))}\n"
     if latest_run(reports).unfinished:
         text += f"\n**Unfinished:** {_code(words.unfinished(latest_run(reports)))}\n"
@@ -71,9 +76,46 @@ def _heading(
         text += f"\n**{targets}**\n"
     if new_flakes := sum(history.new_flake for history in tests):
         text += f"\n**{words.count(new_flakes, 'new flake')}**\n"
-    if comparisons:
-        text += f"\nAgainst the baseline: {headline(comparisons)}.\n"
     return text
+
+
+def _for_pull_request(before: Report, after: Report, comparisons: Sequence[Comparison]) -> str:
+    """Give the proof of a fix as Markdown to copy. The test's other findings come with it."""
+    proofs = [
+        _proof(comparison.nodeid, fate, before, after)
+        for comparison in comparisons
+        if any(fate.recheck.verdict == "fixed" for fate in comparison.fates)
+        for fate in comparison.fates
+    ]
+    return (
+        "\n### For the pull request\n\n" + _fenced("\n".join(proofs).rstrip(), "markdown")
+        if proofs
+        else ""
+    )
+
+
+def _proof(nodeid: str, fate: Fate, before: Report, after: Report) -> str:
+    finding, recheck = fate.finding, fate.recheck
+    then, now = (next(one for one in run.tests if one.nodeid == nodeid) for run in (before, after))
+    results = [f"it came in {finding.count} of {words.count(then.trials, 'trial')}"]
+    if finding.confirmed:
+        results.insert(0, f"its replay {words.replay_counts(finding, finding.confirmed)}")
+    cause = finding.cause or "; ".join(map(words.cause, finding.pauses))
+    lines = [
+        f"**{words.verdict_text(recheck.verdict).capitalize()}:** {_code(finding.summary)}, "
+        f"in {_code(words.shorten(nodeid, 300))}",
+        "",
+        *([f"- Cause: {_code(cause)}"] if cause else []),
+        f"- Before{_at(before)}: {'; '.join(results)}",
+        f"- After{_at(after)}: {_code(words.recheck_grounds(recheck))}; {words.tally(now)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _at(run: Report) -> str:
+    commit = run.environment.get("commit")
+    edits = " **with uncommitted edits**" if run.environment.get("uncommitted") else ""
+    return f", at {_code(str(commit)[:12])}{edits}" if commit else ""
 
 
 def _margins(entries: Sequence[Entry]) -> str:
@@ -111,7 +153,8 @@ def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
     outcome = f"**{words.target_state(entry.target)}**, {outcome}" if entry.target else outcome
     outcome += ", **new flake**" if history.new_flake else ""
     outcome += "" if history.current else ", not in the latest run"
-    verdict = comparison.verdict if comparison else ""
+    verdict = comparison.title if comparison else ""
+    is_bad = comparison is not None and comparison.verdict in ("worse", "still fails")
     provoked = words.ratio(entry.provoked) if entry.provoked.trials else ""
     if entry.pairs.seen and not entry.failures:
         provoked += f"<br>{words.pairs_text(entry.pairs)}"
@@ -122,13 +165,17 @@ def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
         "95% interval": words.interval_text(entry.natural),
         "Provoked": provoked,
         _TREND: "<br>".join(f"{basis}: {trend_text(p)}" for basis, p in history.rates.items()),
-        "Baseline": "**worse**" if verdict == "worse" else verdict,
+        "Baseline": f"**{verdict}**" if is_bad else verdict,
     }
 
 
 def _details(history: Trend, comparison: Comparison | None) -> str:
     entry = history.entry
-    against = [("baseline", detail) for detail in comparison.details] if comparison else []
+    fates = (
+        [one for one in comparison.fates if one.recheck not in entry.rechecks] if comparison else []
+    )
+    against = [("baseline", str(fate)) for fate in fates]
+    against += [("baseline", detail) for detail in comparison.rate_details] if comparison else []
     against += [("trend", str(history.spell))] if history.spell else []
     text = f"\n### {_code(words.shorten(entry.nodeid, 300))}\n\n"
     text += _fenced("\n".join(entry_lines(entry, against)))
@@ -159,9 +206,9 @@ def _code(text: str) -> str:
     return f"{ticks}{padding}{text}{padding}{ticks}"
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max(3, _longest_backtick_run(text) + 1)
-    return f"{fence}text\n{text}\n{fence}\n"
+    return f"{fence}{language}\n{text}\n{fence}\n"
 
 
 def _longest_backtick_run(text: str) -> int:

@@ -1,16 +1,18 @@
-"""Says for each test whether its failure rate got worse or better between two runs."""
+"""Says what became of each earlier finding in a later run, and of each test's failure rate."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from pytest_raceprobe.report import stats, words
-from pytest_raceprobe.report.model import Counts, Entry, Report
+from pytest_raceprobe.report import fixes, stats, words
+from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Report
+from pytest_raceprobe.report.pairing import find_again
 from pytest_raceprobe.report.rates import Basis, changed_setting, steady_rates
 
 Verdict = Literal["worse", "better", "undecided"]
 VERDICTS: tuple[Verdict, ...] = ("worse", "better", "undecided")
+_MOST_PRESSING = ("worse", "still fails", "unknown", "fixed", "better", "undecided")
 
 _Pair = tuple[Basis, Counts, Counts]
 
@@ -33,21 +35,57 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Fate:
+    """What became of an earlier finding."""
+
+    finding: Finding
+    recheck: Recheck  # from the two reports alone, if the later run didn't look for it
+
+    def __str__(self) -> str:
+        return words.recheck_text(self.recheck)
+
+
+@dataclass(frozen=True)
 class Comparison:
     """One test in two runs."""
 
     nodeid: str
     changes: tuple[Change, ...]
     left_out: tuple[str, ...]  # why other rates weren't compared
+    fates: tuple[Fate, ...] = ()
 
     @property
-    def verdict(self) -> Verdict:
+    def rates(self) -> Verdict:
         verdicts = (change.verdict for change in self.changes)
         return min(verdicts, key=VERDICTS.index, default="undecided")
 
     @property
-    def details(self) -> list[str]:
+    def verdict(self) -> str:
+        """Give it in a word: a worse rate, else the worst fate of a finding, else the rates'."""
+        if self.rates == "worse" or not self.fates:
+            return self.rates
+        verdicts = (fate.recheck.verdict for fate in self.fates)
+        return words.verdict_text(min(verdicts, key=fixes.WORST_FIRST.index))
+
+    @property
+    def title(self) -> str:
+        """Such as `fixed`, or `1 fixed, 1 still fails; its rate is worse`."""
+        if not self.fates:
+            return self.rates
+        first = words.verdict_text(self.fates[0].recheck.verdict)
+        rates = "" if self.rates == "undecided" else f"; its rate is {self.rates}"
+        return (first if len(self.fates) == 1 else _count_fates(self.fates)) + rates
+
+    @property
+    def rate_details(self) -> list[str]:
+        """Beside a verdict on a finding, a rate that decides nothing would only cast doubt."""
+        if self.fates:
+            return [str(change) for change in self.changes if change.verdict != "undecided"]
         return [*map(str, self.changes), *self.left_out]
+
+    @property
+    def details(self) -> list[str]:
+        return [*map(str, self.fates), *self.rate_details]
 
 
 def compare(before: Report, after: Report) -> list[Comparison]:
@@ -62,6 +100,7 @@ def compare(before: Report, after: Report) -> list[Comparison]:
             nodeid,
             tuple(_change(pair, next(corrected), len(p_values)) for pair in pairs),
             tuple(left_out),
+            _fates(old[nodeid], new.get(nodeid)) if nodeid in old else (),
         )
         for nodeid, (pairs, left_out) in paired.items()
     ]
@@ -69,13 +108,49 @@ def compare(before: Report, after: Report) -> list[Comparison]:
 
 
 def headline(comparisons: Sequence[Comparison]) -> str:
-    tally = Counter(comparison.verdict for comparison in comparisons)
-    return ", ".join(f"{tally[v]} {v}" for v in VERDICTS if tally[v]) or "no tests to compare"
+    """Count the earlier findings by their fates, and then the tests by their rates."""
+    fates = [fate for comparison in comparisons for fate in comparison.fates]
+    tally = Counter(comparison.rates for comparison in comparisons)
+    shown = [verdict for verdict in VERDICTS if not (fates and verdict == "undecided")]
+    rates = ", ".join(f"{tally[verdict]} {verdict}" for verdict in shown if tally[verdict])
+    if not fates:
+        return rates or "no tests to compare"
+    findings = f"{words.count(len(fates), 'earlier finding')}: {_count_fates(fates)}"
+    return f"{findings}; rates: {rates}" if rates else findings
+
+
+def _count_fates(fates: Sequence[Fate]) -> str:
+    tally = Counter(fate.recheck.verdict for fate in fates)
+    counts = [f"{tally[v]} {words.verdict_text(v)}" for v in fixes.WORST_FIRST if tally[v]]
+    return ", ".join(counts)
+
+
+def _fates(before: Entry, after: Entry | None) -> tuple[Fate, ...]:
+    return tuple(Fate(finding, _fate(finding, before, after)) for finding in before.findings)
+
+
+def _fate(finding: Finding, before: Entry, after: Entry | None) -> Recheck:
+    replay = fixes.to_recheck(before, finding).replay
+    blank = Recheck(finding.summary, replay.token if replay else "", 0, 0)
+    if after is None:
+        return replace(blank, reason="the later run doesn't have its test")
+    if recheck := next((one for one in after.rechecks if one.token == blank.token), None):
+        return recheck
+    if again := find_again(finding, after, before.findings):
+        return fixes.came_again(blank, again)
+    if replay:
+        return replace(blank, reason="its replay wasn't run: give the later run --race-baseline")
+    passes = f"it has no replay, and didn't come in {words.count(after.trials, 'trial')}"
+    natural = after.natural.trials - after.natural.failures
+    provoked = after.provoked.trials - after.provoked.failures
+    if fixes.has_outlasted_luck(finding, before, natural, provoked):
+        return replace(blank, verdict="fixed", reason=f"{passes}, which is more than luck")
+    return replace(blank, reason=f"{passes}, which may be luck: run more")
 
 
 def _urgency(comparison: Comparison) -> tuple[int, bool]:
     failed = any(c.before.failures or c.after.failures for c in comparison.changes)
-    return VERDICTS.index(comparison.verdict), not failed
+    return _MOST_PRESSING.index(comparison.verdict), not failed
 
 
 def _pair(before: Entry | None, after: Entry | None) -> tuple[list[_Pair], list[str]]:

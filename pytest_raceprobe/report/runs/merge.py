@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.report.fixes import WORST_FIRST
 from pytest_raceprobe.report.model import (
     STRIP_LIMIT,
     Counts,
@@ -78,7 +79,9 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         },
         target=_join_targets([part.target for part in parts if part.target]),
     )
-    return judge(merged)
+    merged = judge(merged)
+    unfixed = {one.summary for one in merged.rechecks if one.verdict == "still_fails"}
+    return replace(merged, gone=tuple(one for one in merged.gone if one not in unfixed))
 
 
 def merge_reports(reports: Sequence[Report], names: Sequence[str] = ()) -> Report:
@@ -266,7 +269,7 @@ def _join_rechecks(rechecks: Iterable[Recheck]) -> tuple[Recheck, ...]:
     for recheck in rechecks:
         if earlier := by_token.get(recheck.token):
             recheck = replace(
-                earlier,
+                min(earlier, recheck, key=lambda one: WORST_FIRST.index(one.verdict)),
                 trials=earlier.trials + recheck.trials,
                 failures=earlier.failures + recheck.failures,
                 reached=earlier.reached or recheck.reached,

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from pytest_raceprobe.report import verdict, words
-from pytest_raceprobe.report.model import Entry, Finding, Margin, Report
+from pytest_raceprobe.report import fixes, pairing, verdict, words
+from pytest_raceprobe.report.model import Entry, Finding, Margin, Replay, Report
 from pytest_raceprobe.report.runs.trend import Trend, TrendPoint, latest_run
 
 Remark = tuple[str, str]
@@ -27,8 +27,21 @@ def target_remarks(entry: Entry) -> list[Remark]:
     return remarks
 
 
+def earlier_remarks(entry: Entry) -> list[Remark]:
+    """Give the verdict on each earlier finding that was looked for."""
+    remarks = [("gone", summary) for summary in entry.gone]
+    shown = [finding for finding in entry.findings if finding.confirmed]
+    for recheck in entry.rechecks:
+        remarks.append(("baseline", words.recheck_text(recheck)))
+        if recheck.fails and not any(pairing.is_same(recheck, finding) for finding in shown):
+            token = recheck.found or recheck.token
+            remarks.append(("baseline", f"to see it, add --race-replay={token}"))
+    return remarks
+
+
 def entry_remarks(entry: Entry) -> list[Remark]:
-    remarks = [("problem", defect) for defect in verdict.defects(entry)] + target_remarks(entry)
+    remarks = [("problem", defect) for defect in verdict.defects(entry)]
+    remarks += target_remarks(entry) + earlier_remarks(entry)
     if stopped := _stopped(entry):
         remarks.append(("stopped", stopped))
     if entry.trials and (allowance := verdict.allowance(entry)):
@@ -45,12 +58,6 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     if entry.unprobed:
         remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
     remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
-    remarks += [("gone", summary) for summary in entry.gone]
-    replayed = {finding.summary for finding in entry.findings if finding.confirmed}
-    for recheck in entry.rechecks:
-        remarks.append(("baseline", words.recheck_text(recheck)))
-        if recheck.failures and recheck.summary not in replayed:
-            remarks.append(("baseline", f"to see it, add --race-replay={recheck.token}"))
     return remarks + note_remarks(entry.notes)
 
 
@@ -97,7 +104,7 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
     if replay := finding.confirmed:
         remarks = [("replay", words.replay_counts(finding, replay))]
         remarks.append((COMMAND, replay_command(entry, finding)))
-        return remarks + ([("pin", replay.pinned)] if replay.pinned else [])
+        return remarks + ([("pin", pin(replay))] if replay.pinned else [])
     is_replayed = entry.settings.get("jitter") == "pinned" and not finding.explanation
     if finding.kind == "timing" or is_replayed:
         return []
@@ -123,6 +130,12 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
     return remarks
 
 
+def pin(replay: Replay) -> str:
+    """Write the decorator that keeps a fix in place, with its import."""
+    marker = f"@pytest.mark.raceprobe(trials={fixes.trials_to_pin(replay)}, {replay.pinned})"
+    return f"from pytest_raceprobe import Pause\n{marker}"
+
+
 def finding_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:
     return cause_remarks(entry, finding) + replay_remarks(entry, finding, report_file)
 
@@ -144,7 +157,8 @@ def trend_remarks(history: Trend) -> list[Remark]:
 
 def _commit(run: Report) -> str:
     commit = run.environment.get("commit")
-    return f"commit {words.one_line(str(commit))[:12]}" if commit else ""
+    edits = " with uncommitted edits" if run.environment.get("uncommitted") else ""
+    return f"commit {words.one_line(str(commit))[:12]}{edits}" if commit else ""
 
 
 def trend_text(points: Sequence[TrendPoint]) -> str:

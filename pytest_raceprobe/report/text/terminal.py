@@ -102,7 +102,7 @@ def entry_lines(entry: Entry, extra: Sequence[Remark] = (), report_file: str = "
     plain = entry.outcome == ("failed" if entry.failures else "passed")
     outcome = "" if plain else f" ({entry.outcome})"
     lines = [f"{words.one_line(entry.nodeid)}: {words.tally(entry)}{outcome}"]
-    leading = remarks.target_remarks(entry)
+    leading = remarks.target_remarks(entry) + remarks.earlier_remarks(entry)
     others = [one for one in remarks.entry_remarks(entry) if one not in leading]
     lines += labelled([*leading, *_rates(entry), *extra, *others], indent=2, width=10)
     for finding in entry.findings:
@@ -149,16 +149,26 @@ def stack_lines(stack: Stack) -> list[str]:
     return lines
 
 
-def comparison_lines(before: Report, after: Report, *, verbose: bool = True) -> list[str]:
-    """Unless `verbose`, it only counts the tests that failed in neither run."""
+def comparison_lines(
+    before: Report, after: Report, *, verbose: bool = True, is_alone: bool = True
+) -> list[str]:
+    """Unless `verbose`, it only counts the tests that failed in neither run.
+
+    Unless it `is_alone`, it leaves the grounds of a recheck to its test's block.
+    """
+    rechecked = {entry.nodeid: entry.rechecks for entry in after.tests if not is_alone}
     comparisons = compare(before, after)
-    failed = {entry.nodeid for entry in (*before.tests, *after.tests) if entry.failures}
+    failed = {one.nodeid for one in (*before.tests, *after.tests) if one.failures or one.findings}
     failed &= {entry.nodeid for entry in after.tests}
     lines = []
     for comparison in comparisons:
         if verbose or len(comparisons) == 1 or comparison.nodeid in failed:
-            lines.append(f"{words.one_line(comparison.nodeid)}: {comparison.verdict}")
-            lines += [f"  {words.one_line(detail)}" for detail in comparison.details]
+            lines.append(f"{words.one_line(comparison.nodeid)}: {comparison.title}")
+            told = rechecked.get(comparison.nodeid, ())
+            for fate in (one for one in comparison.fates if one.recheck not in told):
+                first, *grounds = words.printable(str(fate)).split("\n")
+                lines += [f"  {first}", *(f"    {line}" for line in grounds)]
+            lines += [f"  {words.one_line(detail)}" for detail in comparison.rate_details]
     return [*lines, headline(comparisons)]
 
 
@@ -175,7 +185,7 @@ def summary_lines(
     entries = [history.entry for history in tests]
     lines = [*result_lines(entries, report_file, trends, verbose=verbose), ""]
     if baseline:
-        against = comparison_lines(baseline, runs[-1], verbose=verbose)
+        against = comparison_lines(baseline, runs[-1], verbose=verbose, is_alone=False)
         lines = ["Against the baseline:", *against, "", *lines]
     lines += [f"UNFINISHED: {words.unfinished(runs[-1])}"] if runs[-1].unfinished else []
     return [*lines, f"{words.outcomes(runs[-1].tests)} ({remarks.run_description(runs)})"]
