@@ -64,16 +64,11 @@ class Explaining:
     def _now(self) -> float:
         return self.runner.executor.now()
 
-    @property
-    def _limit(self) -> str:
-        """The setting that gives explaining the least time."""
-        if self.runner.seconds_left() > self.settings.explain:
-            return "explain"
-        return "duration" if self.settings.duration else "--race-budget"
-
     def explain_new(self, seconds: float) -> None:
         """Spend up to `seconds` on the findings that are new, and on those that come meanwhile."""
         deadline, done = self._now() + seconds, set[str]()
+        whole = "duration" if self.settings.duration else "--race-budget"
+        limit = "explain" if seconds < self.runner.seconds_left() else whole
         while waiting := [
             group
             for key, group in self.tally.groups.items()
@@ -86,7 +81,7 @@ class Explaining:
             group.is_explained = True
             share = (deadline - self._now()) * (1.0 if len(waiting) == 1 else _FIRST_SHARE)
             with self._quick_hangs(group):
-                explanation = self._explain(group, self._now() + share)
+                explanation = self._explain(group, self._now() + share, limit)
             group.finding = replace(group.finding, explanation=explanation)
 
     def _run(self, schedule: Schedule, errand: Errand, group: Group) -> Outcome:
@@ -150,10 +145,10 @@ class Explaining:
         finally:
             limit.fixed = fixed
 
-    def _explain(self, group: Group, deadline: float) -> str:
+    def _explain(self, group: Group, deadline: float, limit: str) -> str:
         """Fills in the finding, and returns what's left to say."""
         confirming: list[Outcome] = []  # the latest to show it
-        more = f"raise `{self._limit}`"
+        more = f"raise `{limit}`"
 
         def execute(schedule: Schedule, errand: Errand) -> Attempt:
             outcome = self._run(schedule, errand, group)

@@ -28,6 +28,11 @@ class NaturalShare:
         self._is_by_time = self._has_skipped = self._has_paused = False
         self._natural, self._provoked = _Side(), _Side()
 
+    @property
+    def provoked_seconds(self) -> float:
+        """What a provoked trial takes, on average."""
+        return self._provoked.seconds / max(1, self._provoked.trials)
+
     def is_due(self, by_count: bool, *, needs_only_seeds: bool) -> bool:
         natural, provoked = self._natural, self._provoked
         if needs_only_seeds and self._has_paused:

@@ -37,6 +37,7 @@ from pytest_raceprobe.system.collector import collector_paused
 
 # Of a test's time, once it has a finding. The rest is for explaining that.
 _TRIALS_SHARE = 0.75
+_RUNS_TO_EXPLAIN = 12  # the fewest in which a cause is cut down and confirmed
 # Under a budget, a test that has started nothing in this many trials hands its time on.
 _TRIALS_IF_ALONE = 10
 # Of a test's time, for the search for its margin, if it has timers and no finding.
@@ -254,12 +255,30 @@ class TrialLoop:
     def _is_alone(self) -> bool:
         return not self._runner.is_concurrent and not self._executor.has_older_actors
 
+    def _needs_only_seeds(self) -> bool:
+        """Whether no pause could make a difference: there's one actor, and it reads no clock."""
+        surveys, settings = self._knowledge.surveys, self._settings
+        is_searching = settings.jitter == "auto" and not (
+            settings.faults or settings.strategy or settings.match
+        )
+        return is_searching and self._is_alone() and bool(surveys) and not surveys[0].timers
+
+    def _is_too_late_to_explain(self) -> bool:
+        """The end of a test's time is kept for explaining what the search has just found."""
+        duration, tally = self._settings.duration, self._tally
+        if not (duration and self._settings.explains and tally.provoked >= _RUNS_TO_EXPLAIN):
+            return False
+        needed = _RUNS_TO_EXPLAIN * self._natural_share.provoked_seconds
+        return self._seconds_left(1.0) < min(needed, (1 - _TRIALS_SHARE) * duration)
+
     def _choose(self, index: int) -> tuple[Schedule, str]:
         settings, seed, test = self._settings, self._request.seed, self._request.test
         if settings.jitter == "pinned":
             replay = settings.replay
             return replay.schedule if replay else Schedule(settings.pauses), "pinned"
-        if settings.jitter == "off" or self._natural_share.is_due(is_natural(seed, test, index)):
+        by_count, is_plain = is_natural(seed, test, index), self._needs_only_seeds()
+        is_due = self._natural_share.is_due(by_count, needs_only_seeds=is_plain)
+        if settings.jitter == "off" or is_due or self._is_too_late_to_explain():
             return NATURAL, "natural"
         rng = random.Random(seed_for(seed, test, index))
         if settings.jitter == "random":
@@ -354,6 +373,15 @@ class TrialLoop:
         notes = [*entry.notes, *self._executor.notes(), *self._counting.notes()]
         if settings.faults and settings.jitter in ("off", "random"):
             notes.append(f"no fault was tried: jitter={settings.jitter} runs no search")
+        if (
+            (picked := knowledge.picked_port)
+            and not tally.groups
+            and "ports" not in settings.faults
+        ):
+            place = f"{self._executor.locator.short(picked.file)}:{picked.line}"
+            notes.append(
+                f"it picks a port and lets it go at {place}: --race-faults=ports tries taking it"
+            )
         # A test that always fails may not have come as far as its threads or processes.
         if (
             tally.provoked

@@ -26,6 +26,7 @@ from pytest_raceprobe.report.stats import interval, rate
 OUTCOMES: tuple[Outcome, ...] = ("failed", "interrupted", "xfailed", "xpassed", "passed", "skipped")
 
 _MOST_NAMED = 10
+_TRIALS_PER_CONFLICT = 5  # by then the search has tried each of its ways to turn one round
 
 # Of a message, so that the cause below it stays on the screen.
 _FIRST_LINES, _LAST_LINES, _LONGEST_LINE = 4, 2, 400
@@ -217,6 +218,28 @@ def condition_text(condition: Condition) -> str:
     elif isinstance(value, tuple):
         value = ", ".join(value)
     return name if value is None else f"{name}: {value}"
+
+
+def reach_text(entry: Entry) -> str:
+    """Say what it would take to try all of a passing test's conflicts."""
+    pairs = entry.pairs
+    reached = pairs.both_ways + pairs.ordered
+    if entry.findings or entry.outcome != "passed" or reached >= pairs.seen:
+        return ""
+    text = f"{count(entry.trials, 'trial')} reached {reached} of {count(pairs.seen, 'conflict')}"
+    # Some conflicts can neither be turned round nor proved ordered, however long it's tried.
+    if entry.provoked.trials >= _TRIALS_PER_CONFLICT * pairs.seen:
+        return ""
+    per_conflict = entry.trials / reached if reached else max(entry.trials, _TRIALS_PER_CONFLICT)
+    seconds = (
+        entry.seconds / max(1, entry.trials) * min(per_conflict, _TRIALS_PER_CONFLICT) * pairs.seen
+    )
+    about = (
+        count(round(seconds / 60), "minute")
+        if seconds > 90
+        else count(max(1, round(seconds)), "second")
+    )
+    return f"{text}; all would take about {about}"
 
 
 def pairs_text(pairs: Pairs) -> str:

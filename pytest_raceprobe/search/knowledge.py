@@ -10,7 +10,7 @@ from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Recording, Scatter, Schedule
 from pytest_raceprobe.model.sites import split
-from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.model.trace import Event, Point, Trace, Verb
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.orders import family
 
@@ -46,6 +46,7 @@ class Knowledge:
         self.has_much_own_code = False  # so that it's recorded as seldom as a library is
         self.spinning: set[str] = set()
         self.on_cuda: set[str] = set()
+        self.picked_port: Point | None = None  # where the test lets go of a port that it has picked
         self.held: Counter[tuple[str, str, int]] = Counter()  # by family, site and visit
         self.sites: set[str] = set()
         self.pairs: set[frozenset[str]] = set()
@@ -101,6 +102,10 @@ class Knowledge:
             own = sum(trace.point(one.site).is_own for one in trace.events if one.site)
             self.has_much_own_code = own > CHEAP_EVENTS // 2
             self._survey_seconds = attempt.seconds - trace.paused_seconds()
+            picks = (
+                one for one in trace.events if any(use.verb is Verb.LETS_GO for use in one.accesses)
+            )
+            self.picked_port = next((trace.point(one.site) for one in picks), self.picked_port)
         self.on_cuda |= trace.on_cuda
         self.spinning |= trace.spinning
         new_sites = trace.points.keys() - self.sites

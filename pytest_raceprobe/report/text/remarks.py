@@ -55,6 +55,8 @@ def entry_remarks(entry: Entry) -> list[Remark]:
         remarks.append(("xfail", (entry.xfail.reason or "expected to fail") + strict))
     if entry.margin and not entry.findings:
         remarks.append(("margin", words.margin_text(entry.margin)))
+    if reach := words.reach_text(entry):
+        remarks.append(("reach", reach))
     if entry.unprobed:
         remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
     remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
@@ -121,7 +123,8 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
             (COMMAND, shlex.join(["raceprobe", "explain", report_file or "REPORT.json"]))
         )
     elif finding.natural < finding.count:
-        remarks.append(("next", "run the test again with more time, such as --race-explain=5m"))
+        option = "--race-duration" if entry.stopped_by == "time" else "--race-explain"
+        remarks.append(("next", f"run the test again with more time, such as {option}=5m"))
     else:
         more = (
             "more --race-trials" if entry.settings.get("jitter") == "auto" else "--race-jitter=auto"
