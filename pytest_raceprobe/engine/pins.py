@@ -11,7 +11,7 @@ from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.report.model import Finding, Recheck
+from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.search.timers import is_proof
 
 # A slow replay that has had the same result this often, and no other, needs no more runs.
@@ -101,12 +101,3 @@ def replay(token: Token, counting: Counting) -> Replayed | None:
     if failed and counting.is_our_doing(failed[-1]):
         return replay(token, counting)
     return Replayed(runs, failed, not record.unreached(), outcome)
-
-
-def recheck(finding: Finding, counting: Counting, faults: Sequence[str]) -> Recheck | None:
-    """Run an earlier finding's replay. Returns None if the test didn't run."""
-    assert finding.replay is not None
-    token = Token.decode(finding.replay.token)
-    refuse_if_unwelcome(token, finding, counting.runner.seconds_left(), faults)
-    runs = replay(token, counting)
-    return runs and Recheck(finding.summary, finding.replay.token, runs.total, len(runs.failed))

@@ -18,7 +18,8 @@ from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.natural_share import NaturalShare
 from pytest_raceprobe.engine.pace import Pace, Plan
-from pytest_raceprobe.engine.pins import PinRecord, recheck
+from pytest_raceprobe.engine.pins import PinRecord
+from pytest_raceprobe.engine.rechecking import recheck
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.tally import Tally
@@ -340,8 +341,9 @@ class TrialLoop:
 
     def _recheck(self) -> None:
         for finding in self._request.rechecks if self._request.part.number == 0 else ():
+            rng = random.Random(seed_for(self._request.seed, self._request.test, finding.id))
             try:
-                result = recheck(finding, self._counting, self._settings.faults)
+                result = recheck(finding, self._counting, self._settings, rng)
             except UsageError as error:
                 self._note(f"an earlier finding's replay wasn't run: {error}")
                 continue

@@ -139,7 +139,7 @@ def _failure_text(entry: Entry) -> str:
         lines += [line for line in words.printable(defect).split("\n") if line != lines[0]]
     lines += terminal.labelled(target_remarks(entry), 0, 8)
     if not entry.failures:  # so what failed it, if anything, is an earlier finding's replay
-        lines += [f"--race-replay={one.token}" for one in entry.rechecks if one.failures]
+        lines += [f"--race-replay={one.found or one.token}" for one in entry.rechecks if one.fails]
     for finding in entry.findings:
         if not verdict.only_warns(entry, finding):
             heading, *details = terminal.finding_details(finding)

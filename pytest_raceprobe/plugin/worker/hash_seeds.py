@@ -1,6 +1,7 @@
 """Shares a test's trials among new interpreters, and finds the failures that follow their seeds."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.engine import causes
+from pytest_raceprobe.engine.rechecking import under_other_hash_seeds
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
 from pytest_raceprobe.model.seeds import Part, seed_for
@@ -95,8 +97,17 @@ class Interpreters:
                 others.append(finding)
             else:
                 settings = replace(self._plain(1), jitter="off")
-                results += self._run_one(seed, settings, rechecks=[finding]).entry.rechecks
+                replayed = self._run_one(seed, settings, rechecks=[finding]).entry.rechecks
+                results += [self._with_other_seeds(one, settings) for one in replayed]
         return others, results
+
+    def _with_other_seeds(self, recheck: Recheck, settings: Settings) -> Recheck:
+        """Any edit may make one hash seed pass, so a fix has to hold under others too."""
+        if recheck.failures:
+            return recheck
+        seeds = (self._draw(-number) for number in itertools.count(1))
+        runs = ((seed, self._run_one(seed, settings).entry) for seed in seeds)
+        return under_other_hash_seeds(recheck, runs, self.probed.settings.trials)
 
     def _progress(self) -> Progress:
         entry = self.so_far()

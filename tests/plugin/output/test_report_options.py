@@ -79,11 +79,11 @@ def test_a_baselines_replays_run_first_and_say_whether_they_still_fail(project):
     assert probed.entry["trials"] == 10
     assert probed.result.ret == 1
     probed.result.stdout.fnmatch_lines(
-        ["*baseline  still fails (20/20): it broke", "Against the baseline:", "*: undecided"]
+        ["*baseline  still fails (20/20): it broke", "Against the baseline:", "*: still fails"]
     )
     jsonschema.validate(probed.report, SCHEMA)
     (project.path / "fixed").touch()
     workers = ["-n2"] if importlib.util.find_spec("xdist") else []
     probed = project.run(None, "--race-baseline=before.json", *workers, plugins=["xdist"])
-    assert "no longer fails (0/20): it broke" in probed.out
+    assert "fixed: it broke" in probed.out
     assert probed.result.ret == 0
