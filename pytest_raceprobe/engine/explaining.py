@@ -28,6 +28,7 @@ from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 
+_NO_ORDER = "no order was found that makes it fail reliably"
 _ALWAYS = 0.8
 # Of the time that is left, for a finding that others are waiting behind.
 _FIRST_SHARE = 0.6
@@ -183,15 +184,15 @@ class Explaining:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
             advice = f", in the time that it had: {more}" if experiments.has_run_out else ""
-            return f"no order was found that makes it fail reliably{advice}"
+            return f"{_NO_ORDER}{advice}"
         if not result.makes_a_difference:
             again = f"failed again in {result.failures} of {words.count(result.runs, 'run')}"
             if result.control_failures:
                 group.needs_no_order = True
-                return "no order was found that makes it fail reliably: it fails about as often without pauses"
+                return f"{_NO_ORDER}: it fails about as often without pauses"
             if result.failures == result.runs:
                 return f"its schedule {again}, and no time was left to confirm that: {more}"
-            return f"no order was found that makes it fail reliably: the best schedule {again}"
+            return f"{_NO_ORDER}: the best schedule {again}"
         self._conclude(group, result, confirming[0])
         group.has_margin = True
         deadline = max(deadline, self._now() + _TIMER_SECONDS)

@@ -75,7 +75,7 @@ class Margins:
             late = replace(late, seconds=lateness.least(fails, late.seconds, most) or late.seconds)
         # That a wait came before what it waited for says nothing.
         finding = replace(group.finding, resource=None) if group.is_timing else group.finding
-        group.finding = wording.with_timer(finding, late, self._locator)
+        group.finding = wording.with_timer(finding, late, self._locator, is_timing=group.is_timing)
         self._note(
             wording.margin(late.wait.actor, late.wait.site, late.seconds, late.trace, self._locator)
         )

@@ -16,7 +16,7 @@ from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
 from pytest_raceprobe.model.sites import RETURN_TEXT
-from pytest_raceprobe.model.trace import Event, Place, Trace
+from pytest_raceprobe.model.trace import Event, Line, Place, Timer, Trace
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import BlamedPause, Finding, Margin, OutlastedTimer, Step, Via
 from pytest_raceprobe.system import source
@@ -63,13 +63,13 @@ def with_story(
     story = tell(attempt, surveys)
     if (locked := tell_deadlock(attempt.trace, is_stuck_at)) is not None:
         if locked.fix:
-            story, finding = locked, replace(finding, fix=locked.fix)
+            story = locked
         elif finding.kind == "hang":
             story = replace(
                 story, sentence=". Then ".join(filter(None, (story.sentence, locked.sentence)))
             )
     steps = tuple(dict.fromkeys(_step(*step, locator) for step in story.steps))
-    return replace(finding, cause=story.sentence, order=steps, resource=story.resource)
+    return replace(finding, cause=story.sentence, order=steps, resource=story.resource, fix=story.fix)
 
 
 def with_unconfirmed(
@@ -150,7 +150,7 @@ def margin(actor: str, site: str, seconds: float, trace: Trace, locator: Locator
     return Margin(float(f"{1000 * seconds:.3g}"), actor, file, point.line, text)
 
 
-def with_timer(finding: Finding, late: Lateness, locator: Locator) -> Finding:
+def with_timer(finding: Finding, late: Lateness, locator: Locator, *, is_timing: bool) -> Finding:
     """Say which timer counted on whom, by how much it may be missed, and the usual fix."""
     timer, trace = late.timer, late.trace
     least = margin(late.wait.actor, late.wait.site, late.seconds, trace, locator)
@@ -167,16 +167,21 @@ def with_timer(finding: Finding, late: Lateness, locator: Locator) -> Finding:
     elif timer.kind == "sleep":
         sentence = f"{timer.actor} sleeps {length} {counting}"
         fix = f"wait for {who}, with an event or a join, in place of the sleep"
+    elif not is_timing:
+        sentence = f"{timer.actor} waits up to {length} {counting}"
+        fix = f"wait for {who} itself, or go no further when that limit runs out"
     else:
         sentence = f"{timer.actor} waits up to {length} {counting}"
         fix = (
             "raise the limit, which costs nothing while the test passes, or handle its running out"
         )
-    if len(finding.order) > 2 and finding.resource:
+    if finding.fix and finding.resource:
+        fix = finding.fix  # more time would only make the race rarer
+    elif len(finding.order) > 2 and finding.resource:
         fix += f". If the two may overlap, put a lock around their use of {finding.resource}"
     sentence += f". It fails if {who} is {words.milliseconds(least.ms)} late"
     has_order = finding.resource or finding.conditions or late.wait.kind == "order"
-    (file, line), via = timer.where, timer.via
+    (file, line), via = _place_of(timer, trace)
     return replace(
         finding,
         cause=f"{finding.cause}. {sentence}"
@@ -191,6 +196,15 @@ def with_timer(finding: Finding, late: Lateness, locator: Locator) -> Finding:
             "clock" if timer.is_reading else "sleep" if timer.kind == "sleep" else "limit",
         ),
     )
+
+
+def _place_of(timer: Timer, trace: Trace) -> tuple[Line, Line | None]:
+    """A thread that waits before it runs any line, as a Timer does, is known by its start."""
+    if timer.via is None and source.is_standard(timer.where[0]):
+        waiting = Event(timer.began, timer.actor, timer.strand, 0, "", 0)
+        if (starter := places.starter(waiting, trace)) is not None:
+            return trace.point(starter.site)[:2], None
+    return timer.where, timer.via
 
 
 def _with_both_sides(order: tuple[Step, ...], late: Lateness, locator: Locator) -> tuple[Step, ...]:

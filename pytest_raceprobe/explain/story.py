@@ -75,6 +75,7 @@ class _Telling:
         self.races: list[tuple[str | None, str]] = []  # each resource, and what is said of it
         self.plain: list[str] = []  # of the pauses that no conflict explains
         self.has_checked_race = False
+        self.fix = ""
 
     def add_window(self, window: Window, pause: Pause) -> None:
         held = window.held._replace(time=window.ended)
@@ -107,6 +108,9 @@ class _Telling:
                 )
             )
             self.add_race(conflict, window.trace)
+            if (check := _own_check(conflict, window.trace)) is not None:
+                self.context.append((self._shown(check, self.trace), self.trace))
+                self.fix = f"hold one lock from the look at {check.access.label} to the change, or use one call that does both"
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
             is_beside = self.has_checked_race and not contested.is_checked(undone, self.trace)
@@ -140,7 +144,7 @@ class _Telling:
     def keep_only_users_lines(self) -> None:
         """Forget the races that the failure turns out not to be about."""
         self.needed = [step for step in self.needed if self._is_telling(step[0])]
-        self.context, self.races = [], []
+        self.context, self.races, self.fix = [], [], ""
 
     def _is_telling(self, event: Event) -> bool:
         return places.is_by_user(event, self.trace) and not event.site.endswith(RETURN_TEXT)
@@ -156,7 +160,7 @@ class _Telling:
         resource = next((label for label, _ in reversed(self.races) if label), None)
         sentences = [sentence for _, sentence in self.races]
         sentences = sentences if self.has_checked_race else [*self.plain, *sentences]
-        return Story(tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]))
+        return Story(tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]), self.fix)
 
 
 def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
@@ -205,6 +209,22 @@ def tell_deadlock(trace: Trace, is_stuck_at: Callable[[Event], bool]) -> Story |
     fix = "take the locks in one order everywhere, or let go of one before taking the next"
     fix = fix if len(chain) > 1 else "let go of the lock first, or use an RLock"
     return replace(story, sentence=f"deadlock: {story.sentence}", fix=fix)
+
+
+def _own_check(conflict: Conflict, trace: Trace) -> Touching | None:
+    """Find where the overtaken strand had just looked at what it then went on to change."""
+    event, change = conflict.second
+    if change.mode != "write" or change.verb in (Verb.CALLS, Verb.CALLS_MOCK) or change.is_weak:
+        return None
+    looks = (
+        Touching(one, access)
+        for one in reversed(trace.events)
+        if one.strand == event.strand and one.time < min(event.time, conflict.first.event.time)
+        if one.frame == event.frame and one.site
+        for access in one.accesses
+        if access.resource == change.resource and access.mode == "read"
+    )
+    return next(looks, None)
 
 
 def _with_threads_apart(attempt: Attempt) -> Attempt:
