@@ -259,9 +259,7 @@ class TrialLoop:
     def _needs_only_seeds(self) -> bool:
         """Whether no pause could make a difference: there's one actor, and it reads no clock."""
         surveys, settings = self._knowledge.surveys, self._settings
-        is_searching = settings.jitter == "auto" and not (
-            settings.faults or settings.strategy or settings.match
-        )
+        is_searching = settings.jitter == "auto" and not (self._aim.faults or settings.strategy)
         return is_searching and self._is_alone() and bool(surveys) and not surveys[0].timers
 
     def _is_too_late_to_explain(self) -> bool:
@@ -378,7 +376,7 @@ class TrialLoop:
         if (
             (picked := knowledge.picked_port)
             and not tally.groups
-            and "ports" not in settings.faults
+            and "ports" not in self._aim.faults
         ):
             place = f"{self._executor.locator.short(picked.file)}:{picked.line}"
             notes.append(

@@ -69,7 +69,9 @@ def with_story(
                 story, sentence=". Then ".join(filter(None, (story.sentence, locked.sentence)))
             )
     steps = tuple(dict.fromkeys(_step(*step, locator) for step in story.steps))
-    return replace(finding, cause=story.sentence, order=steps, resource=story.resource, fix=story.fix)
+    return replace(
+        finding, cause=story.sentence, order=steps, resource=story.resource, fix=story.fix
+    )
 
 
 def with_unconfirmed(

@@ -110,8 +110,8 @@ class RealExecutor:
         outcome = replace(outcome, is_behind=True) if is_behind else outcome
         if outcome.finding is None:
             self._starts.forget_hash_seeds()
-        if seen.beside_templates:
-            outcome = replace(outcome, warm=seen.warm, beside_templates=True)
+        if seen.beside_templates or seen.warm:
+            outcome = replace(outcome, warm=seen.warm, beside_templates=seen.beside_templates)
         return outcome
 
     def _run_once(self, schedule: Schedule, is_counted: bool) -> Outcome:

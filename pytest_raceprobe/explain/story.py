@@ -51,6 +51,7 @@ _VERBS = {
     Verb.PATCHES: "patches or restores",
 }
 _OF_FIELDS = (Verb.PLAIN, Verb.ITERATES, Verb.ADDS_TO, Verb.TAKES_FROM)
+_ONE_STEP = "hold one lock from the look at {} to the change, or use one call that does both"
 _NEVER = 1e9  # seconds, to put a step of another trace last
 _NOUNS = {"read": "read", "write": "store"}
 
@@ -110,7 +111,7 @@ class _Telling:
             self.add_race(conflict, window.trace)
             if (check := _own_check(conflict, window.trace)) is not None:
                 self.context.append((self._shown(check, self.trace), self.trace))
-                self.fix = f"hold one lock from the look at {check.access.label} to the change, or use one call that does both"
+                self.fix = _ONE_STEP.format(check.access.label)
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
             is_beside = self.has_checked_race and not contested.is_checked(undone, self.trace)
@@ -160,7 +161,9 @@ class _Telling:
         resource = next((label for label, _ in reversed(self.races) if label), None)
         sentences = [sentence for _, sentence in self.races]
         sentences = sentences if self.has_checked_race else [*self.plain, *sentences]
-        return Story(tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]), self.fix)
+        return Story(
+            tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]), self.fix
+        )
 
 
 def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:

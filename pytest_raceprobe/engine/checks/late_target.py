@@ -59,7 +59,9 @@ def as_finding(
         shortest_ms=least.ms,
     )
     if (missed := lateness.estimate(run.attempt())) is not None:
-        finding = wording.with_timer(finding, replace(missed, seconds=seconds), locator, is_timing=True)
+        finding = wording.with_timer(
+            finding, replace(missed, seconds=seconds), locator, is_timing=True
+        )
     note = (
         "no order was found that needs no such lateness. A machine that stalls would give this "
         "failure, but so may a hang that the search has missed"

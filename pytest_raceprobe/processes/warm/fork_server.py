@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing import context, forkserver, popen_forkserver
 from time import sleep
 from types import FunctionType, SimpleNamespace
@@ -56,12 +56,18 @@ class _Server(forkserver.ForkServer):
         pid = self._forkserver_pid  # type: ignore[attr-defined]
         return pid is not None and by_id.has_pid(pid)
 
-    @functools.cached_property
-    def _variables_read(self) -> set[str]:
+    def wait_until_loaded(self) -> bool:
+        """Returns False if it has died."""
         while not os.path.exists(self._answer):
             if not self._is_running():
-                return set()  # starting a rank will say so
+                return False
             sleep(_POLL_SECONDS)
+        return True
+
+    @functools.cached_property
+    def _variables_read(self) -> set[str]:
+        if not self.wait_until_loaded():
+            return set()  # starting a rank will say so
         with open(self._answer) as file:
             return set(json.load(file))
 
@@ -96,6 +102,16 @@ def start(modules: Mapping[str, str], env: Mapping[str, str]) -> None:
     if len(_servers) > _MOST_SERVERS:
         _servers.pop(0).stop()
     server.ensure_running()
+
+
+def ready(modules: Iterable[str], env: Mapping[str, str]) -> forkserver.ForkServer:
+    """Return a server that has finished loading `modules`. Ranks keep the one that they had."""
+    earlier = _servers[-1:]
+    start(dict.fromkeys(modules, ""), env)
+    server = _servers[-1]
+    server.wait_until_loaded()
+    _servers.sort(key=lambda one: one in earlier)
+    return server
 
 
 def _new_folder() -> str:

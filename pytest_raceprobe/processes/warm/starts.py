@@ -17,6 +17,7 @@ from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.processes.warm import imports
+from pytest_raceprobe.processes.warm.forkserver_starts import ForkserverStarts
 from pytest_raceprobe.processes.warm.pool import pool_of
 from pytest_raceprobe.processes.warm.template import HASH_SEED, Launch, Template
 from pytest_raceprobe.processes.workspace import Workspace
@@ -35,7 +36,7 @@ _IGNORES_ENVIRONMENT = {"-E", "-I"}
 
 @dataclass
 class StartCounts:
-    """How one trial's `spawn` children were started."""
+    """How one trial's children were started."""
 
     warm: int = 0
     cold: int = 0
@@ -60,7 +61,9 @@ class WarmStarts:
         self._turn = thread.allocate_lock()
         self._patches = Patches()
         self._reasons: set[str] = set()  # why any child was cold that could have been warm
+        self._forkserver = ForkserverStarts(workspace, own_files)
         if is_on and sys.platform == "linux":
+            self._forkserver.install(self._patches)
             self._patches.wrap(popen_spawn_posix.Popen, "_launch", self._around_launch)
             self._patches.wrap(util, "spawnv_passfds", self._around_spawn)
 
@@ -73,6 +76,7 @@ class WarmStarts:
         self._is_loaded = False
         if for_good:
             self.close()
+            self._forkserver.give_up()
             self._imports, self._observed = None, {}
 
     def notes(self) -> list[str]:
@@ -119,6 +123,7 @@ class WarmStarts:
     def trial(self, *, warm: bool) -> Iterator[StartCounts]:
         if warm:
             self._prepare()
+        self._forkserver.begin_trial(warm=warm)
         self._unused, self._seen = [], StartCounts(beside_templates=bool(self._pool.templates))
         self._is_warm = warm and (self._is_loaded or self._trouble is not None)
         began = now()
@@ -128,14 +133,14 @@ class WarmStarts:
             self._is_warm = False
             if self._seen.warm:
                 self._seconds_to_growth -= now() - began
+            self._forkserver.end_trial()
+            self._seen.warm += self._forkserver.warm
             if self._imports is None and self._observed:
                 self._imports = imports.read_logs(self._observed, self._own_files)
 
     def _around_launch(self, launch: Callable[..., None], popen: Any, process: Any) -> None:
         __tracebackhide__ = True
-        # Not our ranks, whose start method is the marker's to choose, nor a wider fixture's child.
-        is_trials = state.probe is not None and thread.get_ident() in state.probe.actors
-        if is_trials and following.IDENTITY not in vars(process):
+        if following.is_started_by_the_test(process):
             self._launching.add(thread.get_ident())
         try:
             launch(popen, process)

@@ -52,6 +52,12 @@ def is_followed(child: object) -> bool:
     return IDENTITY in own_attributes(child) or state.probe_of_this_thread() is not None
 
 
+def is_started_by_the_test(process: object) -> bool:
+    """Whether a Process that this thread starts is no rank of ours, nor a wider fixture's."""
+    is_trials = state.probe is not None and get_ident() in state.probe.actors
+    return is_trials and IDENTITY not in own_attributes(process)
+
+
 def _around_process_start(start: Callable[[Any], None], process: Any) -> None:
     __tracebackhide__ = True
     probe = state.probe_of_this_thread()
