@@ -11,9 +11,19 @@ from pytest_raceprobe.report.runs.trend import TrendPoint
 from pytest_raceprobe.report.stats import interval, rate
 
 RATE_TICKS = (0.0, 0.01, 0.1, 0.25, 0.5, 1.0)
+# The marks on a trend's axis, by the rate at its upper edge.
+_TREND_TICKS = {
+    0.01: (0.0, 0.001, 0.005, 0.01),
+    0.1: (0.0, 0.01, 0.05, 0.1),
+    0.25: (0.0, 0.01, 0.05, 0.1, 0.25),
+    0.5: (0.0, 0.01, 0.1, 0.25, 0.5),
+    1.0: (0.0, 0.05, 0.25, 0.5, 1.0),
+}
 _FEWEST_TIME_BARS = 9
 _MOST_LANES = 24
 _MOST_SPANS_PER_LANE = 200
+# How much of a hang's timeline goes to what led up to it, however long the hang then lasted.
+_BEFORE_A_HANG = 50.0
 
 
 def rate_position(fraction: float, top: float = 1.0) -> float:
@@ -41,15 +51,16 @@ def rate_bar(counts: Counts, top: float = 1.0) -> RateBar | None:
 class TrendChart:
     """One kind of rate, with a column for each run."""
 
-    top: float  # the rate at the chart's upper edge
+    ticks: list[tuple[str, float]]  # label and position
     columns: list[tuple[TrendPoint, RateBar | None]]
 
 
 def trend_chart(points: Sequence[TrendPoint]) -> TrendChart:
     intervals = [interval(p.counts.failures, p.counts.trials) for p in points if p.counts]
     highest = max((bounds[1] for bounds in intervals if bounds), default=1.0)
-    top = next(tick for tick in RATE_TICKS if tick >= highest)
-    return TrendChart(top, [(p, rate_bar(p.counts, top) if p.counts else None) for p in points])
+    top = next(top for top in _TREND_TICKS if top >= highest)
+    ticks = [(words.percent(tick), rate_position(tick, top)) for tick in _TREND_TICKS[top]]
+    return TrendChart(ticks, [(p, rate_bar(p.counts, top) if p.counts else None) for p in points])
 
 
 @dataclass(frozen=True)
@@ -86,9 +97,11 @@ def histogram(times: Mapping[int, int]) -> Histogram | None:
 
 @dataclass(frozen=True)
 class Timeline:
-    """When each actor of one failing trial ran, and was paused."""
+    """When each actor of one failing trial ran, was paused, and was stuck."""
 
-    end_ms: float
+    ticks: list[tuple[str, float]]  # label and position
+    squeezed_from: tuple[str, float] | None  # the tick after which the scale is smaller
+    has_stuck: bool
     lanes: dict[str, list[tuple[Span, float, float]]]  # by actor: span, left edge, width
     actors_left_out: int
 
@@ -100,18 +113,36 @@ def timeline(spans: Sequence[Span]) -> Timeline | None:
     by_actor: dict[str, list[Span]] = {}
     for span in sorted(spans, key=lambda span: span.start_ms - span.end_ms):  # longest first
         by_actor.setdefault(span.actor, []).append(span)
-    paused = {span.actor for span in spans if span.kind == "pause"}
-    shown = sorted(by_actor, key=lambda actor: (actor not in paused, len(actor)))[:_MOST_LANES]
+    held = {span.actor for span in spans if span.kind == "pause" or span.is_stuck}
+    shown = sorted(by_actor, key=lambda actor: (actor not in held, len(actor)))[:_MOST_LANES]
+    has_stuck = any(span.is_stuck for span in spans)
+    last_event = max(span.end_ms if span.kind == "pause" else span.start_ms for span in spans)
+    is_squeezed = has_stuck and 0 < last_event < end_ms / 4
+
+    def position(ms: float) -> float:
+        ms = min(end_ms, max(0.0, ms))
+        if not is_squeezed:
+            return 100 * ms / end_ms
+        if ms <= last_event:
+            return _BEFORE_A_HANG * ms / last_event
+        return _BEFORE_A_HANG + (100 - _BEFORE_A_HANG) * (ms - last_event) / (end_ms - last_event)
 
     def placed(span: Span) -> tuple[Span, float, float]:
-        left = min(100.0, max(0.0, 100 * span.start_ms / end_ms))
-        return span, round(left, 2), round(max(0.0, 100 * span.end_ms / end_ms - left), 2)
+        left = position(span.start_ms)
+        return span, round(left, 2), round(max(0.0, position(span.end_ms) - left), 2)
+
+    def tick(ms: float) -> tuple[str, float]:
+        return words.milliseconds(ms), round(position(ms), 2)
 
     lanes = {
         actor: [placed(span) for span in by_actor[actor][:_MOST_SPANS_PER_LANE]]
         for actor in sorted(shown, key=_actor_order)
     }
-    return Timeline(end_ms, lanes, len(by_actor) - len(lanes))
+    times = (0, last_event, end_ms) if is_squeezed else (end_ms * part / 4 for part in range(5))
+    squeezed_from = tick(last_event) if is_squeezed else None
+    return Timeline(
+        [*map(tick, times)], squeezed_from, has_stuck, lanes, len(by_actor) - len(lanes)
+    )
 
 
 def _actor_order(actor: str) -> tuple[int, str]:

@@ -1,8 +1,10 @@
 """The report as one self-contained HTML page."""
 
 import base64
+import functools
 import hashlib
 import re
+import shlex
 from collections.abc import Sequence
 from importlib import resources
 from urllib.parse import urlencode
@@ -10,40 +12,56 @@ from urllib.parse import urlencode
 import jinja2
 from markupsafe import Markup
 
-from pytest_raceprobe.report import charts, stats, verdict, words
-from pytest_raceprobe.report.model import Entry, Finding, Report, Stack
+from pytest_raceprobe.report import badges, charts, stats, verdict, words
+from pytest_raceprobe.report.model import Entry, Finding, Recheck, Report, Stack, Symptom
 from pytest_raceprobe.report.runs.compare import compare, headline
-from pytest_raceprobe.report.runs.trend import histories, latest_run, run_name
+from pytest_raceprobe.report.runs.trend import histories, latest_run
 from pytest_raceprobe.report.text import remarks, terminal
 from pytest_raceprobe.report.text.collectives import side_by_side
 
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?:(?!\1)[^\\\n]|\\.)*+\1""")
 _ESCAPE = re.compile(r"\\.")
+_ACTORS_IN_TITLE = 6
 
 
 def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
     latest = latest_run(reports)
-    comparisons = compare(baseline, latest) if baseline else []
-    script = _asset("page.js")
+    tests = histories(reports)
+    # Of the baseline's tests, the page has only those that ran again.
+    comparisons = {one.nodeid: one for one in compare(baseline, latest)} if baseline else {}
+    compared = []
+    for test in tests:
+        if test.current and (comparison := comparisons.get(test.entry.nodeid)):
+            test.lineage.add_baseline(test.last_run, test.entry, comparison.fates)
+            compared.append(comparison)
+    scripts = {name: _asset(f"{name}.js") for name in ("theme", "page")}
     page = _templates().get_template("page.html")
     return page.render(
         runs=reports,
         latest=latest,
-        tests=histories(reports),
+        tests=tests,
+        marks=[badges.badges(test, comparisons.get(test.entry.nodeid)) for test in tests],
         baseline=baseline,
-        comparisons={comparison.nodeid: comparison for comparison in comparisons},
-        against_baseline=headline(comparisons),
+        comparisons=comparisons,
+        verdicts=badges.verdict_counts(tests),
+        against_baseline=headline(compared),
+        not_run_again=len(comparisons) - len(compared),
         style=Markup(_asset("page.css")),
-        script=Markup(script),
-        # The page's policy lets only this script run, and lets nothing be fetched.
-        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
+        scripts={name: Markup(script) for name, script in scripts.items()},
+        # The page's policy lets only these scripts run, and lets nothing be fetched.
+        script_hashes=Markup(" ".join(map(_policy_hash, scripts.values()))),
     )
+
+
+def _policy_hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
 def _asset(name: str) -> str:
     return resources.files("pytest_raceprobe.report").joinpath("templates", name).read_text("utf-8")
 
 
+@functools.cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
@@ -54,29 +72,46 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(
+        badges=badges,
         charts=charts,
         remarks=remarks,
         verdict=verdict,
         words=words,
         link=_link,
-        run_name=run_name,
+        replay_command=_replay_command,
         side_by_side=side_by_side,
         stack_lines=terminal.stack_lines,
     )
     templates.filters.update(
+        likeness=_likeness,
         plain=_plain,
         rate=stats.rate,
         standing=verdict.standing,
         unfolded=_unfolded,
-        stuck_first=_stuck_first,
+        stacks=_stacks,
     )
     return templates
 
 
 def _link(entry: Entry, finding: Finding | None = None) -> str:
     """By name and not by place, so that it leads to the same finding in tomorrow's page."""
-    names = {"test": entry.nodeid} | ({"finding": finding.id} if finding else {})
+    names = {"test": entry.nodeid}
+    if finding:
+        names |= {"finding": finding.id, "like": _likeness(finding.summary, finding.symptom)}
     return "#" + urlencode({key: words.one_line(name) for key, name in names.items()}, safe=":/")
+
+
+def _likeness(summary: str, symptom: Symptom | None) -> str:
+    """Name a finding without its line numbers, for a page that has no run with its old id.
+
+    The symptom's part comes last, so that it still matches a finding known by its summary alone.
+    """
+    parts = [re.sub(r"\d+", "", summary), *([symptom.statement] if symptom else [])]
+    return "".join(hashlib.sha256(ascii(part).encode()).hexdigest()[:5] for part in parts)
+
+
+def _replay_command(entry: Entry, recheck: Recheck) -> str:
+    return shlex.join(["pytest", entry.nodeid, f"--race-replay={recheck.found or recheck.token}"])
 
 
 def _unfolded(message: str) -> str:
@@ -88,10 +123,23 @@ def _unfolded(message: str) -> str:
     return _QUOTED.sub(unfold, message)
 
 
-def _stuck_first(finding: Finding) -> list[Stack]:
-    """The title names who is stuck. The other stacks may be those of idle threads."""
+def _stacks(finding: Finding) -> list[tuple[str, Stack, bool]]:
+    """List the stacks with their titles, and whether to open them. Those who are stuck come first.
+
+    The finding's title names them. Other stacks may be those of idle or leftover threads.
+    """
     named = set(re.split(r"[\s,;]+", finding.summary))
-    return sorted(finding.stacks, key=lambda stack: named.isdisjoint(stack.actors))
+    in_trial = {span.actor for span in finding.timeline}
+    is_evidence = finding.kind != "error" or bool(finding.collectives) or badges.is_hang(finding)
+    listed = []
+    for stack in sorted(finding.stacks, key=lambda stack: named.isdisjoint(stack.actors)):
+        actors = sorted(stack.actors, key=lambda one: (one not in named, one not in in_trial))
+        own = [one for one in actors if one in named or one in in_trial]
+        shown = (own or actors)[:_ACTORS_IN_TITLE] if len(actors) > _ACTORS_IN_TITLE else actors
+        more = f" and {len(actors) - len(shown)} more" if len(shown) < len(actors) else ""
+        is_open = is_evidence and bool(own or not in_trial)
+        listed.append((f"Stack of {', '.join(shown)}{more}", stack, is_open))
+    return listed
 
 
 def _printable(value: object) -> object:

@@ -1,48 +1,48 @@
 """Each test's failure rate over many runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from pytest_raceprobe.report import stats, verdict, words
+from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import Counts, Entry, Report
 from pytest_raceprobe.report.rates import Basis, changed_setting, steady_rates
+from pytest_raceprobe.report.runs.lineage import Lineage
 from pytest_raceprobe.report.runs.merge import add, merge_reports
 
 # An "auto" search adapts to what it finds, so its counts are shown, but never compared.
 Series = Basis | Literal["provoked"]
+
+_DAY, _MINUTE, _SECOND = map(len, ("2026-01-31", "2026-01-31T02:00", "2026-01-31T02:00:00"))
 
 
 @dataclass(frozen=True)
 class TrendPoint:
     """One run's rate, or why it has none that compares with the latest."""
 
-    run: Report
+    run: str
     counts: Counts | None
     left_out: str = ""
 
 
 @dataclass(frozen=True)
 class Spell:
-    """The latest stretch of runs in which a test failed."""
+    """The latest stretch of runs in which a test failed. Runs are given by their names."""
 
-    since: Report
+    since: str
     is_from_the_start: bool  # no earlier run has the test, so it may be older
-    quiet_since: Report | None  # the first probed run after its last failure
-    is_fixed: bool  # the runs from there on are more than luck
+    left_alone: Counts  # its runs without pauses, since then
+    quiet_since: str | None = None  # the first probed run after its last failure
+    fixed_on: str | None = None  # the run by which all its findings were proved fixed
 
     def __str__(self) -> str:
         """Such as `flaky since 2026-01-03 (commit 0123abcd0123); fixed on 2026-01-05`."""
-        text = f"flaky since {'its first run, on ' * self.is_from_the_start}{run_name(self.since)}"
-        if self.quiet_since is None:
-            return text
-        ending = "fixed on" if self.is_fixed else "no failures, which may be luck, since"
-        return f"{text}; {ending} {run_name(self.quiet_since)}"
-
-
-def run_name(run: Report) -> str:
-    commit = run.environment.get("commit")
-    return run.started[:10] + (f" (commit {words.one_line(str(commit))[:12]})" if commit else "")
+        text = f"flaky since {'its first run, on ' * self.is_from_the_start}{self.since}"
+        if self.fixed_on:
+            return f"{text}; fixed on {self.fixed_on}"
+        if self.quiet_since:
+            return f"{text}; no failures, which may be luck, since {self.quiet_since}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,12 @@ class Trend:
     """One test over the runs."""
 
     entry: Entry  # from the last run that has this test
+    last_run: str  # the name of that run
     current: bool  # that is the latest run
     new_flake: bool  # it failed in the latest run, and in no earlier one
     spell: Spell | None
     rates: dict[Series, tuple[TrendPoint, ...]]  # a point per run; empty for a single run
+    lineage: Lineage
 
 
 def whole_runs(named_reports: Sequence[tuple[str, Report]]) -> list[Report]:
@@ -87,13 +89,30 @@ def histories(runs: Sequence[Report]) -> list[Trend]:
     for index, run in enumerate(runs):
         for entry in run.tests:
             by_test.setdefault(entry.nodeid, {})[index] = entry
-    tests = (_history(entries, runs) for entries in by_test.values())
+    names = run_names(runs)
+    tests = (_history(entries, names) for entries in by_test.values())
     return sorted(tests, key=lambda test: (not test.current, verdict.urgency(test.entry)))
 
 
 def latest_run(runs: Sequence[Report]) -> Report:
     """Of runs that started together, the last one given."""
     return max(reversed(runs), key=lambda run: run.started)
+
+
+def run_names(runs: Sequence[Report]) -> list[str]:
+    """Name each run by its day and commit, and by as much of its time as tells it from the rest."""
+    names = []
+    for index, run in enumerate(runs):
+        day = [other.started for other in runs if other.started[:_DAY] == run.started[:_DAY]]
+        lengths = (n for n in (_DAY, _MINUTE) if len({start[:n] for start in day}) == len(day))
+        name = run.started[: next(lengths, _SECOND)].replace("T", " ")
+        if day.count(run.started) > 1:
+            name += f" #{sum(other.started == run.started for other in runs[: index + 1])}"
+        if commit := run.environment.get("commit"):
+            edits = " with uncommitted edits" if run.environment.get("uncommitted") else ""
+            name += f" (commit {words.one_line(str(commit))[:12]}{edits})"
+        names.append(name)
+    return names
 
 
 def _same_run(one: Report, other: Report) -> bool:
@@ -103,10 +122,13 @@ def _same_run(one: Report, other: Report) -> bool:
     return identity(one) == identity(other)
 
 
-def _history(entries: dict[int, Entry], runs: Sequence[Report]) -> Trend:
+def _history(entries: dict[int, Entry], runs: Sequence[str]) -> Trend:
     last = max(entries)
+    lineage, spell = _follow(entries, runs)
     if len(runs) == 1:
-        return Trend(entries[last], current=True, new_flake=False, spell=None, rates={})
+        return Trend(
+            entries[last], runs[0], True, new_flake=False, spell=None, rates={}, lineage=lineage
+        )
     # The newest run that has a rate of each kind sets the settings that the others must match.
     references = {
         series: entry
@@ -121,22 +143,24 @@ def _history(entries: dict[int, Entry], runs: Sequence[Report]) -> Trend:
         for series, reference in sorted(references.items())
     }
     current = last == len(runs) - 1
-    failed = [index for index, entry in entries.items() if entry.failures]
+    failed = [index for index, entry in entries.items() if _has_failed(entry)]
     is_known = any(finding.history == "known" for finding in entries[last].findings)
-    is_new = current and failed == [last] and not is_known
-    return Trend(entries[last], current, is_new, _spell(entries, runs), rates)
+    is_new = current and failed == [last] and entries[last].failures > 0 and not is_known
+    return Trend(entries[last], runs[last], current, is_new, spell, rates, lineage)
 
 
 def _counts(entry: Entry) -> dict[Series, Counts]:
     counts: dict[Series, Counts] = {}
     for basis, steady in steady_rates(entry).items():
         counts[basis] = steady
+    if (alone := verdict.left_alone(entry)).trials:
+        counts["natural"] = alone
     if entry.settings.get("jitter") == "auto" and entry.provoked.trials:
         counts["provoked"] = entry.provoked
     return counts
 
 
-def _point(run: Report, entry: Entry | None, reference: Entry, series: Series) -> TrendPoint:
+def _point(run: str, entry: Entry | None, reference: Entry, series: Series) -> TrendPoint:
     if entry is None:
         return TrendPoint(run, None, "not run")
     counts = _counts(entry).get(series)
@@ -150,32 +174,29 @@ def _point(run: Report, entry: Entry | None, reference: Entry, series: Series) -
     return TrendPoint(run, None, changed) if changed else TrendPoint(run, counts)
 
 
-def _spell(entries: dict[int, Entry], runs: Sequence[Report]) -> Spell | None:
-    """A rare flake skips runs, so only a fix ends a spell."""
-    flaky: list[int] = []
-    quiet: list[int] = []
-
-    def is_fixed() -> bool:
-        return _is_fixed([entries[i] for i in flaky], [entries[i] for i in quiet])
-
+def _follow(entries: dict[int, Entry], runs: Sequence[str]) -> tuple[Lineage, Spell | None]:
+    """A rare flake skips runs, and an edit can hide one, so only a proved fix ends a spell."""
+    lineage, spell = Lineage(), None
     for index, entry in entries.items():
-        if entry.failures or any(recheck.failures for recheck in entry.rechecks):
-            flaky = [index] if is_fixed() else [*flaky, *quiet, index]
-            quiet = []
-        elif flaky and (entry.gone or (entry.trials and not entry.not_probed)):
-            quiet.append(index)
-    if not flaky:
-        return None
-    quiet_since = runs[quiet[0]] if quiet else None
-    return Spell(runs[flaky[0]], flaky[0] == min(entries), quiet_since, is_fixed())
+        run = runs[index]
+        lineage.add(run, entry)
+        if _has_failed(entry):
+            if spell is None or spell.fixed_on:
+                spell = Spell(run, index == min(entries), Counts())
+            spell = replace(spell, quiet_since=None)
+        elif spell and not spell.fixed_on:
+            if lineage.is_all_fixed and any(one.fixed_on == run for one in lineage.findings):
+                spell = replace(spell, fixed_on=run)
+            elif entry.trials and not entry.not_probed:
+                spell = replace(spell, quiet_since=spell.quiet_since or run)
+        if spell and not spell.fixed_on:
+            spell = replace(spell, left_alone=add([spell.left_alone, verdict.left_alone(entry)]))
+    return lineage, spell
 
 
-def _is_fixed(flaky: Sequence[Entry], quiet: Sequence[Entry]) -> bool:
-    if any(entry.gone or any(one.reached for one in entry.rechecks) for entry in quiet):
-        return True
-    # One search can miss what another found, so the provoked counts of one run prove nothing.
-    for kind in ("natural", "provoked") if len(quiet) > 1 else ("natural",):
-        before, after = (add([getattr(entry, kind) for entry in part]) for part in (flaky, quiet))
-        if before.failures and after.trials and stats.fisher_p(before, after) <= stats.ALPHA:
-            return True
-    return False
+def _has_failed(entry: Entry) -> bool:
+    return (
+        entry.failures > 0
+        or any(not verdict.only_warns(entry, finding) for finding in entry.findings)
+        or any(one.fails or one.verdict == "still_fails" for one in entry.rechecks)
+    )

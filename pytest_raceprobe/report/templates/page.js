@@ -3,10 +3,11 @@
 const byId = (id) => document.getElementById(id);
 const list = byId("tests");
 const fields = { q: byId("filter"), show: byId("show"), sort: byId("sort") };
+const toolbar = document.querySelector(".toolbar");
 const switches = [...document.querySelectorAll("button[name]")];
 const tests = [...list.children];
 const FILTERS = ["q", "show", "kind", "cell"];
-const SEARCHED = ".title, h2, pre, .collectives, .remarks dd:not(.copyable)";
+const SEARCHED = ".standing, .title, h2, pre, .collectives, .remarks dd:not(.copyable)";
 
 const TRIALS = {
   ".": ["natural", "natural, passed"],
@@ -31,7 +32,7 @@ function change(key, edit) {
 
 function choose(key, value) {
   change(key, () => (value ? state.set(key, value) : state.delete(key)));
-  if (!value) scrollToSelection();
+  scrollToResults(!value && key !== "sort");
 }
 
 function readAddress() {
@@ -39,18 +40,72 @@ function readAddress() {
   lastChanged = "";
   for (const test of tests) test.open = state.has("test", test.dataset.name);
   draw();
-  scrollToSelection();
+  goToSelection();
 }
 
+// A long page can be used before it has loaded, and what was done to it by then wins.
+function start() {
+  state = new URLSearchParams(location.hash.slice(1));
+  const used = Object.entries(fields).filter(([, field]) => field.value);
+  const opened = tests.filter((test) => test.open && !state.has("test", test.dataset.name));
+  for (const [key, field] of used) state.set(key, field.value);
+  for (const test of opened) state.append("test", test.dataset.name);
+  if (opened.length) state.delete("finding");
+  for (const button of switches) button.disabled = false;
+  if (used.length || opened.length) history.replaceState(null, "", `#${state}`);
+  for (const test of tests) test.open = state.has("test", test.dataset.name);
+  draw();
+  if (!used.length && !opened.length && !toolbar.matches(":focus-within")) goToSelection();
+}
+
+// What the address leads to, and what to say if that isn't just what it names.
 function selection() {
   const name = state.getAll("test").at(-1);
   const test = tests.find((one) => one.dataset.name === name);
-  if (!test || !state.has("finding")) return test;
-  return [...test.querySelectorAll(".finding")].find((one) => one.dataset.id === state.get("finding"));
+  if (!test) return { notice: name && `The link names a test that this report doesn't have: ${name}` };
+  if (!state.has("finding")) return { test };
+  // A finding of this run comes before the record of an earlier one.
+  const cards = [...test.querySelectorAll(".finding"), ...test.querySelectorAll(".earlier")];
+  const id = state.get("finding");
+  const card = cards.find((one) => one.dataset.id === id) ?? cards.find((one) => one.dataset.ids.split(" ").includes(id));
+  if (card) return { test, card };
+  const like = state.get("like");
+  const alike = cards.filter(({ dataset }) => like && (like.startsWith(dataset.like) || dataset.like.startsWith(like)));
+  const current = alike.filter((one) => one.matches(".finding"));
+  const candidates = current.length ? current : alike;
+  if (candidates.length === 1) return { test, card: candidates[0], notice: "The link is from another run. This is the same failure, but for its line numbers." };
+  const notice = candidates.length
+    ? "The link is from another run, and fits more than one of these findings."
+    : "The linked finding isn't among this run's, and the report has no earlier run that tells what became of it.";
+  return { test, notice };
 }
 
-function scrollToSelection() {
-  selection()?.scrollIntoView();
+function goToSelection() {
+  const { test, card, notice } = selection();
+  if (test) (card ?? test.firstElementChild).focus({ preventScroll: true });
+  if (test || notice) scrollToTopOf(card ?? test ?? byId("absent"));
+}
+
+// Stay with an open test when a filter is taken away. Otherwise the list starts anew.
+function scrollToResults(keepsPlace) {
+  const { test, card } = selection();
+  if (keepsPlace && test && !test.hidden) scrollToTopOf(card ?? test);
+  else if (roomAbove(list.parentNode) < 0) scrollToTopOf(list.parentNode);
+}
+
+// The toolbar sticks to the top of the window, and below it the row of a linked finding's test.
+function roomAbove(element) {
+  const row = element.closest(".test:has(.selected) > .body")?.previousElementSibling;
+  const covers = [toolbar, row].filter((one) => one && getComputedStyle(one).position === "sticky");
+  return covers.reduce((room, one) => room - one.offsetHeight, element.getBoundingClientRect().top);
+}
+
+function scrollToTopOf(element) {
+  scrollBy(0, roomAbove(element) - (element.matches(".test") ? 0 : 8));
+}
+
+function uncoverFocus({ target }) {
+  if (target.matches(":focus-visible") && roomAbove(target) < 0) scrollToTopOf(target);
 }
 
 // A traceback writes `"a.py", line 7` for what people also write as a.py:7.
@@ -58,8 +113,10 @@ function searchable(text) {
   return text.toLowerCase().replace(/", line (\d+)/g, ":$1").replace(/[\s"]+/g, " ").trim();
 }
 
+// A part's data-words are what else people call it, such as "deadlock" for a hang.
 function textOf(test) {
-  test.searched ??= searchable([...test.querySelectorAll(SEARCHED)].map((part) => part.textContent).join(" "));
+  const withWords = (part) => `${part.textContent} ${part.dataset.words ?? ""}`;
+  test.searched ??= searchable([...test.querySelectorAll(SEARCHED)].map(withWords).join(" "));
   return test.searched;
 }
 
@@ -85,32 +142,41 @@ function draw() {
   byId("shown").value = `${shown} of ${tests.length}`;
   byId("nothing").hidden = shown > 0;
   byId("clear").hidden = !FILTERS.some(get);
-  byId("absent").hidden = !state.has("test") || Boolean(selection());
-  list.querySelector(".selected")?.classList.remove("selected");
-  if (state.has("finding")) selection()?.classList.add("selected");
   if (sortedBy !== get("sort")) sort((sortedBy = get("sort")));
+  drawSelection();
+}
+
+function drawSelection() {
+  const { test, card, notice } = selection();
+  list.querySelector(".selected")?.classList.remove("selected");
+  card?.classList.add("selected");
+  const absent = Object.assign(byId("absent"), { hidden: !notice, textContent: notice ?? "" });
+  if (card) card.prepend(absent);
+  else if (test) test.lastElementChild.prepend(absent);
+  else toolbar.after(absent);
 }
 
 function sort(key) {
   const sorted = [...tests];
   const collator = new Intl.Collator("en", { numeric: true });
+  const isOld = (test) => test.matches(".absent");
   if (key === "name") sorted.sort((a, b) => collator.compare(a.dataset.name, b.dataset.name));
   else if (key) sorted.sort((a, b) => b.dataset[key] - a.dataset[key]);
-  list.replaceChildren(...sorted);
+  list.replaceChildren(...sorted.sort((a, b) => isOld(a) - isOld(b)));
 }
 
 function noteToggle({ target: test }) {
   if (!test.matches(".test") || test.open === state.has("test", test.dataset.name)) return;
   change("test", () => {
     state[test.open ? "append" : "delete"]("test", test.dataset.name);
-    state.delete("finding");
+    for (const key of ["finding", "like"]) state.delete(key);
   });
 }
 
 function clearFilters() {
   change("", () => FILTERS.forEach((key) => state.delete(key)));
-  fields.q.focus(); // the button has just hidden itself
-  scrollToSelection();
+  fields.q.focus({ preventScroll: true }); // the button has just hidden itself
+  scrollToResults(true);
 }
 
 function mark(className, title = "") {
@@ -126,7 +192,7 @@ function drawStrip(test) {
   strip.append(...trials.map((code, i) => mark(TRIALS[code][0], `trial ${i + 1}: ${TRIALS[code][1]}`)));
   const legend = Object.assign(document.createElement("p"), { className: "legend" });
   for (const [code, [className, meaning]] of Object.entries(TRIALS)) {
-    if (trials.includes(code)) legend.append(mark(className), `${meaning} `);
+    if (trials.includes(code)) legend.appendChild(document.createElement("span")).append(mark(className), meaning);
   }
   strip.after(legend);
 }
@@ -144,12 +210,6 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
-function switchTheme() {
-  const root = document.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  root.style.colorScheme = (root.style.colorScheme || system) === "dark" ? "light" : "dark";
-}
-
 for (const [key, field] of Object.entries(fields)) {
   field.addEventListener("input", () => choose(key, field.value));
 }
@@ -157,10 +217,11 @@ for (const button of switches) {
   button.onclick = () => choose(button.name, state.get(button.name) === button.value ? "" : button.value);
 }
 byId("clear").onclick = clearFilters;
-byId("theme").onclick = switchTheme;
 list.addEventListener("toggle", noteToggle, true);
 list.addEventListener("click", (event) => {
   if (event.target.matches(".copy")) copy(event.target);
 });
+list.addEventListener("focusin", uncoverFocus);
+new ResizeObserver(() => list.style.setProperty("--toolbar", `${toolbar.offsetHeight}px`)).observe(toolbar);
 addEventListener("popstate", readAddress);
-readAddress();
+start();
