@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from pytest_raceprobe.cli import explain, reports, run
+from pytest_raceprobe.cli import bisect, explain, reports, run
 from pytest_raceprobe.errors import UsageError
 
 
@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     run.add_command(commands)
     explain.add_command(commands)
+    bisect.add_command(commands)
     reports.add_commands(commands)
     args = parser.parse_args(argv)
     try:

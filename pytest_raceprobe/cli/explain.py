@@ -60,7 +60,7 @@ def _handle(args: argparse.Namespace) -> int:
         (test, number)
         for test, entry in enumerate(report.tests)
         for number, finding in enumerate(entry.findings)
-        if not finding.confirmed and args.k.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
+        if not finding.confirmed and rerun.matches(args.k, entry, finding)
     ]
     explained, failures, status = 0, [], 0
     shutdown.install()

@@ -13,7 +13,7 @@ from pytest_raceprobe.cli.reports import show
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.processes.child import Child, last_words
 from pytest_raceprobe.processes.workspace import Workspace
-from pytest_raceprobe.report import files, words
+from pytest_raceprobe.report import files, verdict, words
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.report.text.progress import Display, Progress
 
@@ -22,6 +22,10 @@ _POLL_SECONDS = 0.25
 
 class NotRun(UsageError):
     """pytest ran no trial of the test."""
+
+    def __init__(self, reason: str, output: str = "") -> None:
+        super().__init__(f"pytest ran no trial of it:\n{output or reason}")
+        self.reason = reason  # in one line
 
 
 def progress_display() -> Display:
@@ -32,6 +36,11 @@ def progress_display() -> Display:
         lambda line: show([line], sys.stderr),
         columns,
     )
+
+
+def matches(text: str, entry: Entry, finding: Finding) -> bool:
+    """Whether -k chooses a finding."""
+    return text.lower() in f"{entry.nodeid}\n{finding.summary}".lower()
 
 
 def command_of(finding: Finding) -> list[str]:
@@ -76,8 +85,23 @@ def run_pytest(
         path = folder / "out.json"
         tests = files.read_report(path).tests if path.exists() else ()
     if not tests or not tests[0].trials:
-        raise NotRun(f"pytest ran no trial of it:\n{said}")
+        raise NotRun(verdict.reason(tests[0]) if tests else _telling_line(said), said)
     return tests[0]
+
+
+def _telling_line(output: str) -> str:
+    """Pick the last line that pytest has marked as an error, or else its very last."""
+    lines = output.splitlines()
+    errors = [line.removeprefix("E  ") for line in lines if line.startswith("E  ")]
+    errors = errors or [line for line in lines if line.startswith("ERROR")]
+    return (errors or lines or ["pytest printed nothing"])[-1].strip()
+
+
+class _RunCount(Progress):
+    """Counts runs of every kind, since few of them are trials."""
+
+    def __str__(self) -> str:
+        return f"{words.count(self.trials, 'run')} so far, {self.failures} failed"
 
 
 class _Runs:
@@ -92,7 +116,7 @@ class _Runs:
         *lines, self._rest = (self._rest + self._file.read()).split(b"\n")
         self._runs += len(lines)
         self._failures += sum(json.loads(line)["finding"] is not None for line in lines)
-        return Progress(self._runs, None, self._failures, None)
+        return _RunCount(self._runs, None, self._failures, None)
 
     def close(self) -> None:
         self._file.close()

@@ -1,6 +1,6 @@
 """What became of pinned pauses: in a pinned test, and in the replays of an earlier report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_raceprobe.diagnose.outcome import Outcome
@@ -80,8 +80,13 @@ class Replayed(NamedTuple):
     last: Outcome
 
 
-def replay(token: Token, counting: Counting) -> Replayed | None:
-    """Run a replay for as long as that tells more. Returns None if the test didn't run."""
+def replay(
+    token: Token, counting: Counting, suffice: Callable[[list[Outcome]], bool]
+) -> Replayed | None:
+    """Run a replay until more runs would tell nothing, or its failures `suffice`.
+
+    Returns None if the test didn't run.
+    """
     record, now = PinRecord(token.pauses), counting.runner.executor.now
     runs, began = 0, now()
     failed: list[Outcome] = []
@@ -96,8 +101,8 @@ def replay(token: Token, counting: Counting) -> Replayed | None:
         is_decisive = runs >= _DECISIVE and len(failed) in (0, runs)
         is_pointless = is_decisive and not failed and len(record.unreached()) > 0
         is_enough = is_pointless or (is_decisive and now() > began + _PATIENT_SECONDS)
-        if is_enough or runs == MOST_RUNS or counting.runner.seconds_left() <= 0:
+        if is_enough or suffice(failed) or runs == MOST_RUNS or counting.runner.seconds_left() <= 0:
             break
     if failed and counting.is_our_doing(failed[-1]):
-        return replay(token, counting)
+        return replay(token, counting, suffice)
     return Replayed(runs, failed, not record.unreached(), outcome)

@@ -13,6 +13,7 @@ finding needs only a wider margin.
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
@@ -22,7 +23,7 @@ from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import pins
 from pytest_raceprobe.engine.counting import Counting
-from pytest_raceprobe.engine.retracing import retrace
+from pytest_raceprobe.engine.rechecking.retracing import retrace
 from pytest_raceprobe.explain import lateness, seeds
 from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model import sites
@@ -149,22 +150,28 @@ class _Rechecking:
 
     def _run_replay(self) -> bool:
         """Return whether the test ran."""
-        if (runs := pins.replay(self._token, self._counting)) is None:
+        if (runs := pins.replay(self._token, self._counting, self._has_failed_enough)) is None:
             return False
-        failures = [one.finding for one in runs.failed if one.finding]
+        is_itself = any(map(self._is_it, runs.failed))
+        # A test's other flake may strike a few of these runs, as it may any trial.
+        is_telling = is_itself or 2 * len(runs.failed) >= runs.total
+        failures = [one.finding for one in runs.failed if one.finding and is_telling]
         self._note(
             trials=runs.total,
             failures=len(failures),
             reached=runs.is_reached,
             expected=all(failure.expected for failure in failures),
         )
-        if failures and not any(map(self._is_it, runs.failed)):
+        if failures and not is_itself:
             self._note(shows_as=failures[0].summary)
             self._decide("still_fails", f"it now shows as {failures[0].summary}")
         elif failures:
             self._decide("still_fails", "")
         self._held = runs.last if runs.is_reached else None
         return True
+
+    def _has_failed_enough(self, failed: list[Outcome]) -> bool:
+        return sum(map(self._is_it, failed)) >= (self._settings.stop_after or math.inf)
 
     def _is_it(self, outcome: Outcome) -> bool:
         """Whether a run had the earlier failure, at its statement or at the one in its place."""
@@ -179,7 +186,7 @@ class _Rechecking:
 
     @property
     def _most_runs(self) -> float:
-        return RUNS_PER_TRIAL * (self._settings.trials or float("inf"))
+        return RUNS_PER_TRIAL * (self._settings.trials or math.inf)
 
     def _begin_search(self) -> None:
         if self._most_runs < LEAST_RUNS:
