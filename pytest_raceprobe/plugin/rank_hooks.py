@@ -1,7 +1,7 @@
 """Gives a test its ranks: through the fixture, or by running its body in each of them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -13,6 +13,8 @@ from pytest_raceprobe.plugin.probing import Probing
 from pytest_raceprobe.plugin.ranks import resources
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.ranks.api import Ranks
+from pytest_raceprobe.ranks.frames import rebuilt_traceback
+from pytest_raceprobe.ranks.results import RankFailure
 
 
 class RankHooks:
@@ -74,3 +76,24 @@ class RankHooks:
         if item.nodeid in self._bodies and internals.is_unittest(item):
             # Bound, since pytest 8.0 finds the instance through it.
             item.obj = MethodType(lambda _: self._run_body_in_ranks(item), item.instance)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_exception_interact(
+        self, call: pytest.CallInfo[Any], report: pytest.TestReport
+    ) -> Generator[None, None, None]:
+        """Have --pdb stop where the rank raised, and not where its failure was passed on."""
+        passed_on = call.excinfo
+        failure = passed_on.value if passed_on else None
+        if not isinstance(failure, RankFailure) or not failure._frames:
+            return (yield)
+        error = failure.results[failure.rank].exception or failure
+        error = error.with_traceback(rebuilt_traceback(failure._frames))
+        told, call.excinfo = report.longrepr, pytest.ExceptionInfo.from_exception(error)
+        report.longrepr = (
+            f"{told}\n\nThe debugger is in the frames of rank{failure.rank}. That process has "
+            "ended, so its variables are copies, and its collectives can't be called."
+        )
+        try:
+            return (yield)
+        finally:
+            report.longrepr, call.excinfo = told, passed_on

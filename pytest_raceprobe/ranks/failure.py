@@ -53,6 +53,7 @@ def rank_failure(
     failure = RankFailure("\n\n".join([*sections, *outputs(ordered)]), first.rank, results)
     failure._pids = tuple(member.pid for member in members)
     failure._deaths = tuple(deaths.values())
+    failure._frames = first.raised.frames if first.raised else ()
     return failure
 
 

@@ -45,6 +45,7 @@ class RunnerServices:
     preload: Mapping[str, str]  # by name, with their files
     conclude: Callable[[str, str], NoReturn]  # "skip" or "xfail", and why
     warn: Callable[[str], None]  # of an exception in a rank's thread
+    debugs: bool = False  # a debugger is to stop where a rank fails
 
 
 class Launcher:
@@ -138,7 +139,9 @@ class Launcher:
             own = shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(member.rank))
             own |= (gpus.share_of(member.rank) if self.gpus else {}) | dict(env)
             method, modules = settings.start_method, self.host.modules
-            return worker.Setup(member.rank, world_size, method, own, modules, rendezvous, is_kept)
+            return worker.Setup(
+                member.rank, world_size, method, own, modules, rendezvous, is_kept, self.host.debugs
+            )
 
         return supervisor, setup
 

@@ -34,3 +34,4 @@ class RankFailure(Exception):
         # For the diagnosis of a trial.
         self._pids: tuple[int, ...] = ()
         self._deaths: tuple[Incident, ...] = ()
+        self._frames: Sequence[Any] = ()  # copies of the first rank's, for --pdb

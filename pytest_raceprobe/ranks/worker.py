@@ -7,7 +7,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.processes import environment
 from pytest_raceprobe.processes.warm import fork_safety
 from pytest_raceprobe.ranks import group
+from pytest_raceprobe.ranks.frames import FrameCopy, copy_frames
 from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
 from pytest_raceprobe.system.clock import now
 
@@ -51,6 +52,7 @@ class Setup(NamedTuple):
     modules: Mapping[str, Compiled]
     group: group.Rendezvous | None
     is_kept: bool = False
+    copies_frames: bool = False  # of its exception, for --pdb
 
 
 class RankRaised(NamedTuple):
@@ -62,6 +64,7 @@ class RankRaised(NamedTuple):
     pickled: bytes | None
     verdict: str | None  # "skip" or "xfail", if it was no failure
     last_frame: list[tuple[str, int, str]]
+    frames: Sequence[FrameCopy] = ()
 
 
 class RankReport(NamedTuple):
@@ -83,7 +86,7 @@ def run_rank(
         initializer, job = _load(setup, parcel)
         _prepare(setup, channel, initializer)
     except BaseException as error:
-        _report(channel, began, None, error)
+        _report(setup, channel, began, None, error)
         _leave(channel, error)
     if setup.is_kept:
         job = None
@@ -204,10 +207,10 @@ def _work(setup: Setup, channel: Connection, load: Callable[[], Job]) -> BaseExc
         is_return = isinstance(error, SystemExit) and not error.code
         if is_return:
             postmortem.record_error(error, "process")
-        _report(channel, began, None, None if is_return else error, leave=setup.is_kept)
+        _report(setup, channel, began, None, None if is_return else error, leave=setup.is_kept)
         return None if is_return else error
     del value
-    _report(channel, began, packed, None, leave=setup.is_kept)
+    _report(setup, channel, began, packed, None, leave=setup.is_kept)
     return None
 
 
@@ -241,6 +244,7 @@ def _describe(error: BaseException) -> RankRaised:
 
 
 def _report(
+    setup: Setup,
     channel: Connection,
     began: float,
     packed: bytes | None,
@@ -249,6 +253,8 @@ def _report(
     leave: bool = False,
 ) -> None:
     raised = None if error is None else _describe(error)
+    if error is not None and raised is not None and setup.copies_frames:
+        raised = raised._replace(frames=copy_frames(error))
     report = RankReport(raised, state.probe.thread_errors if state.probe else [], now() - began)
     if leave:
         probe.leave()

@@ -127,7 +127,7 @@ def _host_of(module: ModuleType, config: pytest.Config) -> RunnerServices:
     has_project_code = any(file and not source.is_installed(file) for file in preload.values())
     if sys.modules.get("torch") is not None and has_project_code:
         preload = {"torch": _file(sys.modules["torch"])} | preload
-    return RunnerServices(compiled, preload, _conclude, _warn)
+    return RunnerServices(compiled, preload, _conclude, _warn, config.getoption("usepdb", False))
 
 
 def _file(module: ModuleType) -> str:
