@@ -1,7 +1,9 @@
 """The table of settings, shared by pytest's command line, its ini file and `raceprobe run`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+FINDINGS_CACHE_KEY = "raceprobe/findings"  # in pytest's cache, for --lf
 
 
 class Option(NamedTuple):
@@ -50,7 +52,9 @@ PER_RUN = (
     Option("seed", "N", "seed of the pauses (default: a new one, which is printed)"),
     Option("budget", "TIME", "probe every selected test, sharing TIME among them"),
     Option("from", "PATH", "probe only what failed or was rerun in this JUnit XML file or folder"),
-    Option("changed", "REF", "probe only the tests added or edited since this git ref"),
+    Option(
+        "changed", "REF", "probe only the tests edited since this git ref, or that run edited code"
+    ),
     Option("history", "PATH", "a folder of earlier reports: replay their findings, mark new ones"),
     Option("json", "PATH", "write a JSON report"),
     Option("html", "PATH", "write a self-contained HTML report"),
@@ -62,9 +66,33 @@ PER_RUN = (
 )
 
 
+# The headings of --help, with their options. Any other option goes under the last.
+_GROUPS = {
+    "start here": ("trials", "from", "replay"),
+    "which tests, and for how long": ("changed", "match", "budget", "duration", "stop_after"),
+    "what fails a test": ("timeout", "timing", "max_rate"),
+    "reports and earlier runs": ("html", "markdown", "json", "baseline", "history", "debug"),
+    "workers, shards and GPUs": ("shard", "spread", "gpus", "require_gpu"),
+    "how it searches": ("faults", "seed", "explain"),
+}
+
+
 def add_options(add: Callable[..., Any]) -> None:
-    """`add` is argparse's add_argument or pytest's addoption. Values are read later, as text."""
-    for option in (*PER_TEST, *PER_RUN):
+    add_grouped_options(lambda heading: add)
+
+
+def add_grouped_options(group: Callable[[str], Callable[..., Any]]) -> None:
+    """`group` is given a heading, and returns argparse's add_argument or pytest's addoption."""
+    left = {option.name: option for option in (*PER_TEST, *PER_RUN)}
+    for heading, names in _GROUPS.items():
+        add = group(heading)
+        _add([left.pop(name) for name in names], add)
+    _add(left.values(), add)
+
+
+def _add(options: Iterable[Option], add: Callable[..., Any]) -> None:
+    """Values are read later, as text."""
+    for option in options:
         how: dict[str, Any] = {"metavar": option.metavar}
         if option.metavar is None:
             how = {"action": "store_const", "const": not option.negated}

@@ -4,19 +4,15 @@ import contextlib
 import functools
 import os
 import sys
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import pytest
 
-from pytest_raceprobe.agent.adapters.threads.following import around_thread_error
-from pytest_raceprobe.agent.session import postmortem, state
+from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.config.settings import read_run
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution import live
-from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
 from pytest_raceprobe.plugin import internals, last_resort
 from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
 from pytest_raceprobe.plugin.output.partial_report import PartialReport
@@ -25,12 +21,17 @@ from pytest_raceprobe.plugin.output.screen import Screen
 from pytest_raceprobe.plugin.probing import Probing, RunContext
 from pytest_raceprobe.plugin.rank_hooks import RankHooks
 from pytest_raceprobe.plugin.ranks import launch_place, resources
-from pytest_raceprobe.plugin.select import budget, selection
+from pytest_raceprobe.plugin.saving import Saving
+from pytest_raceprobe.plugin.select import durations, last_failed, selection
+from pytest_raceprobe.plugin.select.budget import Budget
+from pytest_raceprobe.plugin.select.budgeting import Budgeting, left_out, overrun_lines
 from pytest_raceprobe.plugin.select.choice import Choice
+from pytest_raceprobe.plugin.select.claims import claims
 from pytest_raceprobe.plugin.select.run_inputs import RunInputs
 from pytest_raceprobe.plugin.select.selection import Probed
+from pytest_raceprobe.plugin.trial.hooks import TrialHooks
 from pytest_raceprobe.plugin.worker import assignment
-from pytest_raceprobe.processes import shutdown, stuck_report
+from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.processes.warm import fork_server
 from pytest_raceprobe.processes.warm.pool import pool_of
 from pytest_raceprobe.processes.workspace import Workspace
@@ -39,11 +40,8 @@ from pytest_raceprobe.report.formats import github
 from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.report.publish import Publisher
-from pytest_raceprobe.report.text.progress import Progress
+from pytest_raceprobe.report.text.progress import Progress, RunProgress
 from pytest_raceprobe.system.clock import now
-
-# How stale the counts of passed trials may be when a process dies. A failure is saved at once.
-_SAVE_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -93,12 +91,13 @@ class Run:
             self._inputs = self._gather_inputs()
             self._settings = replace(self._settings, seed=self._inputs.seed)
             chooses = self._settings.chooses_tests and not self._is_nested
-            self._choice = Choice(config, self._settings, self._inputs.cases) if chooses else None
-        self._json = self._settings.json if writes else None
-        self._partial: PartialReport | None = None
-        self._saved_failures, self._save_due = 0, 0.0
+            self._choice = Choice(config, self._settings, self._inputs) if chooses else None
+        self._writes = writes
+        self._saving = Saving(self._assignment, self._worker)
         self._probed: dict[pytest.Item, Probed] = {}
-        self._budget: budget.Budget | None = None
+        self._last_failed: set[str] = set()  # the tests that only --lf has probed
+        self._budgeting: Budgeting | None = None
+        self._began: float | None = None
         self._results: list[tuple[int, Entry]] = []
         self._workspace: Workspace | None = None
         self._probing: Probing | None = None
@@ -106,17 +105,21 @@ class Run:
         self.ranks = RankHooks(
             self._open_workspace, lambda: self._probing, require_gpu=self._settings.require_gpu
         )
+        hooks = TrialHooks(
+            lambda: self._probing.trials if self._probing else None, is_nested=self._is_nested
+        )
+        config.pluginmanager.register(hooks, "raceprobe-trials")
         self._pid = os.getpid()
         config.add_cleanup(self._close)
 
     def _gather_inputs(self) -> RunInputs:
         if (assigned := self._assignment) is not None:
-            return RunInputs(
-                self._settings.seed, [], {assigned.nodeid: list(assigned.rechecks)}, {}
-            )
+            replays = {assigned.nodeid: list(assigned.rechecks)}
+            return RunInputs(self._settings.seed, replays, last_failed.recall(self._config))
         if self._worker is not None and self._worker.briefing:
             return RunInputs.from_text(self._worker.briefing["run"])
-        return RunInputs.gather(self._settings, self._publisher.replays(), self._history)
+        replays, findings = self._publisher.replays(), last_failed.recall(self._config)
+        return RunInputs.gather(self._settings, replays, findings, self._history)
 
     def _close(self) -> None:
         if self._pid == os.getpid():
@@ -152,6 +155,7 @@ class Run:
             probed = selection.find_probed(
                 session, self._settings, has_repeat_alias=self._has_repeat_alias
             )
+            probed += self._replaying_last_failed(session, probed)
             if probed and not config.getoption("collectonly"):
                 selection.refuse_as_rank(config, probed)
         if self._assignment is not None:
@@ -160,15 +164,55 @@ class Run:
             self._probed = {one.item: one for one in probed}
         else:
             self._probed = worker.share_out(session.items, probed)
-        if (seconds := self._settings.budget) is not None:
-            tests = [one.item for one in self._probed.values()]
-            claims = zip(self._probed, budget.claims(tests, self._inputs.records), strict=True)
-            self._budget = (worker.budget if worker else budget.Budget)(seconds, dict(claims))
+        if self._settings.budget is not None:
+            self._budgeting = self._plan_budget(self._settings.budget)
+
+    def _replaying_last_failed(self, session: pytest.Session, probed: list[Probed]) -> list[Probed]:
+        """A test that is probed anyway has its findings replayed first, as a baseline's are."""
+        others = {one.item.nodeid for one in probed}
+        unprobed = {
+            nodeid: findings
+            for nodeid, findings in self._inputs.last_failed.items()
+            if nodeid not in others
+        }
+        replaying = last_failed.replaying(session, self._settings, unprobed)
+        self._last_failed = {one.item.nodeid for one in replaying}
+        return replaying
+
+    def _plan_budget(self, seconds: float) -> Budgeting:
+        worker, inputs = self._worker, self._inputs
+        tests = {item: one.item for item, one in self._probed.items()}
+        listed = list(tests.values())
+        recorded = durations.of_items(inputs.durations, listed, self._config.rootpath)
+        optional = self._choice.optional if self._choice else set()
+        asked = dict(zip(tests, claims(listed, inputs.records, recorded, optional), strict=True))
+        if worker is not None:
+            return Budgeting(worker.budget(seconds, asked), tests, worker.say)
+        return Budgeting(Budget(seconds, asked), tests, self._screen.display.say)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
-        if self._json is not None:
-            self._partial = PartialReport(self._json, self._publisher.report((), described=True))
+        if self._writes and (path := self._settings.json) is not None:
+            self._saving.partial = PartialReport(path, self._publisher.report((), described=True))
+        if (seconds := self._settings.budget) is not None and self._worker is None:
+            self._screen.display.of_run = functools.partial(self._run_progress, seconds)
+
+    def _run_progress(self, budget: float) -> RunProgress:
+        tests = len(self._planned)
+        return RunProgress(min(tests, len(self._results) + 1), tests, budget, self._seconds)
+
+    @property
+    def _planned(self) -> list[str]:
+        """The ids of the tests that are to be probed."""
+        if self._controller is not None:
+            return self._controller.planned
+        return [one.item.nodeid for one in self._probed.values()]
+
+    @property
+    def _seconds(self) -> float:
+        """Since the first probed test began."""
+        began = self._controller.began if self._controller else self._began
+        return now() - began if began else 0.0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -195,15 +239,20 @@ class Run:
         shutdown.install()
         internals.cancel_faulthandler_timeout(self._config)
         test, worker = probed.item, self._worker
-        self._saved_failures, self._save_due = 0, now() + _SAVE_SECONDS
+        self._began = self._began or now()
+        self._saving.begin()
+        seconds, plan = self._budgeting.take(item) if self._budgeting else (None, None)
+        is_left_out = self._budgeting is not None and seconds is None
         context = RunContext(
             self._settings,
             functools.partial(self._open_workspace_for, probed),
-            self._budget.take(item) if self._budget else None,
-            self._inputs.replays.get(test.nodeid, ()),
+            seconds,
+            () if test.nodeid in self._last_failed else self._inputs.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
             self._assignment is not None,
+            leads=self._choice.leads if self._choice else (),
+            plan=plan,
         )
         probing = self._probing = Probing(probed, context)
         if worker is not None:
@@ -211,18 +260,19 @@ class Run:
         else:
             self._screen.begin(test)
         try:
-            result = probing.run()
+            result = left_out(probing.blank) if is_left_out else probing.run()
         finally:
             self._probing = None
-        if self._budget is not None:
-            self._budget.settle(item, used_it_all=result.entry.stopped_by == "time")
+        if self._budgeting is not None:
+            self._budgeting.settle(item, result.entry)
+        if test.nodeid in self._last_failed:
+            result = replace(result, entry=last_failed.concluded(result.entry))
         self._conclude(test, nextitem, result, probing.interrupt)
         return True
 
     def _open_workspace_for(self, probed: Probed) -> Workspace:
         workspace = self._open_workspace()
-        if self._partial is not None:
-            self._partial.leave_will(workspace.root, probed.key, Entry(probed.item.nodeid))
+        self._saving.leave_will(workspace, probed.key, probed.item.nodeid)
         return workspace
 
     def _on_progress(self, test: pytest.Item, progress: Callable[[], Progress]) -> None:
@@ -230,26 +280,8 @@ class Run:
             self._worker.progress(progress)
         else:
             self._screen.display.update(test.nodeid, progress)
-        failures = progress().failures
-        if self._probing and (failures != self._saved_failures or now() >= self._save_due):
-            self._saved_failures, self._save_due = failures, now() + _SAVE_SECONDS
-            self._save(self._probing.so_far(), is_whole=False)
-
-    def _save(self, result: ProbeResult, *, is_whole: bool) -> None:
-        """Puts the test's counts where they outlive this process."""
-        if self._assignment is not None:
-            self._assignment.answer(result, is_last=False)
-        elif self._worker is not None:
-            if result.entry.findings or not is_whole:
-                self._worker.save(result)
-        elif self._partial is not None:
-            entry = result.entry if is_whole else replace(result.entry, stopped_by="interrupt")
-            if is_whole or entry.findings:
-                self._partial.put(result.key, verdict.judge(entry))
-            if self._workspace is not None and is_whole:
-                stuck_report.revoke(self._workspace.root)
-            elif self._workspace is not None:
-                self._partial.leave_will(self._workspace.root, result.key, entry)
+        if self._probing is not None:
+            self._saving.save_if_due(progress().failures, self._probing.so_far)
 
     def _conclude(
         self,
@@ -258,7 +290,7 @@ class Run:
         result: ProbeResult,
         interrupt: BaseException | None,
     ) -> None:
-        self._save(result, is_whole=True)  # the teardown of a wide fixture may crash
+        self._saving.save(result, is_whole=True)  # the teardown of a wide fixture may crash
         if self._worker is not None:
             self._worker.heed_maxfail(test.session, result)
         elif self._reaches_maxfail(test.session, result.entry):
@@ -300,8 +332,8 @@ class Run:
         if result.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
         self._results.append((result.key, entry))
-        if self._partial is not None:
-            self._partial.put(result.key, entry)
+        if self._saving.partial is not None:
+            self._saving.partial.put(result.key, entry)
         return result
 
     @property
@@ -313,48 +345,14 @@ class Run:
         deliver = functools.partial(self._deliver, test, result, is_last=True)
         last_resort.end_from_another_thread(test.session, deliver, self._close)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
-        __tracebackhide__ = True
-        trial, probing = live.current, self._probing
-        if trial is None or fixturedef.scope == "function":
-            value = yield
-            if probing and internals.is_tmp_path(fixturedef):
-                probing.trials.traces.folder = value
-            return value
-        with trial.suspended(at_most=max(FIRST_LIMIT, trial.allowed)):
-            try:
-                return (yield)
-            except BaseException:
-                if probing is not None and probing.trials.recorder is not None:
-                    probing.trials.recorder.wide_fixture_failed = True
-                raise
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
-        if state.probe is not None:
-            # pytest 8 has just replaced the hook.
-            state.probe.patches.wrap(threading, "excepthook", around_thread_error)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        error = call.excinfo.value if call.excinfo else None
-        if isinstance(error, UsageError):
-            refusal = pytest.CallInfo.from_call(lambda: resources.refuse(str(error)), call.when)
-            call.excinfo = refusal.excinfo
-        elif self._is_nested and isinstance(error, Exception | pytest.fail.Exception):
-            postmortem.record_error(error, "process")
-
-    def pytest_enter_pdb(self) -> None:
-        if live.current is not None:
-            live.current.stop_clock()
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._controller is not None:
             was_cut_short = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldstop)
             self._controller.finish(exitstatus, was_cut_short=was_cut_short)
-        self._partial = None
+        self._saving.partial = None
+        if self._writes:
+            last_failed.remember(self._config, self._entries, self._inputs.last_failed)
         self._note_what_is_missing(session, exitstatus)
         try:
             if exitstatus != pytest.ExitCode.USAGE_ERROR:
@@ -370,12 +368,9 @@ class Run:
         last_resort.exit_past_stuck_threads(session)
 
     def _note_what_is_missing(self, session: pytest.Session, exitstatus: int) -> None:
-        planned = [one.item.nodeid for one in self._probed.values()]
-        if self._controller is not None:
-            planned = self._controller.planned
         done = {entry.nodeid for entry in self._entries}
         self._publisher.not_started = tuple(
-            dict.fromkeys(one for one in planned if one not in done)
+            dict.fromkeys(one for one in self._planned if one not in done)
         )
         was_stopped = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         was_stopped |= any(entry.stopped_by == "interrupt" for entry in self._entries)
@@ -404,6 +399,8 @@ class Run:
             lines += self._controller.choice_lines if self._controller else self._choice.lines
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 lines.append("no test was selected, so there is nothing to probe")
+        if self._settings.budget is not None:
+            lines += overrun_lines(self._settings.budget, self._seconds, self._entries)
         if self._history is not None:
             lines += self._history.summary(self._entries)
         return [*map(github.defused, lines), ""] if lines else []

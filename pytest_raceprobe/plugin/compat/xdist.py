@@ -16,7 +16,8 @@ from typing import Any
 import pytest
 
 from pytest_raceprobe.plugin.output.result import ProbeResult, as_reports, join
-from pytest_raceprobe.plugin.select.budget import Budget, Claim
+from pytest_raceprobe.plugin.select.budget import Budget
+from pytest_raceprobe.plugin.select.claims import Claim
 from pytest_raceprobe.plugin.select.selection import Probed, lay_out_shares
 from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.report import verdict
@@ -82,6 +83,9 @@ class Worker:
     def tell_choice(self, lines: Sequence[str]) -> None:
         self._send("choice", json.dumps(lines))
 
+    def say(self, line: str) -> None:
+        self._send("say", line)
+
     def announce(self, blank: ProbeResult) -> None:
         """So that the controller knows what is lost if this worker dies."""
         self._send("start", blank.to_text())
@@ -120,6 +124,8 @@ class Controller:
         self._tests: int | None = None
         self.choice_lines: list[str] = []
         self.planned: list[str] = []  # the tests to be probed
+        self.began: float | None = None  # the first of them
+        self._has_said = False
         self._dsession, self._display, self._collect = dsession, display, collect
         self._running: dict[Any, tuple[ProbeResult, int]] = {}
         self._progress: dict[Any, Progress] = {}
@@ -160,7 +166,12 @@ class Controller:
             self.planned = json.loads(text)
         elif kind == "choice":
             self.choice_lines = json.loads(text)
+        elif kind == "say":
+            if not self._has_said:  # every worker has the same to say
+                self._display.say(text)
+            self._has_said = True
         elif kind == "start":
+            self.began = self.began or now()
             shutdown.install()
             self._running[node] = (ProbeResult.from_text(text), pid)
         elif kind == "so far":

@@ -1,40 +1,35 @@
 """Shares --race-budget among the tests that this process will probe.
 
+The time of one trial is set aside for each test that is still to come, and what is spare is shared.
 Tests run one after another, so time goes back only to later ones. For an early test to gain
 too, we guess which of the later ones have no concurrency and will stop early. A wrong guess moves
 time, and never changes a verdict.
 """
 
-import functools
-import inspect
+import statistics
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType
-from typing import NamedTuple
 
 import pytest
 
-from pytest_raceprobe.report.history import Past
+from pytest_raceprobe.engine.pace import Allowance
+from pytest_raceprobe.plugin.select.claims import Claim
 from pytest_raceprobe.system.clock import now
 
-# Against 1 for a test with an average past. One that has flaked gets twice what any other can.
-_FLAKED_WEIGHT, _MOST_WEIGHT, _LEAST_WEIGHT = 4.0, 2.0, 0.5
 # In case tests that look sequential aren't, time is kept for this part of them, but never more
 # than half as much as the others get.
 _CAUTION, _MOST_CAUTION = 0.1, 0.5
-_CONCURRENT_NAMES = frozenset(
-    {"threading", "Thread", "Timer", "concurrent", "ThreadPoolExecutor", "ProcessPoolExecutor"}
-    | {"multiprocessing", "Process", "Pool", "fork", "spawn", "subprocess", "Popen", "asyncio"}
-)
-_HELPERS_DEEP = 3
-
-
-class Claim(NamedTuple):
-    """What one test asks of the budget."""
-
-    weight: float = 1.0
-    is_concurrent: bool = True  # a guess
+# A survey, and a few of the orders that it suggests. With time for fewer, the survey is wasted.
+FEWEST_USEFUL_TRIALS = 5
+# This part of the budget waits for the last test whose time isn't known, which may be slow.
+_FOR_SLOW_SURPRISES = 0.1
+# Of the time that is left, the most that is set aside for tests that may be left out.
+_MOST_FOR_OPTIONAL = 0.5
+# Recorded times are scaled by how this machine compares. At first it's taken to have run this
+# part of them at the same pace, so that one odd test moves little.
+_ASSUMED_RUN = 0.1
+_ROUNDING = 1e-6
 
 
 @dataclass
@@ -54,6 +49,40 @@ class _TestKind:
         return part * max(0.0, self.weight_left), (1 - part) * max(0.0, self.tests_left) * each
 
 
+@dataclass
+class _FirstTrials:
+    """The first trials that some tests are still to have."""
+
+    recorded_seconds: float = 0.0
+    unknown: float = 0.0  # how many have no recorded time
+
+    def add(self, claim: Claim, count: float) -> None:
+        self.recorded_seconds += count * (claim.seconds or 0.0)
+        self.unknown += count * (claim.seconds is None)
+
+
+class _Estimates:
+    """What first trials will cost, by the records and by those that have run."""
+
+    def __init__(self, claims: Iterable[Claim]) -> None:
+        recorded = [claim.seconds for claim in claims if claim.seconds is not None]
+        self._recorded = self._really = _ASSUMED_RUN * sum(recorded)
+        self._usual = statistics.fmean(recorded or [0.0])
+        self.measured_seconds, self.measured = 0.0, 0
+
+    def add(self, claim: Claim, seconds: float) -> None:
+        self.measured_seconds += seconds
+        self.measured += 1
+        self._usual = self.measured_seconds / self.measured
+        if claim.seconds is not None:
+            self._recorded += claim.seconds
+            self._really += seconds
+
+    def seconds(self, trials: _FirstTrials) -> float:
+        scale = self._really / self._recorded if self._recorded else 1.0
+        return max(0.0, trials.recorded_seconds) * scale + max(0.0, trials.unknown) * self._usual
+
+
 class Budget:
     """Gives each test its part of the time that is left."""
 
@@ -66,26 +95,89 @@ class Budget:
     ) -> None:
         """A worker isn't told ahead which items it will get. It expects an even part of them,
         and the whole of any batch that it has begun."""
-        self._seconds, self._claims, self._batch_of = seconds, claims, batch_of
+        self.seconds, self._claims, self._batch_of = seconds, claims, batch_of
         self._kinds = {True: _TestKind(), False: _TestKind()}
         self._left_in_batch: Counter[Hashable] = Counter(map(batch_of, claims))
+        self._required, self._optional = _FirstTrials(), _FirstTrials()
+        self._estimates = _Estimates(claims.values())
         for claim in claims.values():
+            self._first_trials(claim).add(claim, 1 / workers)
             self._kinds[claim.is_concurrent].tests_left += 1 / workers
             self._kinds[claim.is_concurrent].weight_left += claim.weight / workers
         self._most_caution = _MOST_CAUTION * self._kinds[True].weight_left
         self._ends: float | None = None
         self._began = 0.0
 
-    def take(self, item: pytest.Item) -> float:
-        """The seconds for this item."""
+    def _first_trials(self, claim: Claim) -> _FirstTrials:
+        return self._optional if claim.is_optional else self._required
+
+    @property
+    def _set_aside(self) -> float:
+        """For one trial of each test that is still to come, and must have one."""
+        return self._estimates.seconds(self._required)
+
+    @property
+    def least_in_all(self) -> float:
+        """The seconds of all the first trials that can't be left out, past and to come."""
+        return self._estimates.measured_seconds + self._set_aside
+
+    @property
+    def measured(self) -> int:
+        return self._estimates.measured
+
+    @property
+    def required(self) -> list[pytest.Item]:
+        return [item for item, claim in self._claims.items() if not claim.is_optional]
+
+    def take(self, item: pytest.Item) -> float | None:
+        """Return the seconds for this item, or None if it's to be left out."""
         self._began = now()
-        self._ends = self._ends or self._began + self._seconds
-        left = max(0.0, self._ends - self._began)
-        weight, is_concurrent = self._claims[item]
-        concurrent, sequential = self._kinds[True], self._kinds[False]
-        self._kinds[is_concurrent].tests_left -= 1
-        self._kinds[is_concurrent].weight_left -= weight
+        self._ends = self._ends or self._began + self.seconds
+        claim = self._claims[item]
+        self._first_trials(claim).add(claim, -1)
+        self._kinds[claim.is_concurrent].tests_left -= 1
+        self._kinds[claim.is_concurrent].weight_left -= claim.weight
         self._left_in_batch[self._batch_of(item)] -= 1
+        available, spare = self._available()
+        own = claim.seconds or 0.0
+        if claim.is_optional and available <= own:
+            return None
+        return own + self._share(item, max(0.0, spare - own))
+
+    def allow(self, item: pytest.Item, first_trial: float) -> Allowance:
+        """Settle the item's time, now that its first trial has run.
+
+        One whose share is too little to be of use hands it on, unless it's among the first to
+        be served: then it takes enough from the later ones.
+        """
+        claim, estimates = self._claims[item], self._estimates
+        estimates.add(claim, first_trial)
+        available, spare = self._available()
+        share = self._share(item, spare)
+        # The first trial may have paid for imports.
+        useful = (FEWEST_USEFUL_TRIALS - 1) * min(first_trial, claim.seconds or first_trial)
+        if share < useful:
+            are_some_left_out = estimates.seconds(self._optional) > available - spare + _ROUNDING
+            if claim.is_pressing or (claim.is_optional and are_some_left_out):
+                share = min(useful, available)
+            elif share < spare - _ROUNDING:
+                share = 0.0
+        once_each = self.least_in_all + estimates.seconds(self._optional)
+        rounds = self.seconds / max(_ROUNDING, once_each)
+        return Allowance(now() - self._began + share, rounds)
+
+    def _available(self) -> tuple[float, float]:
+        """The seconds that no later test must have, and those that no later test needs at all."""
+        available = max(0.0, (self._ends or 0.0) - now() - self._set_aside)
+        optional = min(_MOST_FOR_OPTIONAL * available, self._estimates.seconds(self._optional))
+        return available, available - optional
+
+    def _share(self, item: pytest.Item, left: float) -> float:
+        """The item's part of the seconds that are spare."""
+        weight, is_concurrent, *_ = self._claims[item]
+        concurrent, sequential = self._kinds[True], self._kinds[False]
+        if self._estimates.measured and self._required.unknown > _ROUNDING:
+            left = max(0.0, left - _FOR_SLOW_SURPRISES * self.seconds)
         expected = max(0.0, concurrent.tests_left) + max(0.0, sequential.tests_left)
         unexpected = max(0.0, self._left_in_batch[self._batch_of(item)] - expected)
 
@@ -103,66 +195,3 @@ class Budget:
         kind.finished += 1
         kind.used_it_all += used_it_all
         kind.seconds_of_the_rest += 0 if used_it_all else now() - self._began
-
-
-class Record(NamedTuple):
-    """What the budget needs of a test's past. Plain values, since workers are sent it."""
-
-    has_flaked: bool = False
-    trials: int = 0
-    used_its_time: bool | None = None
-
-    @classmethod
-    def of(cls, past: Past) -> "Record":
-        return cls(bool(past.known), past.trials, past.used_its_time)
-
-
-def claims(tests: Sequence[pytest.Item], records: Mapping[str, Record]) -> list[Claim]:
-    """More for a test that has flaked, and for one that has had fewer trials than most."""
-    own = [records.get(test.nodeid, Record()) for test in tests]
-    # A test that stopped early had all the trials that it needed.
-    wanting = [one.trials for one in own if one.used_its_time is not False]
-    average = sum(wanting) / max(1, len(wanting))
-    guesses: dict[object, bool] = {}
-    found = []
-    for test, record in zip(tests, own, strict=True):
-        weight = min(_MOST_WEIGHT, max(_LEAST_WEIGHT, (average + 1) / (record.trials + 1)))
-        key = (test.parent, getattr(test, "originalname", test.name))
-        if key not in guesses:
-            guesses[key] = _looks_concurrent(test)
-        is_concurrent = guesses[key] if record.used_its_time is None else record.used_its_time
-        found.append(Claim(_FLAKED_WEIGHT) if record.has_flaked else Claim(weight, is_concurrent))
-    return found
-
-
-def _looks_concurrent(test: pytest.Item) -> bool:
-    if not isinstance(test, pytest.Function):
-        return False
-    if any(marker.name in ("raceprobe", "ranks") for marker in test.iter_markers()):
-        return True
-    function = inspect.unwrap(test.function)
-    if "ranks" in test.fixturenames or inspect.iscoroutinefunction(function):
-        return True
-    level = [function, getattr(test.cls, "setUp", None)]
-    seen: set[FunctionType] = set()
-    for _ in range(_HELPERS_DEEP + 1):
-        functions = {one for value in level for one in _functions(value)} - seen
-        seen |= functions
-        names = {one: _names(one.__code__) for one in functions}
-        if any(used & _CONCURRENT_NAMES for used in names.values()):
-            return True
-        level = [one.__globals__.get(name) for one, used in names.items() for name in used]
-        level += [inspect.getattr_static(test.cls, name, None) for name in names.get(function, ())]
-    return False
-
-
-def _functions(value: object) -> list[FunctionType]:
-    """Itself, or a class's methods. By `type`, since `isinstance` would wake a lazy proxy."""
-    members = vars(value).values() if issubclass(type(value), type) else [value]
-    return [member for member in members if type(member) is FunctionType]
-
-
-@functools.cache
-def _names(code: CodeType) -> frozenset[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)

@@ -1,163 +1,235 @@
-"""--race-changed: the tests that were added or edited since a git ref."""
+"""--race-changed: the tests that were edited since a git ref, and those that run edited code."""
 
-import ast
+import functools
 import inspect
-import os
-import subprocess
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.select.changes.checkout import Checkout
+from pytest_raceprobe.plugin.select.changes.code_edits import CodeEdits, code_edits
+from pytest_raceprobe.plugin.select.changes.definitions import (
+    GENERATORS,
+    SKIPS,
+    STAR,
+    edited_names,
+)
+from pytest_raceprobe.plugin.select.changes.imports import ImportGraph, loaded_file
+from pytest_raceprobe.system import source
 
-_WHOLE_FILE = "*"
-_NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_WHOLE_FILE = "<file>"
+# What pytest and unittest apply to every test of a module, and to those outside its classes.
+_OF_EVERY_TEST = (
+    *(SKIPS, "pytestmark", "__test__"),
+    *("setup_module", "teardown_module", "setUpModule", "tearDownModule"),
+)
+_OF_FUNCTIONS = ("setup_function", "teardown_function")
+_MOST_NAMES = 3
+
+Place = tuple[Path, str]  # a file, and a qualified name in it
+Ran = Mapping[str, Collection[tuple[str, str]]]  # each test's modules and functions, by its id
+
+
+class Reason(NamedTuple):
+    """Why a test is chosen. The least comes first."""
+
+    remoteness: int  # 0: edited itself; 1: it ran the edit; more for each import on the way
+    text: str
 
 
 class Changes:
-    """What differs between the working tree and the commit at which it parted from a ref."""
+    """Tells which tests an edit concerns."""
 
-    def __init__(self, ref: str, folder: Path) -> None:
-        self._top = folder
-        top = self._git("rev-parse", "--show-toplevel", problem=f"{folder} isn't in a git checkout")
-        self._top = Path(os.fsdecode(top.removesuffix(b"\n")))
-        unknown = f"git doesn't know the ref {ref!r}. In a shallow clone, fetch it first"
-        verify = ("rev-parse", "--quiet", "--verify", "--end-of-options", f"{ref}^{{commit}}")
-        commit = self._git(*verify, problem=unknown).decode().strip()
-        try:
-            # What others have changed in the ref since then is no change of ours.
-            self._base = self._git("merge-base", commit, "HEAD").decode().strip()
-        except UsageError:
-            self._base = commit  # a shallow clone has no common ancestor
-        # Each changed file's earlier path, if it had one.
-        self._was: dict[Path, str | None] = {}
-        for name in self._words("ls-files", "-z", "--others", "--exclude-standard"):
-            self._was[self._top / name] = None
-        words = self._words("diff", "-z", "--name-status", "--find-renames", self._base, "--")
-        for status in words:
-            old = next(words)
-            new = next(words) if status[0] in "RC" else old
-            self._was[self._top / new] = None if status[0] in "AC" else old
-        self._edited: dict[str | Path, set[str]] = {}
+    def __init__(self, ref: str, folder: Path, ran: Ran | None = None) -> None:
+        self._checkout = Checkout(ref, folder)
+        self.warnings = self._checkout.warnings
+        self._ran = {test: set(functions) for test, functions in (ran or {}).items() if functions}
+        self._ever_ran = set().union(*self._ran.values())
+        self._graph = ImportGraph(self._checkout.python_files)
+        self._edited_in = functools.cache(self._compare)
+        self._real = functools.cache(lambda file: Path(file).resolve())
+        self._data: dict[str, list[Path]] = {}  # the other files, by their names and their folders'
+        for path in self._checkout.changed:
+            for name in (path.name, path.parent.name) if path.suffix != ".py" else ():
+                self._data.setdefault(name, []).append(path)
 
-    def _git(self, *arguments: str, problem: str = "git failed") -> bytes:
-        try:
-            git = subprocess.run(
-                ["git", *arguments], cwd=self._top, stdin=subprocess.DEVNULL, capture_output=True
-            )
-        except OSError as error:
-            raise UsageError(f"--race-changed: can't run git: {error.strerror}") from None
-        if git.returncode:
-            said = git.stderr.decode(errors="replace").strip()
-            raise UsageError(f"--race-changed: {problem}" + (f" ({said})" if said else ""))
-        return git.stdout
-
-    def _words(self, *arguments: str) -> Iterator[str]:
-        return map(os.fsdecode, self._git(*arguments).split(b"\0")[:-1])
-
-    def touch(self, item: pytest.Item) -> bool:
-        """Whether the test is new, or it, its class or one of its fixtures was edited."""
+    def reason(self, item: pytest.Item) -> Reason | None:
+        path = self._real(item.path)
+        if not self._checkout.changed:
+            return None
         if not isinstance(item, pytest.Function):  # a doctest, or another plugin's kind of test
-            return item.path.resolve() in self._was
-        if "pytestmark" in self._edited_in(item.path):
-            return True
-        for file, qualname in _places(item):
-            names = accumulate(qualname.split("."), lambda outer, inner: f"{outer}.{inner}")
-            if not self._edited_in(file).isdisjoint((_WHOLE_FILE, *names)):
-                return True
-        return False
+            return Reason(0, "its file was edited") if path in self._checkout.changed else None
+        places = self._places(item)
+        return (
+            self._own_edit(places)
+            or self._data_edit(places)
+            or self._run_edit(item)
+            or self._imported_edit(item, places)
+        )
 
-    def _edited_in(self, file: str | Path) -> set[str]:
-        if file not in self._edited:
-            self._edited[file] = self._compare(Path(file).resolve())
-        return self._edited[file]
+    @functools.cached_property
+    def leads(self) -> frozenset[tuple[str, int]]:
+        """The edited lines, also in an installed copy of their file."""
+        leads = set()
+        for path, edits in self._code.items():
+            copies = filter(None, map(loaded_file, self._graph.names_of(path)))
+            files = {path, *(one for one in copies if source.is_installed(str(one)))}
+            if self._checkout.changed[path] is not None:  # in a new file, no line stands out
+                leads |= {(str(file), line) for file in files for line in edits.lines}
+        return frozenset(leads)
+
+    def _places(self, item: pytest.Function) -> list[Place]:
+        """Each definition that the test is made of, the test's own first."""
+        path = self._real(item.path)
+        classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+        places = [(path, ".".join([*classes, item.originalname]))]
+        fixtures = [internals.fixtures_in_effect(item, name) for name in item.fixturenames]
+        for function in (item.function, *(one for chain in fixtures for one in chain)):
+            if code := getattr(inspect.unwrap(function), "__code__", None):
+                places.append((self._real(code.co_filename), code.co_qualname))
+        for base in item.cls.__mro__ if item.cls else ():
+            if file := getattr(inspect.getmodule(base), "__file__", None):
+                places.append((self._real(file), base.__qualname__))
+        places += [(path, name) for name in _OF_EVERY_TEST + (() if classes else _OF_FUNCTIONS)]
+        has_def = places[0][1] in self._graph.definitions(path).defined
+        if not has_def and getattr(item.function, "__name__", "") != item.originalname:
+            places.append((path, GENERATORS))
+        scopes = [path, *(folder / "conftest.py" for folder in path.parents)]
+        scopes = [one for one in scopes if one in self._graph]
+        if _has_generated_parameters(item):
+            places += [(scope, "pytest_generate_tests") for scope in scopes]
+        places = [
+            (file, name)
+            for file, qualname in places
+            if file in self._graph
+            for name in reversed(list(accumulate(qualname.split("."), "{}.{}".format)))
+        ]
+        if "request" in item.fixturenames:
+            places += self._requested_fixtures(places, scopes)
+        return list(dict.fromkeys(places))
+
+    def _strings(self, places: list[Place]) -> Iterator[tuple[Path, str]]:
+        for file, name in places:
+            definitions = self._graph.definitions(file)
+            for reached in definitions.reached_from([name]):
+                yield from ((file, text) for text in definitions.strings[reached])
+
+    def _requested_fixtures(self, places: list[Place], scopes: list[Path]) -> list[Place]:
+        """Any string that is a fixture's name may be given to `request.getfixturevalue`."""
+        found: list[Place] = []
+        names = {text for _, text in self._strings(places)}
+        while new := [
+            (scope, name)
+            for scope in scopes
+            for name in sorted(names & self._graph.definitions(scope).defined)
+            if (scope, name) not in found
+        ]:
+            found += new
+            names = {text for _, text in self._strings(new)}
+            names.update(*(self._graph.definitions(file).arguments[name] for file, name in new))
+        return found
+
+    def _own_edit(self, places: list[Place]) -> Reason | None:
+        for file, name in places:
+            edited = self._edited_in(file)
+            if _WHOLE_FILE in edited:
+                return Reason(0, f"{self._short(file)} is new")
+            if name in edited:
+                is_itself = (file, name) == places[0] or name in (GENERATORS, SKIPS)
+                what = f"uses {name} of {self._short(file)}, which was edited"
+                return Reason(0, "added or edited" if is_itself else what)
+        return None
 
     def _compare(self, path: Path) -> set[str]:
-        # A virtual environment inside the checkout may be untracked, and so look new.
-        if path not in self._was or "site-packages" in path.parts:
+        if path not in self._checkout.changed:
             return set()
-        if (old := self._was[path]) is None:
+        if (before := self._checkout.earlier_text(path)) is None:
             return {_WHOLE_FILE}
-        before = self._git("cat-file", "blob", f"{self._base}:{old}")
         try:
             return edited_names(before, path.read_bytes())
         except (SyntaxError, ValueError, OSError):
             return {_WHOLE_FILE}
 
+    def _data_edit(self, places: list[Place]) -> Reason | None:
+        """Cases may come from a file that the test names, or from a folder beside it."""
+        for file, text in self._strings(places) if self._data else ():
+            for part in text.split("/"):
+                for path in self._data.get(part, ()):
+                    if path.name == part or file.parent in path.parent.parents:
+                        return Reason(0, f"names {self._short(path)}, which was added or edited")
+        return None
 
-def _places(item: pytest.Function) -> Iterator[tuple[str | Path, str]]:
-    """The file and qualified name of each definition that the test is made of."""
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    yield item.path, ".".join([*classes, item.originalname])
-    fixtures = [internals.fixtures_in_effect(item, name) for name in item.fixturenames]
-    for function in (item.function, *(one for chain in fixtures for one in chain)):
-        if code := getattr(inspect.unwrap(function), "__code__", None):
-            yield code.co_filename, code.co_qualname
-    for base in item.cls.__mro__ if item.cls else ():
-        if file := getattr(inspect.getmodule(base), "__file__", None):
-            yield file, base.__qualname__
+    @functools.cached_property
+    def _code(self) -> dict[Path, CodeEdits]:
+        """The edits to each Python file. An edited test is run by no other."""
+        found = {}
+        for path in sorted(one for one in self._checkout.changed if one in self._graph):
+            try:
+                edits = code_edits(self._checkout.earlier_text(path) or b"", path.read_bytes())
+            except (SyntaxError, ValueError, OSError, RecursionError):
+                edits = CodeEdits(["its text"], set())
+            names = [one for one in edits.names if not one.rpartition(".")[2].startswith("test")]
+            found[path] = edits._replace(names=names)
+        return found
+
+    def _run_edit(self, item: pytest.Item) -> Reason | None:
+        ran = self._ran.get(item.nodeid)
+        for path, edits in self._code.items() if ran else ():
+            module = source.module_name(str(path))
+            if names := [name for name in edits.names if (module, name) in (ran or ())]:
+                return Reason(1, f"runs {self._listed(path, names)}, as its history shows")
+        return None
+
+    def _unrecorded(self, item: pytest.Item, path: Path) -> list[str]:
+        """The edited names of which the history can't tell whether this test runs them.
+
+        It has none that is new, or is no function, or runs only once in a process.
+        """
+        names, module = self._code[path].names, source.module_name(str(path))
+        known = self._ever_ran if item.nodeid in self._ran else ()
+        return [name for name in names if (module, name) not in known]
+
+    def _imported_edit(self, item: pytest.Item, places: list[Place]) -> Reason | None:
+        edited = {path: names for path in self._code if (names := self._unrecorded(item, path))}
+        imported = set(self._imported(places)) if edited else ()
+        ways = [
+            (distances[path], path, first)
+            for first, distances in ((one, self._graph.distances(one)) for one in imported)
+            for path in edited
+            if path in distances
+        ]
+        if not ways:
+            return None
+        distance, path, first = min(ways)
+        through = f", through {self._short(first)}" if distance else ""
+        return Reason(2 + distance, f"imports {self._listed(path, edited[path])}{through}")
+
+    def _imported(self, places: list[Place]) -> Iterator[Path]:
+        """The files whose imports these definitions use. Not all that their own files import."""
+        for file, name in places:
+            definitions = self._graph.definitions(file)
+            for reached in definitions.reached_from([name, STAR]):
+                for imported in definitions.imports.get(reached, ()):
+                    yield from self._graph.resolve(imported, file)
+        for file, text in self._strings(places):
+            yield from self._graph.named_by(text, file)
+
+    def _short(self, path: Path) -> Path:
+        return path.relative_to(self._checkout.top)
+
+    def _listed(self, path: Path, names: list[str]) -> str:
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        return f"{self._short(path)} (edited: {', '.join(names[:_MOST_NAMES])}{more})"
 
 
-def edited_names(before: bytes, after: bytes) -> set[str]:
-    """The qualified names of a module whose text differs, or that use a name whose text does."""
-    old, new = _Definitions(before), _Definitions(after)
-    edited = {name for name in {*old.text, *new.text} if old.text[name] != new.text[name]}
-    pending = list(edited)
-    while pending:
-        users = new.users[pending.pop()] - edited
-        edited |= users
-        pending += users
-    return edited
-
-
-class _Definitions:
-    """The text behind each name of a module. A class's text leaves out its tests."""
-
-    def __init__(self, source: bytes) -> None:
-        self.text: dict[str, list[bytes | str]] = defaultdict(list)
-        self.users: dict[str, set[str]] = defaultdict(set)
-        self._lines = source.splitlines()
-        self._read_block(internals.despite_other_parsers(lambda: ast.parse(source)))
-
-    def _read_block(self, block: ast.AST) -> None:
-        for node in ast.iter_child_nodes(block):
-            if isinstance(node, _NAMED):
-                self._define(node.name, node)
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                # One by one, since a new test often adds a name to a line of imports.
-                for alias in node.names:
-                    name = alias.asname or alias.name.partition(".")[0]
-                    self.text[name].append(f"{getattr(node, 'module', '')} {alias.name}")
-            elif isinstance(getattr(node, "body", None), list):  # if, try, with, for
-                self._read_block(node)
-            elif isinstance(node, ast.stmt):
-                names = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
-                stored = [one for one in names if isinstance(one.ctx, ast.Store)]
-                # CASES.append(...) and CASES[0] = ... store no name, but do change one.
-                for one in stored or sorted(names, key=lambda n: (n.lineno, n.col_offset))[:1]:
-                    self._add(one.id, [node])
-
-    def _define(
-        self, name: str, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-    ) -> None:
-        if not isinstance(node, ast.ClassDef):
-            self._add(name, [*node.decorator_list, node])
-            return
-        self.text[name].append("class")
-        self._add(name, [*node.decorator_list, *node.bases, *node.keywords])
-        for member in node.body:
-            if isinstance(member, _NAMED) and member.name.lower().startswith("test"):
-                self._define(f"{name}.{member.name}", member)
-            else:
-                self._add(name, [*getattr(member, "decorator_list", ()), member])
-
-    def _add(self, name: str, nodes: Sequence[ast.stmt | ast.expr | ast.keyword]) -> None:
-        for node in nodes:
-            self.text[name] += self._lines[node.lineno - 1 : node.end_lineno]
-            for inner in ast.walk(node):
-                if isinstance(inner, ast.Name):
-                    self.users[inner.id].add(name)
+def _has_generated_parameters(item: pytest.Function) -> bool:
+    """Whether it has a parameter that no parametrize mark gives."""
+    marked = set()
+    for mark in item.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
+        marked |= set(names.replace(",", " ").split() if isinstance(names, str) else names)
+    return hasattr(item, "callspec") and not marked.issuperset(item.callspec.params)

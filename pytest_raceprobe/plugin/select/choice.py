@@ -1,12 +1,13 @@
 """Narrows a run to the tests that --race-from and --race-changed name."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pytest
 
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.plugin.select import junit
-from pytest_raceprobe.plugin.select.changed import Changes
+from pytest_raceprobe.plugin.select.changed import Changes, Reason
+from pytest_raceprobe.plugin.select.run_inputs import RunInputs
 from pytest_raceprobe.report import words
 
 _MOST_LISTED = 20
@@ -15,34 +16,56 @@ _MOST_LISTED = 20
 class Choice:
     """The union of what the two options select, and the lines that tell the user of it."""
 
-    def __init__(
-        self, config: pytest.Config, run: RunSettings, cases: Sequence[junit.Case]
-    ) -> None:
-        self._config, self._run, self._cases = config, run, cases
-        self._changes = Changes(run.changed, config.rootpath) if run.changed else None
+    def __init__(self, config: pytest.Config, run: RunSettings, inputs: RunInputs) -> None:
+        self._config, self._run, self._cases = config, run, inputs.cases
+        self._changes = Changes(run.changed, config.rootpath, inputs.ran) if run.changed else None
         self.lines: list[str] = []
+        # Those that only run edited code. There may be many, so a budget may leave some out.
+        self.optional: set[pytest.Item] = set()
+
+    @property
+    def leads(self) -> Collection[tuple[str, int]]:
+        return self._changes.leads if self._changes else ()
 
     def narrow(self, items: list[pytest.Item]) -> None:
+        """Keep the chosen items, with the likeliest to be affected first."""
         chosen: set[pytest.Item] = set()
         total = words.count(len(items), "test")
         if self._run.junit:
             chosen, unmatched = junit.match(self._cases, items, self._config.rootpath)
             self.lines.append(f"--race-from: {len(chosen)} of {total} failed, erred or were rerun")
-            self.lines += self._list(unmatched)
-        if self._changes is not None:
-            edited = set(filter(self._changes.touch, items))
-            since = f"added or edited since {self._run.changed}"
-            self.lines.append(f"--race-changed: {len(edited)} of {total} {since}")
-            chosen |= edited
-        self._config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = [item for item in items if item in chosen]
+            if unmatched:
+                self.lines.append(f"--race-from: no test matches {len(unmatched)} of the entries:")
+                self.lines += self._list(list(map(str, unmatched)))
+        remoteness = dict.fromkeys(chosen, 0)
+        if (changes := self._changes) is not None:
+            reasons = {item: reason for item in items if (reason := changes.reason(item))}
+            self.lines += [f"--race-changed: {words.one_line(one)}" for one in changes.warnings]
+            self._tell_reasons(reasons, total)
+            remoteness = {item: reason.remoteness for item, reason in reasons.items()} | remoteness
+        self.optional = {
+            item
+            for item, steps in remoteness.items()
+            if steps and not item.get_closest_marker("raceprobe")
+        }
+        self._config.hook.pytest_deselected(items=[one for one in items if one not in remoteness])
+        items[:] = sorted(
+            (item for item in items if item in remoteness), key=remoteness.__getitem__
+        )
 
-    def _list(self, unmatched: Sequence[junit.Case]) -> list[str]:
-        if not unmatched:
-            return []
-        most = len(unmatched) if self._config.getoption("verbose", 0) > 0 else _MOST_LISTED
-        lines = [f"--race-from: no test matches {len(unmatched)} of the entries:"]
-        lines += [f"  {words.one_line(str(case))}" for case in unmatched[:most]]
-        if len(unmatched) > most:
-            lines.append(f"  and {len(unmatched) - most} more, which -v lists")
+    def _tell_reasons(self, reasons: dict[pytest.Item, Reason], total: str) -> None:
+        ordered = sorted(reasons.items(), key=lambda pair: pair[1].remoteness)
+        edited = [f"{item.nodeid}: {why.text}" for item, why in ordered if not why.remoteness]
+        others = [f"{item.nodeid}: {why.text}" for item, why in ordered if why.remoteness]
+        since = f"added or edited since {self._run.changed}"
+        self.lines += [f"--race-changed: {len(edited)} of {total} {since}", *self._list(edited)]
+        if others:
+            heading = f"--race-changed: {words.count(len(others), 'test')} chosen for edited code"
+            self.lines += [heading, *self._list(others)]
+
+    def _list(self, texts: Sequence[str]) -> list[str]:
+        most = len(texts) if self._config.getoption("verbose", 0) > 0 else _MOST_LISTED
+        lines = [f"  {words.one_line(text)}" for text in texts[:most]]
+        if len(texts) > most:
+            lines.append(f"  and {len(texts) - most} more, which -v lists")
         return lines

@@ -1,14 +1,17 @@
 """What the process that reports reads from files, and hands to whichever runs the tests."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.plugin.select import junit
-from pytest_raceprobe.plugin.select.budget import Record
+from pytest_raceprobe.plugin.select.claims import Record
+from pytest_raceprobe.plugin.select.durations import read_durations
 from pytest_raceprobe.report import codec
 from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry, Finding
+
+Findings = dict[str, list[Finding]]  # by test
 
 
 @dataclass(frozen=True)
@@ -16,33 +19,57 @@ class RunInputs:
     """A remote worker has none of the files, so it is sent this."""
 
     seed: int
-    cases: list[junit.Case]
-    replays: dict[str, list[Finding]]
-    records: dict[str, Record]
+    replays: Findings
+    last_failed: Findings
+    cases: list[junit.Case] = field(default_factory=list)
+    records: dict[str, Record] = field(default_factory=dict)
+    durations: list[tuple[junit.Case, float]] = field(default_factory=list)
+    ran: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # modules and functions
 
     @classmethod
     def gather(
-        cls, run: RunSettings, baseline: dict[str, list[Finding]], history: History | None
+        cls, run: RunSettings, baseline: Findings, last_failed: Findings, history: History | None
     ) -> "RunInputs":
-        replays = history.replays(beside=baseline) if history else baseline
+        confirmed = {
+            nodeid: [one for one in findings if one.confirmed]
+            for nodeid, findings in last_failed.items()
+        }
+        earlier = confirmed | {nodeid: found for nodeid, found in baseline.items() if found}
         tests = history.tests if history else {}
-        records = {nodeid: Record.of(past) for nodeid, past in tests.items()}
-        return cls(run.seed, junit.read_failures(run.junit), replays, records)
+        return cls(
+            run.seed,
+            history.replays(beside=earlier) if history else earlier,
+            last_failed,
+            junit.read_failures(run.junit),
+            {nodeid: Record.of(past) for nodeid, past in tests.items()},
+            read_durations(run.junit) if run.budget else [],
+            {nodeid: sorted(past.ran) for nodeid, past in tests.items() if run.changed},
+        )
 
     def to_text(self) -> str:
-        replays = [
-            codec.entry_to_json(Entry(nodeid, findings=tuple(found)))
-            for nodeid, found in self.replays.items()
-            if found
-        ]
-        return json.dumps([self.seed, self.cases, replays, self.records])
+        findings = map(_findings_to_json, (self.replays, self.last_failed))
+        return json.dumps(
+            [self.seed, *findings, self.cases, self.records, self.durations, self.ran]
+        )
 
     @classmethod
     def from_text(cls, text: str) -> "RunInputs":
-        seed, cases, replays, records = json.loads(text)
+        seed, replays, last_failed, cases, records, durations, ran = json.loads(text)
         return cls(
             seed,
+            _findings_from_json(replays),
+            _findings_from_json(last_failed),
             [junit.Case(*case) for case in cases],
-            {entry.nodeid: list(entry.findings) for entry in map(codec.entry_from_json, replays)},
             {nodeid: Record(*record) for nodeid, record in records.items()},
+            [(junit.Case(*case), seconds) for case, seconds in durations],
+            {nodeid: list(map(tuple, functions)) for nodeid, functions in ran.items()},
         )
+
+
+def _findings_to_json(findings: Findings) -> list[object]:
+    entries = (Entry(nodeid, findings=tuple(found)) for nodeid, found in findings.items() if found)
+    return list(map(codec.entry_to_json, entries))
+
+
+def _findings_from_json(entries: list[object]) -> Findings:
+    return {entry.nodeid: list(entry.findings) for entry in map(codec.entry_from_json, entries)}

@@ -1,7 +1,8 @@
 import pytest
 
 from pytest_raceprobe.plugin.select import budget
-from pytest_raceprobe.plugin.select.budget import Budget, Claim, Record
+from pytest_raceprobe.plugin.select.budget import Budget
+from pytest_raceprobe.plugin.select.claims import Claim, Record, claims
 
 CONCURRENT, SEQUENTIAL = Claim(), Claim(is_concurrent=False)
 
@@ -83,7 +84,7 @@ def test_claims_come_from_the_history_or_else_from_the_code(pytester):
         items[3].nodeid: Record(False, 9000, True),
         items[4].nodeid: Record(False, 5, False),
     }
-    claims = budget.claims(items, records)
-    assert [claim.is_concurrent for claim in claims] == [1, 0, 1, 1, 0, 1, 0]
-    assert [claim.weight for claim in claims[:4]] == [2, 2, 4, 0.5]
-    assert {claim.weight for claim in budget.claims(items, {})} == {1}
+    asked = claims(items, records, {}, ())
+    assert [claim.is_concurrent for claim in asked] == [1, 0, 1, 1, 0, 1, 0]
+    assert [claim.weight for claim in asked[:4]] == [2, 2, 4, 0.5]
+    assert {claim.weight for claim in claims(items, {}, {}, ())} == {1}

@@ -4,7 +4,8 @@ import textwrap
 import pytest
 
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin.select.changed import Changes, edited_names
+from pytest_raceprobe.plugin.select.changed import Changes
+from pytest_raceprobe.plugin.select.changes.definitions import edited_names
 
 MODULE = """
     import pytest

@@ -1,0 +1,88 @@
+"""Runs --race-budget for one process: gives each test its plan, and says what won't fit."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import pytest
+
+from pytest_raceprobe.engine.pace import Plan
+from pytest_raceprobe.plugin.output.result import ProbeResult
+from pytest_raceprobe.plugin.select.budget import FEWEST_USEFUL_TRIALS, Budget
+from pytest_raceprobe.report import words
+from pytest_raceprobe.report.model import Entry
+from pytest_raceprobe.search.siblings import Siblings
+
+# With no recorded times, so many first trials are needed to say anything of the rest.
+_FEWEST_MEASURED = 3
+# An overrun is told if it's more than this part of the budget, and more than this time.
+_TOLERANCE, _LEAST_OVERRUN_SECONDS = 0.1, 1.0
+
+
+class Budgeting:
+    """Stands between the run and its `Budget`."""
+
+    def __init__(
+        self, budget: Budget, tests: Mapping[pytest.Item, pytest.Item], say: Callable[[str], None]
+    ) -> None:
+        """`tests` has the test of each item, which under xdist may be one of its shares."""
+        self._budget, self._tests, self._say = budget, tests, say
+        self._function: Hashable = None
+        self._siblings = Siblings()
+        self._required = set(budget.required)
+        self._has_warned = False
+
+    def take(self, item: pytest.Item) -> tuple[float, Plan] | tuple[None, None]:
+        """Return the item's seconds and its plan, or neither if it's to be left out."""
+        if item in self._required:
+            self._warn_if_short()
+        if (seconds := self._budget.take(item)) is None:
+            return None, None
+        test = self._tests[item]
+        function = (test.parent, getattr(test, "originalname", test.name))
+        if function != self._function:
+            self._function, self._siblings = function, Siblings()
+        return seconds, Plan(functools.partial(self._budget.allow, item), self._siblings)
+
+    def settle(self, item: pytest.Item, entry: Entry) -> None:
+        self._budget.settle(item, used_it_all=entry.stopped_by == "time")
+
+    def _warn_if_short(self) -> None:
+        budget = self._budget
+        least, measured = budget.least_in_all, budget.measured
+        if self._has_warned or 0 < measured < _FEWEST_MEASURED or least <= budget.seconds:
+            return
+        self._has_warned = True
+        tests = len({self._tests[item] for item in self._required})
+        useful = FEWEST_USEFUL_TRIALS * least
+        fitting = max(1, int(tests * budget.seconds / useful))
+        source = "the first trials so far" if measured else "their recorded times"
+        self._say(
+            f"one trial each of {words.count(tests, 'test')} can't fit in "
+            f"--race-budget={_time(budget.seconds)}: it takes about {_time(least)}, by {source}. "
+            "Each still gets that one, so the run will overrun. To probe them, give "
+            f"--race-budget={_time(useful)}, or select about {fitting}"
+        )
+
+
+def left_out(blank: ProbeResult) -> ProbeResult:
+    """The result of a test that had no time. With no trial, it's reported as skipped."""
+    return replace(blank, entry=replace(blank.entry, stopped_by="time"), phase="setup")
+
+
+def overrun_lines(budget: float, seconds: float, entries: Sequence[Entry]) -> list[str]:
+    if seconds <= budget + max(_LEAST_OVERRUN_SECONDS, _TOLERANCE * budget):
+        return []
+    firsts = sum(entry.first_trial_seconds or 0.0 for entry in entries)
+    return [
+        f"--race-budget: the run took {_time(seconds)}, which is {_time(seconds - budget)} over. "
+        f"The first trials alone took {_time(firsts)}"
+    ]
+
+
+def _time(seconds: float) -> str:
+    """As the option takes it."""
+    if seconds < 10:
+        return f"{math.ceil(10 * seconds) / 10:g}s"
+    return f"{math.ceil(seconds)}s" if seconds < 120 else f"{math.ceil(seconds / 60)}m"
