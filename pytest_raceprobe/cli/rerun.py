@@ -54,7 +54,7 @@ def command_of(finding: Finding) -> list[str]:
 
 def locate(entry: Entry, finding: Finding) -> str:
     """Name the test as pytest is to be given it. A node id starts from the rootdir, not here."""
-    for target in (*command_of(finding)[1:2], entry.nodeid):
+    for target in (*command_of(finding)[-2:-1], entry.nodeid):
         path, separator, name = target.partition("::")
         for folder in (Path.cwd(), *Path.cwd().parents):
             if (folder / path).is_file():
