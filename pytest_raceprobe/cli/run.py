@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.cli.reports import show, write
 from pytest_raceprobe.cli.rerun import progress_display
-from pytest_raceprobe.config.options import add_options
+from pytest_raceprobe.config.options import add_grouped_options
 from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus, read_run
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
@@ -55,7 +55,7 @@ def add_command(commands: Any) -> None:
         "starts. A non-zero exit or a hang is a failure. {tmp} and {port} in it become a fresh "
         "folder and a free port in each trial.",
     )
-    add_options(parser.add_argument)
+    add_grouped_options(lambda heading: parser.add_argument_group(heading).add_argument)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     parser.set_defaults(handler=_handle)
 

@@ -77,10 +77,6 @@ _GROUPS = {
 }
 
 
-def add_options(add: Callable[..., Any]) -> None:
-    add_grouped_options(lambda heading: add)
-
-
 def add_grouped_options(group: Callable[[str], Callable[..., Any]]) -> None:
     """`group` is given a heading, and returns argparse's add_argument or pytest's addoption."""
     left = {option.name: option for option in (*PER_TEST, *PER_RUN)}

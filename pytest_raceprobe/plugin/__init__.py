@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_raceprobe.config.options import PER_RUN, PER_TEST, add_options
+from pytest_raceprobe.config.options import (
+    FINDINGS_CACHE_KEY,
+    PER_RUN,
+    PER_TEST,
+    add_grouped_options,
+)
 
 if TYPE_CHECKING:
     from pytest_raceprobe.plugin.run import Run
@@ -29,7 +34,7 @@ _RUN = pytest.StashKey["Run"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser.getgroup("raceprobe", "finding races (raceprobe)").addoption)
+    add_grouped_options(lambda heading: parser.getgroup(f"raceprobe, {heading}").addoption)
     for option in (*PER_TEST, *PER_RUN):
         if option.name not in _NOT_IN_INI:
             parser.addini(option.key, f"default for {option.flag}", default=None)
@@ -45,7 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in _markers(config):
         config.addinivalue_line("markers", _MARKERS[name])
     has_options = any(config.getoption(option.key) is not None for option in (*PER_TEST, *PER_RUN))
-    if has_options:
+    if has_options or (config.getoption("lf", False) and config.cache.get(FINDINGS_CACHE_KEY, {})):
         _prepare_to_probe(config)
     elif config.getoption("dist", "no") != "no" or _is_in_a_trial():
         _activate(config)
