@@ -109,7 +109,7 @@ class Evidence:
                 case _:
                     self._add(record, pid)
         if pid and self.processes[pid].name != "main":
-            _mark_end(trace.events, known, pid)
+            _mark_end(trace, known, pid)
         trace.timers = sorted([*trace.timers, *timers.values()], key=lambda timer: timer.began)
         trace.waits += waits.values()
         trace.waits.sort(key=lambda wait: wait.began)
@@ -177,13 +177,14 @@ class Evidence:
                 raise ValueError(f"a process wrote a record of no known kind: {record!r}")
 
 
-def _mark_end(events: list[Event], first: int, pid: int) -> None:
-    """A process is running until its main thread has begun its last statement."""
-    for index in reversed(range(first, len(events))):
-        event = events[index]
-        if event.strand == pid << STRAND_BITS and event.site and event.phase == "start":
+def _mark_end(trace: Trace, first: int, pid: int) -> None:
+    """A process is running until its main thread is past the last of the user's statements."""
+    for index in reversed(range(first, len(trace.events))):
+        event = trace.events[index]
+        is_statement = event.site and event.phase == "start" and trace.point(event.site).is_own
+        if event.strand == pid << STRAND_BITS and is_statement:
             ending = life_of(pid, "write", Verb.ENDS)
-            events[index] = event._replace(accesses=(*event.accesses, ending))
+            trace.events[index] = event._replace(accesses=(*event.accesses, ending))
             return
 
 

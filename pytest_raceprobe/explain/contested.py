@@ -90,5 +90,25 @@ def too_early(trace: Trace, surveys: Sequence[Trace]) -> tuple[Conflict, Trace] 
     )
 
 
+def turned_round(trace: Trace, surveys: Sequence[Trace]) -> Conflict | None:
+    """Find a conflict that came the other way in passing runs. Neither side need be held."""
+
+    def sides(conflict: Conflict) -> list[tuple[str, str, int, str]]:
+        return [
+            (event.actor, event.site, event.visit, access.label) for event, access in conflict[:2]
+        ]
+
+    usual = {tuple(sides(one)) for survey in surveys for one in find_conflicts(survey)}
+    began = min((wait.began for wait in trace.waits), default=0.0)
+    turned = [
+        one
+        for one in find_conflicts(trace)
+        if tuple(reversed(sides(one))) in usual and tuple(sides(one)) not in usual
+        if one.second.event.time > began and one.first.access.mode != "lock"
+        if not (one.first.access.is_weak or one.second.access.is_weak or is_in_plumbing(one, trace))
+    ]
+    return max(turned, key=lambda one: (is_checked(one, trace), promise(one, trace)), default=None)
+
+
 def _rank(conflict: Conflict, trace: Trace) -> tuple[bool, float]:
     return not is_in_plumbing(conflict, trace), promise(conflict, trace)

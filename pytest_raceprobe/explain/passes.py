@@ -185,6 +185,20 @@ def fewest(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     return best
 
 
+def one_actor(experiments: Experiments, attempt: Attempt) -> Attempt | None:
+    """Where a pause holds whoever comes by, hold just the one that matters."""
+    best = None
+    for rule, pause in enumerate(attempt.schedule.pauses[:_MOST_NARROWED]):
+        waits = [one for one in attempt.trace.waits if one.rule == rule and one.kind != "hand over"]
+        actors = dict.fromkeys(wait.actor for wait in sorted(waits, key=lambda one: -one.seconds))
+        for actor in list(actors)[:_SINGLES] if pause.actor == "*" else ():
+            named = replace(pause, actor=orders.literal(actor))
+            if again := experiments.reproduce(_with(best or attempt, rule, named)):
+                best = again
+                break
+    return best
+
+
 def _first_that_fails(
     experiments: Experiments, schedules: Sequence[Schedule], guess: int | None
 ) -> Attempt | None:
@@ -356,6 +370,7 @@ PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
     "smallest_turn": smallest_turn,
     "one_short_read": one_short_read,
     "fewest": fewest,
+    "one_actor": one_actor,
     "to_orders": to_orders,
     "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work
     "narrow": narrow,

@@ -17,7 +17,7 @@ from pytest_raceprobe.explain.confirmation import (
 )
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
 from pytest_raceprobe.model.attempt import Attempt, Purpose
-from pytest_raceprobe.model.schedule import NATURAL, SEED_KINDS, Schedule
+from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
 
 _LUCK = 0.01
 _LEAST_CONTROLS = 3
@@ -60,25 +60,31 @@ def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Sch
 def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
     """Fills in the counts. Time is shared between the two sides, since only one may start warm."""
     fresh = without_seeds(result.schedule)
-    if not (fresh.pauses or fresh.conditions):
-        fresh = NATURAL
-    elif "hash_seed" in result.schedule.conditions:
+    if "hash_seed" in result.schedule.conditions:
         fresh = replace(fresh, cold=True)  # warm children have only a few seeds among them
+    # Seeds that have passed are as good a contrast as fresh ones, and can start warm.
+    passing: Confirmation | None = None
     seconds = control_seconds = 0.0
+
+    def luck() -> float:
+        sides = [(result.control_runs, result.control_failures)]
+        sides += [(passing.runs, passing.failures)] if passing else []
+        return len(sides) * min(_luck(result.runs, result.failures, *side) for side in sides)
+
     with contextlib.suppress(OutOfTime):
         while min(result.runs, result.control_runs) < MOST_RUNS:
             is_enough = result.runs >= LEAST_RUNS and result.control_runs >= _LEAST_CONTROLS
-            if is_enough and seconds > CONFIRMING_SECONDS and _luck(result) < _LUCK:
+            if is_enough and seconds > CONFIRMING_SECONDS and luck() < _LUCK:
                 break
             is_due = seconds <= control_seconds or result.control_runs == MOST_RUNS
             if result.runs < LEAST_RUNS or (is_due and result.runs < MOST_RUNS):
                 experiments.begin("confirm", Purpose.CONFIRM)
-                attempt = experiments.run(result.schedule)
-                result.runs += 1
-                result.failures += experiments.shows(attempt)
-                seconds += attempt.seconds
+                seconds += _count(experiments, result).seconds
                 if result.runs - result.failures > result.runs // 10:
                     return False
+            elif passing and not passing.failures and passing.runs < LEAST_RUNS:
+                experiments.begin("passing_seeds")
+                control_seconds += _count(experiments, passing).seconds
             else:
                 experiments.begin("fresh_seeds")
                 attempt = experiments.run(fresh)
@@ -87,15 +93,23 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
                 control_seconds += attempt.seconds
                 if result.control_failures == result.control_runs == _HOPELESS:
                     return False
-    return _luck(result) < _LUCK
+                if fresh.cold and passing is None and attempt.failure is None:
+                    passing = Confirmation(replace(attempt.seeded_schedule, cold=False), attempt)
+    return luck() < _LUCK
 
 
-def _luck(result: Confirmation) -> float:
+def _count(experiments: Experiments, side: Confirmation) -> Attempt:
+    attempt = experiments.run(side.schedule)
+    side.runs += 1
+    side.failures += experiments.shows(attempt)
+    return attempt
+
+
+def _luck(runs: int, failed: int, controls: int, failed_controls: int) -> float:
     """The chance of so many of the failures falling to these seeds, if seeds made no difference."""
-    runs, controls = result.runs, result.control_runs
-    failures = result.failures + result.control_failures
+    failures = failed + failed_controls
     ways = sum(
         math.comb(runs, share) * math.comb(controls, failures - share)
-        for share in range(result.failures, min(runs, failures) + 1)
+        for share in range(failed, min(runs, failures) + 1)
     )
     return ways / math.comb(runs + controls, failures)

@@ -46,9 +46,11 @@ _VERBS = {
     Verb.UNLOCKS: "unlocks",
     Verb.KILLS: "signals",
     Verb.ENDS: "ends",
+    Verb.WAITS_FOR: "waits for",
     Verb.LETS_GO: "lets go of",
     Verb.CALLS_MOCK: "calls",
-    Verb.PATCHES: "patches or restores",
+    Verb.PATCHES: "patches",
+    Verb.RESTORES: "restores",
 }
 _OF_FIELDS = (Verb.PLAIN, Verb.ITERATES, Verb.ADDS_TO, Verb.TAKES_FROM)
 _ONE_STEP = "hold one lock from the look at {} to the change, or use one call that does both"
@@ -75,7 +77,7 @@ class _Telling:
         self.context: list[tuple[Event, Trace]] = []
         self.races: list[tuple[str | None, str]] = []  # each resource, and what is said of it
         self.plain: list[str] = []  # of the pauses that no conflict explains
-        self.has_checked_race = False
+        self.has_checked_race = self.has_sound_race = False
         self.fix = ""
 
     def add_window(self, window: Window, pause: Pause) -> None:
@@ -83,6 +85,7 @@ class _Telling:
         if pause.on == "collective":
             use, label = _early_use(window)
             self._add_steps(*((use, held._replace(time=inf)) if use else (held,)))
+            self.has_checked_race = True
             what = f"uses {label}" if use else "goes on"
             self.races.append((label, f"{held.actor} {what} before its collective has finished"))
             return
@@ -134,6 +137,8 @@ class _Telling:
             events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
         self.needed += events
         self.races.append((label, sentence))
+        is_weak = first.access.is_weak or second.access.is_weak
+        self.has_sound_race |= not (is_weak or contested.is_in_plumbing(conflict, later_trace))
         self.has_checked_race |= contested.is_checked(conflict, self.trace)
 
     @staticmethod
@@ -175,9 +180,16 @@ def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
             telling.add_window(window, pause)
     is_open = (telling.races or telling.plain) and not telling.has_checked_race
     early = contested.too_early(attempt.trace, surveys) if is_open else None
-    if early is not None and not (contested.is_in_plumbing(*early) and telling.races):
+    if early is not None and not contested.is_in_plumbing(*early):
         telling.keep_only_users_lines()
         telling.add_race(*early)
+    elif (
+        is_open
+        and not telling.has_sound_race
+        and (turned := contested.turned_round(attempt.trace, surveys))
+    ):
+        telling.keep_only_users_lines()
+        telling.add_race(turned, attempt.trace)
     return telling.story()
 
 

@@ -60,6 +60,7 @@ class Verb(IntEnum):
     # To a process or a port:
     SIGNALS = auto()
     KILLS = auto()
+    WAITS_FOR = auto()
     SETS_HANDLER = auto()
     BINDS = auto()
     CONNECTS = auto()
@@ -76,6 +77,7 @@ class Verb(IntEnum):
     # To a mock, or a name that one stands in for:
     CALLS_MOCK = auto()
     PATCHES = auto()
+    RESTORES = auto()
 
 
 _VERBS = tuple(Verb)

@@ -105,7 +105,9 @@ class Knowledge:
             picks = (
                 one for one in trace.events if any(use.verb is Verb.LETS_GO for use in one.accesses)
             )
-            self.picked_port = next((trace.point(one.site) for one in picks), self.picked_port)
+            self.picked_port = next(
+                (trace.point((one.via or one).site) for one in picks), self.picked_port
+            )
         self.on_cuda |= trace.on_cuda
         self.spinning |= trace.spinning
         new_sites = trace.points.keys() - self.sites

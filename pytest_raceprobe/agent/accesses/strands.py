@@ -48,6 +48,7 @@ class Activation:
             "gates",
             "is_recorded",
             "is_waypoint",
+            "is_operation",
             "offset",
         ),
         *("on_return", "position", "records", "rounds", "line", "statement", "visit"),
@@ -61,7 +62,7 @@ class Activation:
         # By a loop's first line: its rounds, its variables, and for how many those were the same.
         self.rounds: dict[int, tuple[int, list[int] | None, int]] | None = None
         self.is_recorded = False  # its current statement is
-        self.is_waypoint = False
+        self.is_waypoint = self.is_operation = False
         self.blocks: list[Statement] = []  # the `with` statements that it's inside
         self.gates: list[int] = []  # that it passes by finishing its current statement
         self.on_return: Callable[[Any], None] | None = None

@@ -46,4 +46,6 @@ def _look(call: Call) -> Iterator[Access]:
 
 def _patch(call: Call) -> Iterator[Access]:
     if type(name := stored(call.argument("self"), "attribute")) is str:
-        yield call.replaces(name)
+        yield call.replaces(name)._replace(
+            verb=Verb.RESTORES if call.name == "__exit__" else Verb.PATCHES
+        )

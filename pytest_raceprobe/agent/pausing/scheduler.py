@@ -177,7 +177,8 @@ class Scheduler:
             return None
         call = Activation(watched.function, self._innermost(frame.f_back), watched.records)
         call.is_waypoint = watched.is_waypoint
-        if call.is_waypoint and call.caller is not None and call.caller.on_return is not None:
+        call.is_operation = watched.primitive is not None and not call.is_waypoint
+        if call.is_waypoint and call.caller is not None and call.caller.is_operation:
             return None  # an event's wait is one operation, though it waits on a condition
         if watched.primitive is not None:
             self._cool(watched)

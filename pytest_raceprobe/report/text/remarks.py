@@ -79,7 +79,7 @@ def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
         remarks = remarks or [("cause", "it fails in this order")]
         remarks.append((ORDER, "\n".join(words.order_lines(finding.order, finding.timer))))
     causes = [] if remarks else list(map(words.cause, finding.pauses))
-    if finding.resource and finding.resource not in finding.cause:
+    if finding.resource and finding.resource.partition(" and ")[0] not in finding.cause:
         causes.append(f"they share {finding.resource}")
     causes += [
         words.condition_text(one)

@@ -71,14 +71,17 @@ def _look_at_child(call: Call) -> Iterator[Access]:
 
 
 def _wait_for_child(call: Call) -> Iterator[Access]:
+    """A wait can't come before the child's end, but it can before another thread's signal."""
     call.joins(call.args[0], _pid)
-    return (look._replace(is_weak=True) for look in _look_at_child(call))
+    if (pid := _pid(call.args[0])) is not None:
+        yield Access(("reaping", pid), "read", "the child process", Verb.WAITS_FOR, False, True)
 
 
 def _kill(pid: int, number: int) -> list[Access]:
     if not number:
         return [life_of(pid, "read", Verb.LOOKS_AT)]
-    return [*_signals_of(pid, Verb.SIGNALS), life_of(pid, "write", Verb.KILLS)]
+    kill = life_of(pid, "write", Verb.KILLS)
+    return [*_signals_of(pid, Verb.SIGNALS), kill, kill._replace(resource=("reaping", pid))]
 
 
 def _look_at_pipe(call: Call) -> Iterator[Access]:
