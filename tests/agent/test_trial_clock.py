@@ -76,29 +76,38 @@ def test_it(name, read=time.perf_counter):
 
 
 def test_every_kind_of_wait_is_skipped_and_every_clock_agrees(project):
-    probed = project.run(PRELUDE + WAITS, timeout=50)
+    probed = project.run(PRELUDE + WAITS, "--race-seed=1", timeout=50)
     assert probed.result.ret == 0, probed.out
     assert [one["real_time"] for one in probed.report["tests"]] == [None] * 12
 
 
 def test_recording_uses_up_no_timer(project):
     source = """
-import argparse, difflib
+from pytest_raceprobe.agent.accesses.recording import Recorder
+from pytest_raceprobe.system import unpatched
 
-def work(done, text):
-    difflib.SequenceMatcher(None, text, text[::-1]).ratio()
-    done.append(argparse.ArgumentParser().format_help())
+record = Recorder.begin_statement
+
+def record_slowly(self, strand, call, frame):
+    if call.function.name == "work":
+        unpatched.time.sleep(0.4)
+    record(self, strand, call, frame)
+
+Recorder.begin_statement = record_slowly
+
+def work():
+    done = []
+    done.append(1)
+    return done
 
 def test_it():
-    done, began = [], monotonic()
-    real = time.clock_gettime(time.CLOCK_BOOTTIME)
-    work(done, "abcdefgh" * 10)
-    real = time.clock_gettime(time.CLOCK_BOOTTIME) - real
+    began, real = monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
+    work()
     if state.probe.provoker:
-        assert monotonic() - began < real / 2
+        assert monotonic() - began < 1.2 <= time.clock_gettime(time.CLOCK_BOOTTIME) - real
 """
-    probed = project.run(PRELUDE + source, "--race-trials=2", "--race-max-pause=0")
-    assert probed.entry["real_time"] is None
+    probed = project.run(PRELUDE + source, "--race-trials=2", "--race-max-pause=0", "--race-seed=1")
+    assert (probed.entry["real_time"], probed.entry["provoked"]["trials"]) == (None, 1)
     assert probed.result.ret == 0, probed.out
 
 

@@ -15,7 +15,7 @@ from pytest_raceprobe.system.attributes import own_attributes
 from pytest_raceprobe.system.unpatched import time
 
 Original = Callable[..., Any]
-Offset = Callable[[], float]
+Offset = Callable[..., float]
 
 
 def install(host: Host) -> None:
@@ -37,9 +37,11 @@ def install(host: Host) -> None:
     if travels.get("traveller_stack") or travels.get("coordinates_stack"):
         stand_back()
         return
-    for name in ("monotonic", "perf_counter", "time"):
-        host.clock("time", name, _seconds, is_date=name == "time")
-        host.clock("time", f"{name}_ns", _nanoseconds, is_date=name == "time")
+    for name in ("monotonic", "perf_counter"):
+        host.clock("time", name, _seconds)
+        host.clock("time", f"{name}_ns", _nanoseconds)
+    host.clock("time", "time", lambda _, offset: _date(offset), is_date=True)
+    host.clock("time", "time_ns", _date_in_nanoseconds, is_date=True)
     host.clock("time", "clock_gettime", _named_clock)
     for name in ("localtime", "gmtime", "ctime"):
         host.clock("time", name, _calendar, is_date=True)
@@ -76,22 +78,34 @@ def _nanoseconds(read: Original, offset: Offset) -> Any:
     return round(1e9 * offset()) + read()
 
 
+def _date(offset: Offset) -> float:
+    wall: float = time.time()
+    return wall + offset(wall)
+
+
+def _date_in_nanoseconds(read: Original, offset: Offset) -> Any:
+    wall = read()
+    return wall + round(1e9 * offset(wall / 1e9))
+
+
 def _named_clock(read: Original, offset: Offset, clock: int, /) -> Any:
     return (offset() if clock == CLOCK_MONOTONIC else 0.0) + read(clock)
 
 
 def _calendar(convert: Original, offset: Offset, seconds: float | None = None, /) -> Any:
-    return convert(offset() + time.time() if seconds is None else seconds)
+    return convert(_date(offset) if seconds is None else seconds)
 
 
 def _formatted(strftime: Original, offset: Offset, layout: str, /, *when: Any) -> Any:
-    return strftime(layout, *when or [time.localtime(offset() + time.time())])
+    return strftime(layout, *when or [time.localtime(_date(offset))])
 
 
 def _datetime(now: Original, offset: Offset, /, *args: Any, **kwargs: Any) -> Any:
-    ahead = sys.modules["_datetime"].timedelta(seconds=offset())
-    return now(*args, **kwargs) + ahead if ahead else now(*args, **kwargs)
+    native, value = sys.modules["_datetime"], now(*args, **kwargs)
+    aware = native.datetime.replace(value, tzinfo=native.UTC) if now.__name__ == "utcnow" else value
+    ahead = native.timedelta(seconds=offset(native.datetime.timestamp(aware)))
+    return value + ahead if ahead else value
 
 
 def _today(today: Any, offset: Offset) -> Any:
-    return today.__self__.fromtimestamp(offset() + time.time())
+    return today.__self__.fromtimestamp(_date(offset))

@@ -6,7 +6,7 @@ from pytest_raceprobe.agent.conditions.condition import Condition
 from pytest_raceprobe.agent.session.shared_state import WALL_READINGS, WALL_SHIFT, WALL_TURN
 from pytest_raceprobe.system.unpatched import time
 
-_INSTANT = 0.001  # more than passes between our look at the clock and the test's
+_INSTANT = 0.001  # by which a reading is kept from the turn, so that rounding can't cross it
 
 
 class WallClock(Condition):
@@ -29,7 +29,8 @@ class WallClock(Condition):
         if not times[WALL_TURN]:
             lead = self.value["lead_ms"] / 1000 if reading else 0.0
             local = wall + lead + time.localtime(wall).tm_gmtoff
-            times[WALL_SHIFT] = unit - local % unit
+            # A control, which has no reading, must be ahead by no less than any run that has.
+            times[WALL_SHIFT] = unit - local % unit + (0 if reading else unit)
             times[WALL_TURN] = wall + lead + times[WALL_SHIFT]
         counters[WALL_READINGS] += is_asked
         short_by = times[WALL_TURN] - (wall + times[WALL_SHIFT])

@@ -59,9 +59,9 @@ class TrialClock:
         self._latest = self._checked = 0.0
         self._reasons: set[str] = set()
 
-    def read(self) -> float:
-        """Return the time, on the scale of time.monotonic."""
-        real, times = now(), self._times
+    def read(self, real: float = 0.0) -> float:
+        """Return the time, on the scale of time.monotonic. `real` is a fresh reading of that."""
+        real, times = real or now(), self._times
         if self.is_real:
             return real
         if since := times[STANDS_SINCE]:

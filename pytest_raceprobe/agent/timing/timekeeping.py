@@ -147,7 +147,8 @@ class Reading:
         __tracebackhide__ = True
         return self._shifted(original, self._offset, *args, **kwargs)
 
-    def _offset(self) -> float:
+    def _offset(self, wall: float = 0.0) -> float:
+        """`wall` is the reading to be shifted, so that no delay can carry it across a turn."""
         probe = state.probe_of_this_thread()
         if probe is None or (timers := probe.timers()) is None:
             return _floor_offset()
@@ -158,6 +159,8 @@ class Reading:
             offset, is_asked = timers.offset(self._kind, frame)
         except RecursionError:
             return 0.0  # the test's own next call will raise it
+        date = unpatched.time.time()
         if self._kind == "date" and probe.wall_shift is not None:
-            offset += probe.wall_shift(unpatched.time.time() + offset, is_asked)
+            offset += probe.wall_shift(date + offset, is_asked)
+        offset += date - wall if wall and (offset or probe.wall_shift) else 0.0
         return float(offset)

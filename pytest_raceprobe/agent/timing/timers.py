@@ -127,6 +127,7 @@ class Timers:
         is_the_tests = False  # though our own code may have started it
         while frame is not None:
             role, code = self._role_of(frame), frame.f_code
+            is_the_tests |= code is call_as_test.__code__
             if role is _Role.OWN or role is _Role.TEST:
                 own.append(_line(frame))
                 test = test or (own[-1] if role is _Role.TEST else None)
@@ -245,7 +246,7 @@ class Timers:
         if is_direct:
             self._note_reading(kind, actor, frame)
         is_eased = role is not _Role.LOOP and actor.name in self._eased
-        offset = 0.0 if clock.is_real or self._is_apart else clock.read() - now()
+        offset = 0.0 if clock.is_real or self._is_apart else clock.read(real := now()) - real
         return offset - (clock.ours() if is_eased else 0.0), is_direct
 
     def _is_for_us(self, frame: FrameType | None) -> bool:
