@@ -1,9 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from repositories import git as git
 
 from pytest_raceprobe.config.options import PER_RUN, PER_TEST
 
@@ -15,7 +19,6 @@ EXAMPLES = {
     for source, name in re.findall(r"```python\n(# (test_\w+\.py)\n.*?)```", page.read_text(), re.S)
 }
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
-RACY, FIXED, PIN = re.findall(r"```python\n(.*?)```", TUTORIAL, re.S)
 CHECKPOINT = "test_checkpoint.py"
 
 
@@ -28,24 +31,39 @@ def test_the_examples_pass(project):
     assert probed.result.parseoutcomes()["passed"] >= 6
 
 
-def pinned(source, pin):
-    return source.replace("@pytest.mark.ranks", pin + "@pytest.mark.ranks")
+def gist(text):
+    """Leave out what differs from run to run: numbers, commits and widths."""
+    return re.sub(r" +", " ", re.sub(r"\b[0-9a-f]{40}\b|\d+", "N", text)).strip()
 
 
-def test_the_tutorials_bug_fails_under_its_pin(project):
-    project.write(pinned(RACY, PIN), CHECKPOINT)
-    probed = project.run(None, "--race-trials=2")
-    assert probed.finding["summary"].startswith("FileNotFoundError in rank1")
-    assert probed.entry["failures"] == 2
+@pytest.mark.slow
+def test_the_tutorial_runs_as_written(project, git, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    runs, shown = [], []
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL, re.S):
+        if kind == "python":
+            project.write(block, re.match(r"# (\w+\.py)", block)[1])
+        elif kind == "sh":
+            runs.append(subprocess.run(["bash", "-ec", block], capture_output=True, text=True))
+        else:
+            shown.append(block)
+    first, found, *others = runs
+    assert git("log", "--format=%s").count("\n") == 2, first.stderr  # its test is a flaky one
+    assert [run.returncode for run in (found, *others)] == [1, 0, 0, 0], runs
 
+    # The counts of a search vary, and so may the lines that it blames.
+    for line in ("FileNotFoundError in main at store.py:21", "from pytest_raceprobe import Pause"):
+        assert line in shown[0]
+        assert line in found.stdout
+    for block, run in zip(shown[1:], others, strict=True):
+        printed = list(map(gist, run.stdout.splitlines()))
+        missing = [line for line in block.splitlines() if gist(line) not in printed]
+        assert [line for line in missing if "cause's" not in line] == [], run.stdout
+    assert "**with uncommitted edits**" in (project.path / "proof.md").read_text()
 
-@pytest.mark.parametrize("way", ["pin", "token"])
-def test_the_tutorials_fix_passes_under_the_pause_that_broke_it(project, way):
-    project.write(pinned(FIXED, PIN) if way == "pin" else FIXED, CHECKPOINT)
-    replay = re.findall(r"--race-replay=\S+", TUTORIAL) if way == "token" else []
-    entry = project.run(None, "--race-trials=2", *replay).entry
-    assert (entry["outcome"], entry["provoked"]) == ("passed", {"trials": 2, "failures": 0})
-    assert len(entry["ruled_out"]) == 1
+    git("checkout", "store.py")
+    broken_again = project.run(None, "-x")
+    assert broken_again.finding["summary"] == "FileNotFoundError in main at store.py:21"
 
 
 def anchors(page):

@@ -46,11 +46,12 @@ def excerpt(checkout: Checkout, commit: str, finding: Finding) -> list[str]:
     in_files = [one for one in hunks if any(_is_file(one.path, f) for f in cause_files(finding))]
     if in_functions:
         return _shown("Its changes to the cause's functions:", in_functions, commit)
-    heading = "It changes none of the cause's functions."
-    if in_files or hunks:
-        which = "the cause's files" if in_files else "other Python files"
-        return _shown(f"{heading} Its changes to {which}:", in_files or hunks, commit)
-    return [f"{heading} It changes:", *(f"  {path}" for path in paths[:_MOST_LINES])]
+    if in_files:
+        return _shown("Its changes to the cause's files, in other functions:", in_files, commit)
+    heading = "It changes none of the cause's files, but these:"
+    if hunks:
+        return _shown(heading, hunks, commit)
+    return [heading, *(f"  {path}" for path in paths[:_MOST_LINES])]
 
 
 def _shown(heading: str, hunks: list[_Hunk], commit: str) -> list[str]:

@@ -1,0 +1,260 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from repositories import git as git
+
+from pytest_raceprobe import cli
+from pytest_raceprobe.cli.bisect.checkout import Checkout
+from pytest_raceprobe.cli.bisect.examining import Result
+from pytest_raceprobe.cli.bisect.narrowing import CannotTell, Narrowing
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.processes.by_id import has_pid
+from pytest_raceprobe.report import files
+from pytest_raceprobe.report.model import Counts, Entry, Finding, Replay, Report, Step, Symptom
+
+LIBRARY = """
+    import threading, time
+
+    def save(box):
+        def write():
+            text = "done"
+            box["state"] = text
+        writer = threading.Thread(target=write)
+        writer.start()
+        writer.join()
+        time.sleep(0.03)
+    # far
+    # from
+    # the
+    # cause
+    # indeed
+    # so
+    def other():
+        return 1
+"""
+TEST = """
+    import lib
+
+    def test_save(box):
+        lib.save(box)
+        assert box["state"]
+"""
+
+
+@pytest.fixture
+def commit(project, git):
+    git("init", "-q", "-b", "main")
+    project.write("*.json\n__pycache__\nrunning", ".gitignore")
+
+    def commit(subject, written=()):
+        for name, text in dict(written).items():
+            project.write(text, name)
+        git("add", "-A")
+        git("commit", "-q", "--allow-empty", "-m", subject)
+        return git("rev-parse", "HEAD")
+
+    return commit
+
+
+@pytest.fixture
+def bisect(capsys):
+    def bisect(*arguments):
+        capsys.readouterr()
+        return cli.main(["bisect", *map(str, arguments)]), "".join(capsys.readouterr())
+
+    return bisect
+
+
+def write_report(*nodeids):
+    at, until = 'lib::save.<locals>.write::box["state"] = body', 'assert box["state"]'
+    pause = Pause(actor="main/write", at=at, until=f"test_it::test_save::{until}")
+
+    def entry(nodeid):
+        finding = Finding(
+            *("1", "error", 1, "KeyError in main at tests/test_it.py:5"),
+            order=(Step("main/write", "src/lib.py", 6, "save.<locals>.write"),),
+            replay=Replay(Token(nodeid, Schedule((pause,))).encode(), 20, 20),
+            symptom=Symptom("KeyError", until),
+        )
+        return Entry(nodeid, "failed", provoked=Counts(3, 1), findings=(finding,))
+
+    report = Report(1, "2026-01-31T02:00:00Z", tests=tuple(map(entry, nodeids)))
+    files.write_json(report, "races.json")
+
+
+def state(git):
+    in_progress = sorted(Path(".git").glob("BISECT*"))
+    return git("status", "--porcelain", "--branch"), git("for-each-ref"), in_progress
+
+
+@pytest.mark.slow
+def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
+    project, git, commit, bisect, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "src"))  # as an editable install does
+    racy = LIBRARY.replace("        writer.join()\n", "").replace("return 1", "return 2")
+    good = commit("Import", {"src/lib.py": LIBRARY})
+    culprit = commit("Drop the join", {"src/lib.py": racy})
+    commit("Break it", {"src/lib.py": "def save(:"})
+    commit("Mend it", {"src/lib.py": racy})
+    fixture = "import pytest\n@pytest.fixture\ndef box(): return {}"
+    renamed = racy.replace("text", "body")
+    commit("Test", {"src/lib.py": renamed, "tests/test_it.py": TEST, "tests/conftest.py": fixture})
+    write_report("tests/test_it.py::test_save")
+    before = state(git)
+    monkeypatch.chdir("tests")  # which the earlier commits lack
+    status, out = bisect("../races.json", "--good", good)
+    assert (status, Path("test_it.py").exists()) == (0, True), out
+    monkeypatch.chdir("..")
+    assert f"\n{culprit} Drop the join\n" in out
+    assert "skip: the test can't run: SyntaxError" in out
+    assert "\n  -    writer.join()\n" in out
+    assert "return 2" not in out
+    assert state(git) == before
+
+
+class Scripted:
+    """Judges each commit by the first letter of its subject."""
+
+    def __init__(self, checkout):
+        self.checkout, self.seen, self.may_carry = checkout, [], True
+
+    def examine(self, commit, *, thoroughly=False):
+        self.seen.append(letter := self.checkout.describe(commit, "%s")[0])
+        return {
+            "g": Result("good", ""),
+            "b": Result("bad", ""),
+            "s": Result("skip", "it's broken"),
+            "r": Result("bad" if thoroughly else "good", ""),  # rare
+            "u": Result("good", "probably", is_sure=False),
+            "f": Result("good" if thoroughly else "bad", ""),  # a fluke
+            "n": Result("bad", "", was_carried=True) if self.may_carry else Result("good", ""),
+        }[letter]
+
+
+@pytest.mark.parametrize(
+    ("history", "answer"),
+    [
+        ("gb", 1),
+        ("gggsssgggbbbssb", 9),
+        ("ggrrrrbb", 2),
+        ("nnnnbb", 4),
+        ("ggssbb", (1, 4)),
+        ("gguubb", (0, 4)),
+        ("ggfbb", (0, 4)),
+        ("s" * 30 + "bb", (0, 30)),
+        ("ggg", "doesn't come at HEAD"),
+        ("bbb", "comes at --good too"),
+        ("rrb", "comes at --good too"),
+    ],
+)
+def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, history, answer):
+    commits = [commit(letter) for letter in history]
+    checkout, before = Checkout(), state(git)
+    examiner = Scripted(checkout)
+    try:
+        with checkout.borrowed():
+            found = Narrowing(checkout, examiner, commits[0], print).run(is_in_the_test=True)
+    except CannotTell as why:
+        found = str(why)
+    if isinstance(answer, int):
+        assert found == commits[answer]
+    elif isinstance(answer, tuple):
+        assert f"..{commits[answer[1]][:7]}, of " in found
+        start = found.partition("The range is ")[2][:7]
+        assert [one[:7] for one in commits].index(start) in (answer[0], answer[0] + 1)
+    else:
+        assert answer in found
+    assert len(examiner.seen) <= 14
+    assert state(git) == before
+
+
+def test_a_commit_on_a_merged_branch_is_found(git, commit):
+    good = commit("g")
+    git("checkout", "-qb", "side")
+    _, culprit, _ = map(commit, ("g side", "b side", "b more"))
+    git("checkout", "-q", "main")
+    commit("g main")
+    git("merge", "-q", "side", "-m", "b merge")
+    checkout = Checkout()
+    with checkout.borrowed():
+        narrowing = Narrowing(checkout, Scripted(checkout), good, print)
+        assert narrowing.run(is_in_the_test=False) == culprit
+
+
+def test_nothing_of_the_users_is_lost_on_the_way(project, git, commit):
+    tracked_once = commit("one", {"data.txt": "old", "lib.py": "1"})
+    git("rm", "-q", "data.txt")
+    plain = commit("two", {".gitignore": "data.txt"})
+    commit("three", {"lib.py": "3"})
+    project.write("mine", "data.txt")
+    git("checkout", "-q", "--detach")
+    checkout, before = Checkout(), state(git)
+    with checkout.borrowed():
+        checkout.go_to(plain)
+        project.write("edited meanwhile", "lib.py")
+        with pytest.raises(cli.UsageError, match=r"data\.txt"):
+            checkout.go_to(tracked_once)
+    assert (state(git), Path("data.txt").read_text(), Path("lib.py").read_text()) == (
+        before,
+        "mine",
+        "3",
+    )
+    assert [git("show", f"{one}:lib.py") for one in checkout.set_aside] == ["edited meanwhile"]
+
+
+def test_bad_usage_is_refused_with_the_cure(project, git, commit, bisect, monkeypatch):
+    def refusal(*arguments):
+        status, out = bisect(project.path / "races.json", *arguments)
+        assert status == 2, out
+        return out
+
+    commit("one", {"test_it.py": "def test_a(): ..."})
+    commit("two")
+    write_report("test_it.py::test_a", "test_it.py::test_b")
+    assert "Choose one with -k:\n  test_it.py::test_a: KeyError" in refusal("--good=HEAD~")
+    assert "no finding matches 'zzz'" in refusal("--good=HEAD~", "-kzzz")
+    assert "git fetch --tags" in refusal("--good=v9", "-ktest_a")
+    assert "doesn't know the ref '--all'" in refusal("--good=--all", "-ktest_a")
+    assert "isn't older than HEAD" in refusal("--good=main", "-ktest_a")
+    project.write("edited", "test_it.py")
+    assert "edits in test_it.py. Commit them" in refusal("--good=HEAD~", "-ktest_a")
+    assert Path("test_it.py").read_text() == "edited"
+    git("stash", "-q")
+    git("bisect", "start")
+    assert "git bisect reset" in refusal("--good=HEAD~", "-ktest_a")
+    git("clone", "-q", "--depth=1", project.path.as_uri(), "shallow")
+    monkeypatch.chdir("shallow")
+    assert "git fetch --unshallow" in refusal("--good=HEAD~", "-ktest_a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_checkout_as_it_was_found(project, git, commit, number):
+    os.mkfifo(project.path / "running")
+    stuck = """
+        import os, time
+
+        with open("running", "w") as file:
+            file.write(str(os.getpid()))
+        time.sleep(600)
+    """
+    commit("one", {"test_it.py": stuck})
+    commit("two")
+    git("checkout", "-qb", "topic")
+    write_report("test_it.py::test_save")
+    before = state(git)
+    command = [sys.executable, "-m", "pytest_raceprobe", "bisect", "races.json", "--good=HEAD~"]
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    ) as bisecting:
+        pid = int((project.path / "running").read_text())
+        assert git("branch", "--show-current") == ""
+        bisecting.send_signal(number)
+    assert (bisecting.returncode, state(git), has_pid(pid)) == (130, before, False)
