@@ -21,6 +21,8 @@ _COLD_RUNTIMES = 2
 _OUTWAITED_SECONDS = 30.0
 # Where time can't be skipped after all, a search for the margin gives up after this.
 _MARGINS_REAL_SECONDS = 0.5
+# Where recording is dear, one trial in so many still shows the search new paths through the project.
+_FULL_RECORD_EVERY = 3
 
 
 class Runner:
@@ -48,6 +50,8 @@ class Runner:
         is_real = schedule.real_time or self.real_time_reason is not None
         is_replay = self._settings.jitter == "pinned" or errand.purpose is Purpose.RECHECK
         is_narrow = is_replay or self._knowledge.has_much_own_code
+        if errand.trial is not None and self._knowledge.is_recording_dear:
+            is_narrow |= errand.trial % _FULL_RECORD_EVERY > 0
         budget = self._budget(schedule, errand.purpose)
         spinning = tuple(self._knowledge.spinning)
         limited = replace(

@@ -356,6 +356,11 @@ def _plain_sentence(window: Window, pause: Pause, held: Event, awaited: Event | 
     if pause.on == "cuda":
         return f"the stream of {held.actor} is late at {line(held)}"
     is_await = awaits.is_await(pause.actor, pause.at, window.trace)
+    if awaited and any(access.verb is Verb.RETAKES for access in window.held.accesses):
+        return (
+            f"{held.actor} has been woken at {line(held)}, but has yet to retake the lock when "
+            f"{awaited.actor} reaches {line(awaited)}"
+        )
     if awaited is None:
         return f"{held.actor} is late to {'resume from' if is_await else 'reach'} {line(held)}"
     verb = "resumes from" if is_await else "reaches"

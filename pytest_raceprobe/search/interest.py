@@ -6,8 +6,9 @@ from typing import NamedTuple
 from pytest_raceprobe.model.trace import Event, Trace
 
 # Factors of a conflict's promise.
-_AT_LEAD, _OVER_LEAD = 8.0, 4.0
-_CHECKED = 4.0
+_AT_LEAD, _OVER_LEAD = 24.0, 12.0
+_CHECKED = 3.0
+_IN_TEST = 2.5  # what the test does itself is what it's about
 _IN_WRITER = 1.6  # an actor that has yet to write what is checked may be sent another way
 
 
@@ -27,9 +28,10 @@ def factor(event: Event, resource: Hashable, trace: Trace) -> float:
         return _AT_LEAD if event.site in interest.lead_sites else _OVER_LEAD
     if resource in interest.led_to:
         return _OVER_LEAD
+    value = _IN_TEST if trace.point(event.site).file in trace.test_files else 1.0
     if resource in interest.checked:
-        return _CHECKED
-    return _IN_WRITER if event.time <= interest.writers.get(event.strand, 0.0) else 1.0
+        return value * _CHECKED
+    return value * (_IN_WRITER if event.time <= interest.writers.get(event.strand, 0.0) else 1.0)
 
 
 def _is_at(event: Event, sites: set[str]) -> bool:

@@ -22,6 +22,7 @@ _GAP_MARGIN = 1.5  # the others may take longer than they did in the survey
 _LEAST_BUDGET, _BUDGET_RUNTIMES = 0.25, 3
 # Libraries are recorded in every directed trial if that costs no more than this.
 CHEAP_EVENTS = 2_500
+_FEW_EVENTS, _SECONDS_PER_EVENT = 400, 0.0001
 # A process stops recording soon after this, so a longer survey may lack some functions.
 _WHOLE_SURVEY_EVENTS = 25_000
 
@@ -44,6 +45,7 @@ class Knowledge:
         self.leads = frozenset(leads)  # files and lines at which to search first
         self.surveys: deque[Trace] = deque(maxlen=3)
         self.has_much_own_code = False  # so that it's recorded as seldom as a library is
+        self.is_recording_dear = False  # to record the project's code would double a trial
         self.spinning: set[str] = set()
         self.on_cuda: set[str] = set()
         self.picked_port: Point | None = None  # where the test lets go of a port that it has picked
@@ -101,6 +103,11 @@ class Knowledge:
             self.surveys.appendleft(trace)
             own = sum(trace.point(one.site).is_own for one in trace.events if one.site)
             self.has_much_own_code = own > CHEAP_EVENTS // 2
+            far = sum(
+                point.is_own and point.file not in trace.test_files
+                for point in map(trace.point, (one.site for one in trace.events if one.site))
+            )
+            self.is_recording_dear = far > max(_FEW_EVENTS, self.runtime / _SECONDS_PER_EVENT)
             self._survey_seconds = attempt.seconds - trace.paused_seconds()
             picks = (
                 one for one in trace.events if any(use.verb is Verb.LETS_GO for use in one.accesses)

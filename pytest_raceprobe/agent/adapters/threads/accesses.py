@@ -25,7 +25,7 @@ _CLASSES = {
     (_FUTURES, "Future"): {
         **dict.fromkeys(("set_result", "set_exception"), Does.WRITE | Does.SEND),
         **dict.fromkeys(("result", "exception"), Does.RECEIVE),
-        **dict.fromkeys(("cancelled", "done", "running"), Does.READ),
+        **dict.fromkeys(("add_done_callback", "cancelled", "done", "running"), Does.READ),
         "cancel": Does.WRITE,
         "set_running_or_notify_cancel": Does.WRITE | Does.WEAKLY,
     },
