@@ -18,6 +18,7 @@ NIGHTS = {
     "n": entry("0/1", settings={"jitter": "auto"}),
     "s": entry("0/1", "0/4", rechecks=(replace(PASSES, failures=20),)),
     "a": entry("0/1", "0/4", rechecks=(replace(PASSES, verdict="still_fails", found="T2"),)),
+    "t": entry("0/1", "0/4", rechecks=(replace(PASSES, verdict="still_fails"),)),  # only timing
     "u": entry("0/1", "0/4", rechecks=(PASSES,)),
     "v": entry("0/1", "0/4", rechecks=(replace(PASSES, verdict="fixed"),)),
     "g": entry("0/1", "0/4", gone=(OTHER.summary,)),
@@ -34,6 +35,7 @@ LUCK = "no failures, which may be luck, since"
         (".f...ff", "flaky since 02"),
         (".fv..ff", "flaky since 06"),
         (".fa", "flaky since 02"),
+        (".tf", "flaky since 03"),
         (".fnnn", "flaky since 02"),
         (".fsv..", "flaky since 02; fixed on 04"),
         (".f.uv", "flaky since 02; fixed on 05"),

@@ -21,7 +21,7 @@ from pytest_raceprobe.report.text.collectives import side_by_side
 
 _QUOTED = re.compile(r"""(?<!\w)b?(['"])(?:(?!\1)[^\\\n]|\\.)*+\1""")
 _ESCAPE = re.compile(r"\\.")
-_ACTORS_IN_TITLE = 6
+_ACTORS_IN_TITLE = 8
 
 
 def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
@@ -133,12 +133,10 @@ def _stacks(finding: Finding) -> list[tuple[str, Stack, bool]]:
     is_evidence = finding.kind != "error" or bool(finding.collectives) or badges.is_hang(finding)
     listed = []
     for stack in sorted(finding.stacks, key=lambda stack: named.isdisjoint(stack.actors)):
-        actors = sorted(stack.actors, key=lambda one: (one not in named, one not in in_trial))
-        own = [one for one in actors if one in named or one in in_trial]
-        shown = (own or actors)[:_ACTORS_IN_TITLE] if len(actors) > _ACTORS_IN_TITLE else actors
-        more = f" and {len(actors) - len(shown)} more" if len(shown) < len(actors) else ""
-        is_open = is_evidence and bool(own or not in_trial)
-        listed.append((f"Stack of {', '.join(shown)}{more}", stack, is_open))
+        own = [one for one in stack.actors if one in named or one in in_trial or not in_trial]
+        shown = own[:_ACTORS_IN_TITLE] or list(stack.actors[:1])
+        more = f" and {rest} more" if (rest := len(stack.actors) - len(shown)) else ""
+        listed.append((f"Stack of {', '.join(shown)}{more}", stack, is_evidence and bool(own)))
     return listed
 
 

@@ -198,5 +198,5 @@ def _has_failed(entry: Entry) -> bool:
     return (
         entry.failures > 0
         or any(not verdict.only_warns(entry, finding) for finding in entry.findings)
-        or any(one.fails or one.verdict == "still_fails" for one in entry.rechecks)
+        or any(recheck.fails for recheck in entry.rechecks)
     )

@@ -162,3 +162,18 @@ def test_a_long_hang_leaves_room_for_what_led_to_it(show):
     assert page.each(".pause[style], .stuck[style]", "e.style.width") == ["50%", "25%"]
     assert page.each(".timeline .ends span") == ["0 ms", "20 ms", "1 min"]
     assert page.each(".evidence[open] summary") == ["Stack of rank0 and 9 more"]
+
+
+def test_a_timer_and_the_tests_that_must_run_first_are_spelled_out(show):
+    sleep = OutlastedTimer("main", "a.py", 51, "time.sleep(0.05)", 0.05)
+    after = Condition("earlier_test", ("a.py::test_env", "a.py::test_cwd"))
+    findings = (
+        replace(READS_EARLY, timer=sleep, replay=None),
+        replace(READS_EARLY, id="polluted", conditions=(after,)),
+    )
+    page = show(report(entry("0/9", "2/9", findings=findings)))
+    assert page.each(".timer") == ["the sleep of 50 ms is in main, at a.py:51 time.sleep(0.05)"]
+    assert page.each(".after") == ["a.py::test_env\na.py::test_cwd"]
+    assert page.by_filter()["needs an earlier test (1)"] == page.listed()
+    # No run showed that the other order of either passes.
+    assert page.each("figcaption") == ["Fails", "Another order", "Fails"]
