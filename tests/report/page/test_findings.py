@@ -17,6 +17,8 @@ from page.reader import CHECKPOINT, RESUME
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.files import read_report
 from pytest_raceprobe.report.model import (
+    Condition,
+    OutlastedTimer,
     Span,
     Stack,
     Step,
