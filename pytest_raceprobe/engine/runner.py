@@ -21,7 +21,7 @@ _COLD_RUNTIMES = 2
 _OUTWAITED_SECONDS = 30.0
 # Where time can't be skipped after all, a search for the margin gives up after this.
 _MARGINS_REAL_SECONDS = 0.5
-# Where recording is dear, one trial in so many still shows the search new paths through the project.
+# Where recording is dear, one trial in so many still shows the search new paths in the project.
 _FULL_RECORD_EVERY = 3
 
 
