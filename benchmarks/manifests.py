@@ -5,6 +5,7 @@ wild/README.md describes the keys.
 
 import ast
 import hashlib
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 CACHE = Path(tempfile.gettempdir()) / "raceprobe-wild"
+DRIVERS = Path(__file__).resolve().parent / "wild" / "drivers"
+NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 # Kinds of flake whose cause is a condition of the report, and no line.
 CONDITIONS = {
     "random-draw": "random_seed",
@@ -27,22 +30,25 @@ CONDITIONS = {
 
 @dataclass(frozen=True)
 class Manifest:
-    """One test of a released sdist, and the truth about its flake."""
+    """One test of a release, and the truth about its flake."""
 
     name: str
     source: str
     story: str
     kind: str
     real: str
-    sdist: str
     test: str
     symptom: str
     blame: list[str]
+    sdist: str = ""
+    wheel: str = ""
+    copied: str = ""
     needs: list[str] = field(default_factory=list)
     needs_alone: list[str] = field(default_factory=list)
     path: list[str] = field(default_factory=list)
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    stale: list[str] = field(default_factory=list)
     faults: str = ""
     torchrun: bool = False
     delete: str = ""
@@ -88,11 +94,29 @@ class Manifest:
 
     def prepare(self):
         """Download and install what the test needs. Returns its folder and its import path."""
-        root = unpacked(self.sdist)
+        for file in self.stale:
+            Path(file).unlink(missing_ok=True)
+        packages = installed(self.needs, self.needs_alone)
+        root = unpacked(self.sdist) if self.sdist else self.beside_driver(packages)
         if self.delete:
             root = mutated(root, self.delete)
-        packages = installed(self.needs, self.needs_alone)
         return root, [*(root / folder for folder in self.path), packages]
+
+    def beside_driver(self, packages):
+        """A folder with the test's file from drivers/, and the copied part of the wheel."""
+        name, _, version = self.wheel.partition("==")
+        driver = DRIVERS / self.test.partition("::")[0]
+
+        def build(folder):
+            found = importlib.metadata.distributions(name=name, path=[str(packages), *sys.path])
+            release = next(found, None)
+            if release is None or release.version.partition("+")[0] != version:
+                sys.exit(f"{self.name} is labelled for {self.wheel}, which isn't installed")
+            source = Path(release.locate_file(self.copied))
+            shutil.copytree(source, folder / name / source.name, ignore=NO_BYTECODE)
+            shutil.copy(driver, folder / name)
+
+        return cached(f"{self.wheel}-{digest((self.copied, driver.read_bytes()))}", build) / name
 
 
 def read_manifest(path):
@@ -148,12 +172,11 @@ def mutated(root, place):
     file, _, line = place.partition(":")
 
     def build(folder):
-        ignore = shutil.ignore_patterns("__pycache__")
-        target = shutil.copytree(root, folder / root.name, ignore=ignore) / file
+        target = shutil.copytree(root, folder / root.name, ignore=NO_BYTECODE) / file
         source = target.read_text(encoding="utf-8")
         target.write_text(without_statement(source, int(line)), encoding="utf-8")
 
-    return cached(f"mutant-{digest((root.name, place))}", build) / root.name
+    return cached(f"mutant-{digest((root.parent.name, place))}", build) / root.name
 
 
 def without_statement(source, line):

@@ -136,5 +136,9 @@ def test_every_manifest_can_be_scored():
         assert case.blame, case.name
         assert all(re.fullmatch(r"\S+\.py:\d+(-\d+)?", one) for one in case.blame), case.name
         releases = filter(None, [case, case.corrected()])
-        pins = [pin for one in releases for pin in (one.sdist, *one.needs, *one.needs_alone)]
+        pins = [
+            pin
+            for one in releases
+            for pin in (one.sdist or one.wheel, *one.needs, *one.needs_alone)
+        ]
         assert all("==" in pin for pin in pins), case.name
