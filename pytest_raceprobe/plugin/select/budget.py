@@ -164,7 +164,7 @@ class Budget:
                 share = 0.0
         once_each = self.least_in_all + estimates.seconds(self._optional)
         rounds = self.seconds / max(_ROUNDING, once_each)
-        return Allowance(now() - self._began + share, rounds)
+        return Allowance(now() - self._began + share if share else 0.0, rounds)
 
     def _available(self) -> tuple[float, float]:
         """The seconds that no later test must have, and those that no later test needs at all."""

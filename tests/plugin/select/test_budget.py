@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from pytest_raceprobe.plugin.select import budget
 from pytest_raceprobe.plugin.select.budget import Budget
@@ -88,3 +90,88 @@ def test_claims_come_from_the_history_or_else_from_the_code(pytester):
     assert [claim.is_concurrent for claim in asked] == [1, 0, 1, 1, 0, 1, 0]
     assert [claim.weight for claim in asked[:4]] == [2, 2, 4, 0.5]
     assert {claim.weight for claim in claims(items, {}, {}, ())} == {1}
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """The trials of each test, given its claim and what one trial takes. And the time in all."""
+    clock = [1.0]
+    monkeypatch.setattr(budget, "now", lambda: clock[0])
+
+    def plan(seconds, tests):
+        shared = Budget(seconds, {n: claim for n, (claim, _) in enumerate(tests)})
+        trials, start = [], clock[0]
+        for n, (_, cost) in enumerate(tests):
+            if shared.take(n) is None:
+                trials.append(0)
+                continue
+            clock[0] += cost
+            trials.append(max(1, round(shared.allow(n, cost).seconds / cost)))
+            clock[0] += (trials[-1] - 1) * cost
+            shared.settle(n, used_it_all=True)
+        return trials, clock[0] - start
+
+    return plan
+
+
+def recorded(*costs, **claim):
+    return [(Claim(seconds=cost, **claim), cost) for cost in costs]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.sampled_from([0.01, 0.1, 1.0, 5.0]), min_size=5, max_size=40), st.integers(1, 30)
+)
+def test_where_one_trial_each_fits_it_ends_in_time(plan, costs, rounds):
+    trials, seconds = plan(rounds * sum(costs), recorded(*costs))
+    assert seconds <= rounds * sum(costs) + max(costs) / 2 + 1e-6
+    assert min(trials) >= 1
+
+
+def test_slow_tests_at_the_end_have_their_time_set_aside(plan):
+    costs = [0.1] * 30 + [10.0] * 4
+    trials, seconds = plan(90, recorded(*costs))
+    assert seconds == pytest.approx(90, rel=0.1)
+    assert sum(trials) > len(costs) * 90 / sum(costs)
+
+
+def test_a_few_tests_are_probed_well_and_one_that_has_flaked_is_among_them(plan):
+    trials, seconds = plan(40, [*recorded(1.0, weight=4), *recorded(*[1.0] * 19)])
+    assert seconds == pytest.approx(40, rel=0.1)
+    assert trials[0] >= 5
+    assert {min(5, count) for count in trials} == {1, 5}
+
+
+def test_tests_that_only_run_edited_code_give_way_to_the_edited_ones(plan):
+    trials, seconds = plan(
+        60, [*recorded(1.0, weight=200), *recorded(*[1.0] * 200, is_optional=True)]
+    )
+    assert seconds == pytest.approx(60, rel=0.1)
+    assert trials[0] >= 12
+    assert trials[1:4] == [5, 5, 5]
+    assert trials[-1] == 0
+
+
+def test_a_budget_that_cannot_fit_says_so_first_and_shows_its_overrun(project):
+    cases = [f'<testcase classname="test_it" name="test_it[{n}]" time="30">' for n in range(3)]
+    hung = '<testcase classname="test_it" name="test_it[3]" time="900"><error message="Timeout"/>'
+    entries = "".join([*(f"{case}<failure/></testcase>" for case in cases), hung, "</testcase>"])
+    project.write(f"<testsuite>{entries}</testsuite>", "junit.xml")
+    eager = "progress._FIRST_LINE_SECONDS = progress._LATER_LINES_SECONDS = 0"
+    project.write(f"from pytest_raceprobe.report.text import progress\n{eager}", "conftest.py")
+    source = """
+        import pytest, time
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n):
+            time.sleep(0.02)
+    """
+    run = project.run(source, "--race-from=junit.xml", "--race-budget=10ms")
+    run.result.stdout.fnmatch_lines(
+        [
+            "raceprobe: one trial each of 4 tests can't fit*about 2m*--race-budget=10m,*",
+            "*test_it[[]0]: 1 trials, 0 failed; test 1 of 4, * over the budget",
+            "*test 4 of 4, * over the budget",
+        ]
+    )
+    assert [entry["trials"] for entry in run.report["tests"]] == [1] * 4

@@ -1,0 +1,203 @@
+"""--race-changed: the tests that run edited code, and cases that no edit of a test shows."""
+
+import subprocess
+import textwrap
+
+import pytest
+
+from pytest_raceprobe.plugin.select.changed import Changes
+from pytest_raceprobe.plugin.select.changes.code_edits import code_edits
+
+
+def git(folder, *arguments):
+    who = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    local = ("-c", "protocol.file.allow=always")
+    subprocess.run(["git", *who, *local, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+def commit(folder):
+    git(folder, "init", "--initial-branch=main")
+    git(folder, "add", ".")
+    git(folder, "commit", "-m", "a commit")
+
+
+STORE = """
+    import threading
+
+    def publish():
+        shelf = {}
+        writer = threading.Thread(target=lambda: shelf.update(value=1))
+        writer.start()
+        writer.join()
+        value = shelf.get("value")
+        return value
+
+    def describe():
+        return "a store"
+"""
+TESTS = """
+    from shop import add, describe, publish
+
+    def test_publish():
+        assert publish() == 1
+
+    def test_describe():
+        assert describe()
+
+    def test_add():
+        assert add(1, 1) == 2
+
+    def test_last():
+        assert "old"
+"""
+
+
+def test_a_deleted_join_is_found_by_imports_or_by_the_history(project):
+    project.write("*.json\nbasetemp\n__pycache__\nstd*", ".gitignore")
+    project.write("[pytest]\npythonpath = src", "tox.ini")
+    init = "from .store import describe, publish\nfrom .sums import add"
+    project.write(init, "src/shop/__init__.py")
+    project.write("def add(a, b): return a + b", "src/shop/sums.py")
+    project.write(STORE, "src/shop/store.py")
+    project.write(TESTS)
+    commit(project.path)
+    before = project.run(None, "--race-trials=2")
+    assert before["test_publish"]["ran"]["shop.store"] == ["publish"]
+    project.report_path.rename(project.path / "night.json")
+
+    project.write(STORE.replace("        writer.join()\n", ""), "src/shop/store.py")
+    project.write("def add(a, b): return a + b  # a comment is no edit", "src/shop/sums.py")
+    project.write(TESTS.replace("old", "new"))
+    by_imports = project.run(None, "--race-changed=HEAD", "--collect-only", "-q")
+    chosen = [f"test_it.py::test_{name}" for name in ("last", "publish", "describe")]
+    assert by_imports.result.outlines[:4] == [*chosen, ""]
+    assert "test_last: added or edited" in by_imports.out
+    assert "test_describe: imports src/shop/store.py (edited: publish)" in by_imports.out
+
+    options = ("--race-history=night.json", "--race-trials=8", "--race-explain=0")
+    by_history = project.run(None, "--race-changed=HEAD", *options)
+    by_history.result.assert_outcomes(failed=1, passed=1, deselected=2)
+    assert "test_publish: runs src/shop/store.py (edited: publish), as its" in by_history.out
+    store = str(project.path / "src/shop/store.py")
+    leads = Changes("HEAD", project.path).leads
+    assert {line for file, line in leads if file == store} == {6, 7}
+
+
+CASES = """
+    import json, pathlib, sys
+    import pytest
+    from sizes import SIZES
+
+    LISTED = []
+    for count in (1,):
+        LISTED.append(count)
+
+    def pytest_generate_tests(metafunc):
+        if "threads" in metafunc.fixturenames:
+            metafunc.parametrize("threads", (1,))
+
+    @pytest.fixture
+    def inner():
+        return (1,)
+
+    @pytest.fixture
+    def size(inner): ...
+
+    def test_generated(threads): ...
+
+    @pytest.mark.parametrize("count", LISTED)
+    def test_listed(count): ...
+
+    @pytest.mark.parametrize("count", SIZES)
+    def test_imported(count): ...
+
+    @pytest.mark.parametrize("count", json.loads(pathlib.Path("cases.json").read_text()))
+    def test_from_a_file(count): ...
+
+    def test_dynamic(request):
+        request.getfixturevalue("size")
+
+    if len((1,)) > 1:
+        def test_enabled(): ...
+
+    class TestMade:
+        def test_same_method(self): ...
+
+    for number in (1,):
+        setattr(TestMade, f"test_made_{number}", lambda self: None)
+
+    @pytest.mark.parametrize("count", [1])
+    def test_same(count): ...
+"""
+SKIPPED = "import pytest\npytest.skip('later', allow_module_level=True)\ndef test_unskipped(): ..."
+SET_UP = "def setup_function(): (1,)\ndef test_set_up(): ..."
+INNER = "def test_inner(): (1,)\ndef test_same_inner(): ..."
+
+
+def test_new_cases_are_chosen_however_they_are_made_and_in_submodules(project, tmp_path):
+    (tmp_path / "test_inner.py").write_text(INNER)
+    commit(tmp_path)
+    git(project.path, "init", "--initial-branch=main")
+    git(project.path, "submodule", "add", str(tmp_path), "vendor")
+    files = {"test_it.py": CASES, "test_set_up.py": SET_UP, "vendor/test_inner.py": INNER}
+    files |= {"sizes.py": "SIZES = (1,)", "cases.json": "[1]", "test_skipped.py": SKIPPED}
+    for name, source in files.items():
+        project.write(source, name)
+    commit(project.path)
+    files |= {"cases.json": "[1, 8]", "test_skipped.py": "def test_unskipped(): ..."}
+    for name, source in files.items():
+        project.write(source.replace("(1,)", "(1, 8)"), name)
+    git(project.path / "vendor", "commit", "-am", "the submodule moves on")
+
+    run = project.run(None, "--race-changed=HEAD", "--collect-only", "-q")
+    chosen = {line.rpartition("::test_")[2] for line in run.result.outlines if " " not in line}
+    assert chosen >= {
+        *("generated[8]", "listed[8]", "imported[8]", "from_a_file[8]", "dynamic", "enabled"),
+        *("made_8", "unskipped", "set_up", "inner"),
+    }
+    assert not [name for name in chosen if "same" in name]
+
+
+def test_a_shallow_clone_is_told_how_to_fetch_more(tmp_path):
+    origin = tmp_path / "origin"
+    origin.mkdir()
+    (origin / "test_it.py").write_text("def test_it(): ...")
+    commit(origin)
+    git(origin, "branch", "topic")
+    git(origin, "commit", "--allow-empty", "-m", "main goes on")
+    git(tmp_path, "clone", "--depth=1", "--no-single-branch", "-btopic", origin.as_uri(), "clone")
+    said = " ".join(Changes("origin/main", tmp_path / "clone").warnings)
+    assert "compared with the tip of origin/main" in said
+    assert "git fetch --unshallow" in said
+    git(tmp_path / "clone", "fetch", "--unshallow")
+    assert Changes("origin/main", tmp_path / "clone").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "names", "lines"),
+    [
+        ("\n", "\r\n", [], set()),
+        ("Saves.", "Saves it all.", [], set()),
+        ("import os", "import os, sys", [], set()),
+        ("LIMIT = 1", "LIMIT = 2", ["LIMIT"], set()),
+        ("        barrier()\n", "", ["Store.save"], {6, 7}),
+        ("            second,", "            third,", ["Store.save"], {8, 12}),
+        ("class Store:\n", "class Store:\n    def close(self): ...\n", ["Store.close"], {4}),
+    ],
+)
+def test_an_edit_has_its_functions_and_the_lines_around_it(old, new, names, lines):
+    source = textwrap.dedent('''\
+        import os
+        LIMIT = 1
+        class Store:
+            def save(self):
+                """Saves."""
+                write()
+                barrier()
+                rename(
+                    first,
+                    second,
+                )
+                return LIMIT
+    ''')
+    assert code_edits(source.encode(), source.replace(old, new).encode()) == (names, lines)
