@@ -7,6 +7,7 @@ from pytest_raceprobe.diagnose import tracebacks
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.model.target import AsSeen, Matching, SameFinding, Sought
+from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.system import source
 
 _ANY = "*"
@@ -14,6 +15,7 @@ _ANY = "*"
 _VARYING = re.compile(r"""[^\s'"]*[/\\][^\s'"]*|[\w.+-]*\d[\w.+-]*""")
 _VALUES = re.compile(r"""(?<!\w)b?('[^']*'|"[^"]*")|[\[{].*[\]}]|\b(None|True|False)\b""")
 _EXCEPTION_NAME = re.compile(r"\b\w*(?:Error|Exception)\b")
+_TIMEOUT = re.compile(r"time(d |d|-| )?out|^Empty:", re.IGNORECASE)
 _LONGEST_COMPARED = 400
 
 
@@ -31,7 +33,18 @@ def is_target(outcome: Outcome, target: Sought) -> bool:
         return outcome.hung
     if target.kind == "crash":
         return finding.kind == "crash"
+    if outcome.hung and _would_time_out(finding, target):
+        return True
     return any(_is_like(one, target) for one in _incidents(outcome))
+
+
+def _would_time_out(hang: Finding, seen: AsSeen) -> bool:
+    """Our time limit may end a hang before the test's own does, at the line where that ran out."""
+    if seen.place is None or not _TIMEOUT.search(f"{seen.name}: {seen.message}"):
+        return False
+    file, line = seen.place
+    frames = (frame for stack in hang.stacks for frame in stack.frames)
+    return any(frame.line == line and file.endswith(frame.file) for frame in frames)
 
 
 def _incidents(outcome: Outcome) -> Iterator[Incident]:

@@ -83,6 +83,13 @@ def lines_in(text: str) -> Iterator[Line]:
             marked = ""
 
 
+def lines_of_last(text: str) -> tuple[Line, ...]:
+    """Return the frames of a chain's last exception, and of the worker that first raised it."""
+    *causes, last = re.split("|".join(_CHAINED), text)
+    remote = [cause for cause in causes[-1:] if "RemoteTraceback" in cause]
+    return tuple(line for part in (last, *remote) for line in lines_in(part))
+
+
 def as_pytest_shows(text: str) -> Printed | None:
     """Read the last exception whose lines begin with `E`."""
     blocks = re.findall(r"(?:^E(?: .*)?\n?)+", text, re.MULTILINE)

@@ -59,6 +59,7 @@ class Request:
     has_wide_fixtures: bool = False
     leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
     plan: Plan | None = None
+    is_brief_if_alone: bool = False  # a test that starts nothing has a likelier cause to be tried
 
 
 class _Stop(Exception):
@@ -239,8 +240,9 @@ class TrialLoop:
                 return "failures"
             if tally.trials and self._seconds_left() <= self._pace.least_seconds:
                 return "time"
-            may_stop = self._request.budget is not None and requested is None and not tally.groups
+            may_stop = self._request.budget is not None and requested is None
             may_stop &= self._settings.jitter != "off"
+            may_stop = (may_stop or self._request.is_brief_if_alone) and not tally.groups
             if may_stop and tally.trials >= _TRIALS_IF_ALONE and self._is_alone():
                 return "trials"
             began = self._executor.now()

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -27,7 +28,7 @@ _CONDITION_TYPES = {
     "short_read": dict,
     "wall_clock": dict,
 }
-_OWN_FIELDS = ("test", "timeout", "isolate", "is_timing")
+_OWN_FIELDS = ("test", "timeout", "isolate", "is_timing", "after")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Token:
     timeout: float | None = None  # a replay of a hang has no passing trial to learn one from
     isolate: bool = False
     is_timing: bool = False  # it replays a timing finding, which then fails the test
+    after: Sequence[str] = ()  # the ids of the tests that must run first, in the same process
 
     @property
     def pauses(self) -> tuple[Pause, ...]:
@@ -81,7 +83,7 @@ class Token:
             raise UsageError(
                 "this replay token is cut short or damaged: copy the whole of it again"
             ) from None
-        return token
+        return replace(token, after=tuple(token.after))
 
     def _check(self) -> None:
         schedule = self.schedule
@@ -101,6 +103,8 @@ class Token:
             and isinstance(schedule.one_cpu, bool)
             and isinstance(self.isolate, bool)
             and isinstance(self.is_timing, bool)
+            and isinstance(self.after, list | tuple)
+            and all(isinstance(test, str) for test in self.after)
             and schedule == schedule.portable()
         ):
             raise ValueError("a field of the wrong type")

@@ -31,6 +31,8 @@ _MARKERS = {
 _NOT_IN_INI = ("replay", "shard", "from", "changed")
 _ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.session.environ, which most runs never import
 _RUN = pytest.StashKey["Run"]()
+# The environment and sys.path, before any of the project's code has changed them.
+AT_START = pytest.StashKey[tuple[dict[str, str], list[str]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,6 +40,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for option in (*PER_TEST, *PER_RUN):
         if option.name not in _NOT_IN_INI:
             parser.addini(option.key, f"default for {option.flag}", default=None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    early_config.stash[AT_START] = dict(os.environ), list(sys.path)
 
 
 def _markers(config: pytest.Config) -> list[str]:
@@ -71,12 +78,43 @@ def _stop_rewriting(config: pytest.Config) -> None:
 def _activate(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
         _stop_rewriting(config)
+        from pytest_raceprobe.plugin.earlier import elsewhere, watching
         from pytest_raceprobe.plugin.run import Run
+        from pytest_raceprobe.plugin.worker import assignment
 
+        assigned = assignment.peek()
         run = config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
         config.pluginmanager.register(run, "raceprobe-run")
         config.pluginmanager.register(run.ranks, "raceprobe-ranks")
+        if assigned is None:
+            elsewhere.install(config, _carry_out_assignment)
+        else:
+            watching.prepare(config, assigned)
     return config.stash[_RUN]
+
+
+def _select(session: pytest.Session) -> None:
+    from pytest_raceprobe.plugin.select import collection
+
+    run = _activate(session.config)
+    collection.of(session.config).select(session)
+    run.select(session)
+
+
+def _carry_out_assignment(session: pytest.Session) -> None:
+    """In a fork of a session that has run no test yet, do as a new interpreter would."""
+    from pytest_raceprobe.plugin.earlier import elsewhere
+
+    config = session.config
+    del config.stash[_RUN]
+    with elsewhere.starting_over(session):
+        run = _activate(config)
+    try:
+        _select(session)
+        for item, following in zip(session.items, [*session.items[1:], None], strict=True):
+            config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+    finally:
+        run._close()
 
 
 def _prepare_to_probe(config: pytest.Config) -> None:
@@ -86,9 +124,9 @@ def _prepare_to_probe(config: pytest.Config) -> None:
     from pytest_raceprobe.plugin.kept import registry
 
     copies.install(config)  # first, so that its clean-up comes last
-    run = _activate(config)
+    _activate(config)
     if copies.of(config) is None:
-        registry.install(config, run._open_workspace)
+        registry.install(config, lambda: config.stash[_RUN]._open_workspace())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -116,7 +154,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         or markers
         or any("ranks" in getattr(item, "fixturenames", ()) for item in session.items)
     ):
-        _activate(config).select(session)
+        _select(session)
 
 
 @pytest.fixture(name="ranks")  # the function's own name would give way to the subpackage

@@ -7,6 +7,7 @@ import faulthandler
 import functools
 import inspect
 import marshal
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,10 @@ from pytest_raceprobe.report.model import Xfail
 
 _NODE_SLOTS = ("_id", "_nodeid", "config", "name", "parent", "path", "session")
 _PARSE_RETRIES = 5
+_REPORTING_HOOKS = (
+    *("runtest_logstart", "runtest_logreport", "runtest_logfinish"),
+    *("exception_interact", "warning_recorded", "sessionfinish"),
+)
 
 T = TypeVar("T")
 
@@ -218,6 +223,27 @@ def restart_capture(config: pytest.Config) -> None:
         capture.stop_global_capturing()
         capture.start_global_capturing()
         capture.suspend_global_capture()
+
+
+def fall_silent(config: Any) -> None:
+    """In a fork that will run tests of its own: let nothing of theirs reach this run's reports."""
+    for name in _REPORTING_HOOKS:
+        getattr(config.hook, f"pytest_{name}")._hookimpls.clear()
+    config.option.usepdb = config.option.trace = False
+    capture = config.pluginmanager.getplugin("capturemanager")
+    if capture is not None:
+        capture.stop_global_capturing()
+    nowhere = open(os.devnull, "r+")  # noqa: SIM115
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere.fileno(), descriptor)
+    redirect_terminal(config, nowhere)
+
+
+def begin_apart(config: Any, basetemp: Path) -> None:
+    """In a fork of that fork: capture output again, and keep `tmp_path` out of the run's folder."""
+    restart_capture(config)
+    if (factory := getattr(config, "_tmp_path_factory", None)) is not None:
+        factory._given_basetemp, factory._basetemp = basetemp, None
 
 
 def redirect_terminal(config: pytest.Config, file: Any) -> None:

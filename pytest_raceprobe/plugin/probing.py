@@ -14,22 +14,26 @@ from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine import real
-from pytest_raceprobe.engine.pace import Plan
+from pytest_raceprobe.engine.pace import Allowance, Plan
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.model.seeds import Part
+from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.compat.hypothesis_support import unbiased_hypothesis
 from pytest_raceprobe.plugin.compat.lightning import NOTE as RELAUNCH_NOTE
 from pytest_raceprobe.plugin.compat.lightning import Relaunch
 from pytest_raceprobe.plugin.compat.torchrun import copies, stand_in
 from pytest_raceprobe.plugin.compat.torchrun.leader import Leader
+from pytest_raceprobe.plugin.earlier import elsewhere
+from pytest_raceprobe.plugin.earlier.inquiry import Inquiry
 from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.ranks import parameters
 from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
+from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.trial.recorder import TrialTimeout
 from pytest_raceprobe.plugin.trial.trials import ItemTrials
@@ -38,6 +42,10 @@ from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.system import source
+from pytest_raceprobe.system.clock import now
+
+# Of a test's budget, where the tests that ran before its failure may have to be run too.
+_SHARE_ALONE = 0.6
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,27 @@ class RunContext:
     plan: Plan | None = None
 
 
+class _Time:
+    """Keeps a part of one test's budget back from its own trials."""
+
+    def __init__(self, context: RunContext, share: float) -> None:
+        self._context, self._share, self._budget = context, share, context.budget
+        self._began = now()
+
+    def left(self) -> float | None:
+        return None if self._budget is None else max(0.0, self._began + self._budget - now())
+
+    def for_trials(self) -> RunContext:
+        budget = self._budget and self._share * self._budget
+        plan = self._context.plan and replace(self._context.plan, allow=self._allow)
+        return replace(self._context, budget=budget, plan=plan)
+
+    def _allow(self, first_trial: float) -> Allowance:
+        assert self._context.plan is not None
+        self._budget, rounds = self._context.plan.allow(first_trial)
+        return Allowance(self._share * self._budget, rounds)
+
+
 class Probing:
     """All the trials of one item, and the result that they come to."""
 
@@ -65,7 +94,8 @@ class Probing:
         self._part = shard.split(Part(probed.share, probed.shares))
         self._use(settings)
         self.interrupt: BaseException | None = None
-        self._loop: TrialLoop | hash_seeds.Interpreters
+        self._is_brief = False
+        self._loop: TrialLoop | hash_seeds.Interpreters | Inquiry
         entry = Entry(
             item.nodeid,
             settings=settings.for_report(),
@@ -120,17 +150,67 @@ class Probing:
         )
         here, rechecked = others.recheck(context.rechecks)
         notes = hash_seeds.objections() if settings.interpreters > 1 else ()
-        if hash_seeds.seed_in(settings.replay) or (settings.interpreters > 1 and not notes):
+        after = settings.replay.after if settings.replay else ()
+        # Its command runs them first. Anything else, such as --lf or xdist, may not have.
+        lacks_earlier = after and not collection.of(self._probed.item.config).has_just_run(after)
+        shares_out = settings.interpreters > 1 and not notes
+        if hash_seeds.seed_in(settings.replay) or lacks_earlier or shares_out:
             result = others.run(context.budget, here)
             self.interrupt = others.interrupt
         else:
             self._context = replace(context, rechecks=here)
-            result = self._wrap(self._probe_alone())
-        entry = result.entry
-        notes = tuple(dict.fromkeys((*entry.notes, *notes)))
+            result = self._wrap(self._probe_among_others())
+        entry, seen = result.entry, self._probed.sighting
+        notes = tuple(dict.fromkeys((*entry.notes, *notes, *(seen.notes if seen else ()))))
         return replace(
             result, entry=replace(entry, notes=notes, rechecks=(*rechecked, *entry.rechecks))
         )
+
+    def _probe_among_others(self) -> Entry:
+        """Run the test's own trials, and see what other tests have to do with their result."""
+        context, probed = self._context, self._probed
+        # One part of the trials is enough to run the earlier tests, and it keeps time for that.
+        seen = probed.sighting if self._part.number == 0 and probed.settings.target else None
+        self._is_brief = bool(seen and seen.position and probed.settings.jitter != "pinned")
+        share = _Time(context, _SHARE_ALONE if self._is_brief else 1.0)
+        self._context = share.for_trials()
+        entry = self._probe_alone()
+        if (inquiry := self._inquire(entry, share.left())) is None:
+            return entry
+        try:
+            inquiry.check_findings()
+            if seen is not None:
+                inquiry.look_for_target(seen)
+            was_brief = entry.stopped_by == "trials" and entry.trials != entry.requested
+            if self._is_brief and was_brief and not inquiry.entry.findings:
+                inquiry.start_again(self._probe_in_full(share.left()))
+                if self.interrupt is None:
+                    inquiry.check_findings()
+        except KeyboardInterrupt as interrupt:
+            self.interrupt = interrupt
+        return inquiry.so_far()
+
+    def _inquire(self, entry: Entry, seconds: float | None) -> Inquiry | None:
+        context, others = self._context, elsewhere.of(self._probed.item.config)
+        is_over = self.interrupt or entry.error or not entry.trials
+        if others is None or is_over or self._probed.settings.jitter == "pinned":
+            return None
+        progress = Progress(entry.trials, entry.requested, entry.failures, None)
+        inquiry = self._loop = Inquiry(
+            *(self._probed, entry, others),
+            workspace=context.open_workspace(),
+            seed=context.run.seed,
+            budget=seconds,
+            command=self._replay_command,
+            on_progress=lambda: context.on_progress(lambda: progress),
+        )
+        return inquiry
+
+    def _probe_in_full(self, seconds: float | None) -> Entry:
+        self._is_brief = False
+        self._context = replace(self._context, budget=seconds, plan=None, rechecks=())
+        self._use(self._probed.settings)
+        return self._probe_alone()
 
     def _probe_alone(self) -> Entry:
         item, settings = self._probed.item, self._probed.settings
@@ -209,8 +289,9 @@ class Probing:
                 for one in fixtures
                 if hasattr(one.func, "__code__")
             ),
-            context.leads,
+            (*context.leads, *(seen.leads if (seen := self._probed.sighting) else ())),
             plan=context.plan,
+            is_brief_if_alone=self._is_brief,
         )
         loop = self._loop = real.trial_loop(
             context.open_workspace(),
@@ -226,10 +307,10 @@ class Probing:
 
     def _replay_command(self, token: str) -> list[str]:
         item = self._probed.item
-        folder = item.config.invocation_params.dir
-        path = os.path.relpath(item.path, folder) if item.path.is_relative_to(folder) else item.path
-        name = item.nodeid.partition("::")[2]
-        words = ["pytest", f"{path}::{name}" if name else str(path), f"--race-replay={token}"]
+        after = Token.decode(token).after
+        tests = {one.nodeid: one for one in collection.of(item.config).items} if after else {}
+        earlier = [tests[nodeid] for nodeid in after]
+        words = ["pytest", *map(_as_argument, (*earlier, item)), f"--race-replay={token}"]
         if (peers := copies.of(item.config)) is not None:
             return ["torchrun", f"--nproc-per-node={peers.place.size}", "-m", *words]
         return words
@@ -254,6 +335,13 @@ class Probing:
             sections=[(title, clip(text)) for title, text in traces.sections],
             properties=traces.properties,
         )
+
+
+def _as_argument(item: pytest.Item) -> str:
+    folder = item.config.invocation_params.dir
+    path = os.path.relpath(item.path, folder) if item.path.is_relative_to(folder) else item.path
+    name = item.nodeid.partition("::")[2]
+    return f"{path}::{name}" if name else str(path)
 
 
 def _own_files(item: pytest.Item) -> list[str]:

@@ -22,7 +22,7 @@ from pytest_raceprobe.plugin.probing import Probing, RunContext
 from pytest_raceprobe.plugin.rank_hooks import RankHooks
 from pytest_raceprobe.plugin.ranks import launch_place, resources
 from pytest_raceprobe.plugin.saving import Saving
-from pytest_raceprobe.plugin.select import durations, last_failed, selection
+from pytest_raceprobe.plugin.select import collection, durations, last_failed, selection
 from pytest_raceprobe.plugin.select.budget import Budget
 from pytest_raceprobe.plugin.select.budgeting import Budgeting, left_out, overrun_lines
 from pytest_raceprobe.plugin.select.choice import Choice
@@ -149,6 +149,7 @@ class Run:
     def select(self, session: pytest.Session) -> None:
         config, worker = self._config, self._worker
         self.ranks.find_bodies(session.items)
+        collection.of(config).look_up(self._inputs.red_suites, config.rootpath)
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
         with _as_pytest_usage_error():

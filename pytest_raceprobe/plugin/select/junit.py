@@ -16,6 +16,7 @@ _TROUBLE = {"failure", "error", "rerun", "rerunFailure", "rerunError", "flakyFai
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # What runners add to a name: xdist its group, and xmlrunner a subtest's description.
 _NAME = re.compile(r"[^\[@ ]+(\[.*\])?", re.DOTALL)
+_SECONDS = re.compile(r"\d{1,9}(\.\d*)?")
 _PART = re.compile(r"[^./\\]+")
 
 _Address = tuple[str, ...]
@@ -31,6 +32,42 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         file = "" if "." in self.classname else self.file
         return "::".join(filter(None, (file, self.classname, self.name)))
+
+
+class Trouble(NamedTuple):
+    """A <failure>, an <error> or a rerun."""
+
+    message: str = ""
+    text: str = ""
+    type: str = ""
+
+
+class Ran(NamedTuple):
+    """A test that wasn't skipped."""
+
+    case: Case
+    seconds: float
+    troubles: list[Trouble]
+
+
+def read_red_suites(paths: Sequence[Path]) -> list[list[Ran]]:
+    """List the tests of each suite in which any failed, in the file's order."""
+    red = []
+    for suite in suites(paths):
+        if failed := set(_failures_in(suite)):
+            cases = [one for one in suite.findall("{*}testcase") if one.find("{*}skipped") is None]
+            red.append([_ran(one, has_failed=case_of(one) in failed) for one in cases])
+    return red
+
+
+def _ran(element: ElementTree.Element, *, has_failed: bool) -> Ran:
+    troubles = [
+        Trouble(one.get("message", ""), "".join(one.itertext()), one.get("type", ""))
+        for one in element
+        if _tag(one) in _TROUBLE
+    ]
+    seconds = float(time) if _SECONDS.fullmatch(time := element.get("time", "")) else 0.0
+    return Ran(case_of(element), seconds, troubles or [Trouble()] * has_failed)
 
 
 def read_failures(paths: Sequence[Path]) -> list[Case]:
@@ -91,11 +128,11 @@ def match(
     cases: Sequence[Case], items: Sequence[pytest.Item], root: Path
 ) -> tuple[set[pytest.Item], list[Case]]:
     """The items that the cases name, and the cases that name none."""
-    index = _Index(items, root)
+    index = Index(items, root)
     chosen: set[pytest.Item] = set()
     unmatched = []
     for case in cases:
-        if found := index.find(case, case.name) or index.find(case, _plain(case.name)):
+        if found := index.named(case):
             chosen.update(found)
         else:
             unmatched.append(case)
@@ -112,7 +149,7 @@ class _Candidate(NamedTuple):
     from_module: int
 
 
-class _Index:
+class Index:
     """The items by name, module and classes. The folders above may differ between checkouts."""
 
     def __init__(self, items: Sequence[pytest.Item], root: Path) -> None:
@@ -123,6 +160,9 @@ class _Index:
             self._by_class[one.name, one.address[-1]].append(one.item)
         self._lengths = {len(address) for _, address in self._by_module}
         self._folders = {path.name for path in root.iterdir() if path.is_dir()}
+
+    def named(self, case: Case) -> list[pytest.Item]:
+        return self.find(case, case.name) or self.find(case, _plain(case.name))
 
     def find(self, case: Case, name: str) -> list[pytest.Item]:
         """Those that fit best. If several do, probing them all is the safe choice."""

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
+import msgspec
+
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.plugin.select import junit
 from pytest_raceprobe.plugin.select.claims import Record
@@ -25,6 +27,7 @@ class RunInputs:
     records: dict[str, Record] = field(default_factory=dict)
     durations: list[tuple[junit.Case, float]] = field(default_factory=list)
     ran: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # modules and functions
+    red_suites: list[list[junit.Ran]] = field(default_factory=list)
 
     @classmethod
     def gather(
@@ -44,17 +47,17 @@ class RunInputs:
             {nodeid: Record.of(past) for nodeid, past in tests.items()},
             read_durations(run.junit) if run.budget else [],
             {nodeid: sorted(past.ran) for nodeid, past in tests.items() if run.changed},
+            junit.read_red_suites(run.junit),
         )
 
     def to_text(self) -> str:
         findings = map(_findings_to_json, (self.replays, self.last_failed))
-        return json.dumps(
-            [self.seed, *findings, self.cases, self.records, self.durations, self.ran]
-        )
+        rest = (self.cases, self.records, self.durations, self.ran, self.red_suites)
+        return json.dumps([self.seed, *findings, *rest])
 
     @classmethod
     def from_text(cls, text: str) -> "RunInputs":
-        seed, replays, last_failed, cases, records, durations, ran = json.loads(text)
+        seed, replays, last_failed, cases, records, durations, ran, red_suites = json.loads(text)
         return cls(
             seed,
             _findings_from_json(replays),
@@ -63,6 +66,7 @@ class RunInputs:
             {nodeid: Record(*record) for nodeid, record in records.items()},
             [(junit.Case(*case), seconds) for case, seconds in durations],
             {nodeid: list(map(tuple, functions)) for nodeid, functions in ran.items()},
+            msgspec.convert(red_suites, list[list[junit.Ran]]),
         )
 
 

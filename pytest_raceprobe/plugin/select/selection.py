@@ -16,6 +16,8 @@ from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.ranks import launch_place, parameters
 from pytest_raceprobe.plugin.ranks.resources import uses_ranks
+from pytest_raceprobe.plugin.select import collection
+from pytest_raceprobe.plugin.select.sightings import Sighting
 
 _LEAST_SHARE = 2
 
@@ -31,12 +33,15 @@ class Probed:
     share: int = 0
     shares: int = 1
     times_fixtures: bool = True  # or only the call counts against the timeout
+    sighting: Sighting | None = None
 
 
 def find_probed(
     session: pytest.Session, run: RunSettings, *, has_repeat_alias: bool
 ) -> list[Probed]:
-    items = session.items
+    items, collected = session.items, collection.of(session.config)
+    unprobed = {*collected.run_first, *(run.replay.after if run.replay else ())}
+    seen = collected.sightings
     replayed = _replayed(items, run.replay) if run.replay else ()
     # If a file couldn't be collected, that is the error to show.
     if run.replay and not replayed and not session.testsfailed:
@@ -48,12 +53,17 @@ def find_probed(
     for key, item in enumerate(items):
         names = ("raceprobe", "repeat") if has_repeat_alias else ("raceprobe",)
         marker = next((mark for mark in item.iter_markers() if mark.name in names), None)
-        if marker is not None or run.probes_everything or item in replayed:
+        is_asked = marker is not None or run.probes_everything or item in replayed
+        if is_asked and item.nodeid not in unprobed:
             try:
                 replay = run.replay if item in replayed else None
-                found.append(_probed(item, key, run, _layer(marker), replay))
+                probed = _probed(item, key, run, _layer(marker), replay)
+                found.append(_aimed(probed, seen[item], run) if item in seen else probed)
             except UsageError as error:
                 found.append(Probed(item, key, Settings(), str(error)))
+    collected.may_need_others |= len(collected.items) > 1 and any(
+        one.settings.explains or one.sighting for one in found
+    )
     return found
 
 
@@ -81,6 +91,17 @@ def _probed(
     if uses_ranks(item):
         parameters.rank_settings(item)  # raises for a bad marker
     return Probed(item, key, settings, times_fixtures=times_fixtures)
+
+
+def _aimed(probed: Probed, seen: Sighting, run: RunSettings) -> Probed:
+    """Give a test the target from its JUnit entry, unless --race-match gives one."""
+    settings = probed.settings
+    if "match" in run.options or (seen.target is None and settings.target is not None):
+        seen = replace(seen, notes=())
+    elif seen.target is not None:
+        isolate = settings.isolate or seen.target.kind == "crash"  # or it would end this run too
+        settings = replace(settings, target=seen.target, isolate=isolate)
+    return replace(probed, settings=settings, sighting=seen)
 
 
 def _replayed(items: Sequence[pytest.Item], token: Token) -> list[pytest.Item]:

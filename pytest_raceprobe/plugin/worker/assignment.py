@@ -1,4 +1,4 @@
-"""What a pytest asks of a new interpreter that it starts for one test, and how that answers."""
+"""What a pytest asks of a new interpreter or a fork for one test, and how that answers."""
 
 import os
 import pickle
@@ -10,6 +10,7 @@ from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.worker import mailbox
+from pytest_raceprobe.plugin.worker.watch import Left, Watch
 from pytest_raceprobe.report.model import Finding
 
 VARIABLE = "RACEPROBE_ASSIGNMENT"
@@ -27,6 +28,9 @@ class Assignment:
     shares: int = 1
     budget: float | None = None
     rechecks: Sequence[Finding] = ()
+    seed: int = 0  # the run's
+    earlier: tuple[str, ...] = ()  # the ids of tests to run first, unprobed
+    watch: Watch | None = None
 
     def give(self) -> dict[str, str]:
         """Store it, and return the variables by which the interpreter finds it."""
@@ -47,11 +51,26 @@ class Assignment:
             return None, False
         return ProbeResult.from_text(text), is_last
 
+    def tell_left(self, left: Left) -> None:
+        mailbox.post(f"{self.folder}/left", pickle.dumps(left))
+
+    def left(self) -> Left:
+        try:
+            left: Left = pickle.loads(mailbox.read(f"{self.folder}/left"))
+        except FileNotFoundError:
+            return Left()
+        return left
+
+
+def peek() -> Assignment | None:
+    """Return this process's assignment, if it has one that hasn't been taken."""
+    folder = os.environ.get(VARIABLE)
+    return None if folder is None else pickle.loads(mailbox.read(f"{folder}/assignment"))
+
 
 def take() -> Assignment | None:
-    """Return this interpreter's assignment, and hide it and its seed from the test's children."""
-    if (folder := os.environ.pop(VARIABLE, None)) is None:
-        return None
-    os.environ.pop(hash_seed.VARIABLE, None)
-    assignment: Assignment = pickle.loads(mailbox.read(f"{folder}/assignment"))
+    """Return this process's assignment, and hide it and its seed from the test's children."""
+    if (assignment := peek()) is not None:
+        del os.environ[VARIABLE]
+        os.environ.pop(hash_seed.VARIABLE, None)
     return assignment

@@ -33,6 +33,7 @@ from pytest_raceprobe.system.clock import now
 _CONFIRMING_INTERPRETERS, _CONFIRMING_TRIALS = 4, 5
 # Fresh seeds that are tried for one that passes, if none of the trials' did.
 _MOST_CONTROLS = 6
+_TRIALS_BESIDE_RECHECK = 20
 
 
 def seed_in(token: Token | None) -> int | None:
@@ -41,9 +42,9 @@ def seed_in(token: Token | None) -> int | None:
     return seeds.get("main") if isinstance(seeds, dict) else None
 
 
-def _seed_to_recheck(finding: Finding) -> int | None:
+def _token_of(finding: Finding) -> Token | None:
     with contextlib.suppress(UsageError):  # the trial loop says so
-        return seed_in(Token.decode(finding.replay.token) if finding.replay else None)
+        return Token.decode(finding.replay.token) if finding.replay else None
     return None
 
 
@@ -93,13 +94,22 @@ class Interpreters:
         others: list[Finding] = []
         results: list[Recheck] = []
         for finding in findings if self.part.number == 0 else ():
-            if (seed := _seed_to_recheck(finding)) is None:
+            token = _token_of(finding)
+            if token is not None and token.after:
+                results += self._recheck_after(tuple(token.after), finding)
+            elif (seed := seed_in(token)) is None:
                 others.append(finding)
             else:
                 settings = replace(self._plain(1), jitter="off")
                 replayed = self._run_one(seed, settings, rechecks=[finding]).entry.rechecks
                 results += [self._with_other_seeds(one, settings) for one in replayed]
         return others, results
+
+    def _recheck_after(self, earlier: tuple[str, ...], finding: Finding) -> Sequence[Recheck]:
+        """The trials there aren't counted, but their number bounds the recheck's own search."""
+        settings = replace(self._plain(_TRIALS_BESIDE_RECHECK), jitter="off", stop_after=1)
+        result = self._run_one(self._draw(0), settings, rechecks=[finding], earlier=earlier)
+        return result.entry.rechecks
 
     def _with_other_seeds(self, recheck: Recheck, settings: Settings) -> Recheck:
         """Any edit may make one hash seed pass, so a fix has to hold under others too."""
@@ -174,11 +184,12 @@ class Interpreters:
                 self.on_progress(self._progress)
 
         folder = tempfile.mkdtemp(dir=workspace.scratch(""))
-        assignment = Assignment(folder, str(item.path), item.nodeid, settings, **details)
+        details.setdefault("earlier", tuple(settings.replay.after) if settings.replay else ())
+        assignment = Assignment(
+            folder, str(item.path), item.nodeid, settings, seed=self.seed, **details
+        )
         try:
-            error = new_interpreter.run(
-                item.config, workspace, assignment, (self.seed, seed), on_answer
-            )
+            error = new_interpreter.run(item.config, workspace, assignment, seed, on_answer)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         if error is not None:

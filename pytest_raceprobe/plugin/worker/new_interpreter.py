@@ -10,6 +10,7 @@ import pytest
 
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.session import environ
+from pytest_raceprobe.plugin import AT_START
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.processes.child import Child, last_words
@@ -25,15 +26,18 @@ def run(
     config: pytest.Config,
     workspace: Workspace,
     assignment: Assignment,
-    seeds: tuple[int, int],
-    on_answer: Callable[[ProbeResult], None],
+    seed: int,
+    on_answer: Callable[[ProbeResult], None] = lambda result: None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> str | None:
-    """Returns what went wrong, if it gave no last answer. `seeds` are the run's and the hash's."""
+    """Return what went wrong, if it gave no last answer. `seed` is its hash seed."""
     folder = assignment.folder
-    env = {**os.environ, **assignment.give(), environ.ONLY_TEST: assignment.nodeid}
-    env[hash_seed.VARIABLE] = str(seeds[1])
+    # It imports and runs what it needs, so it must inherit nothing that other tests have left.
+    variables, path = config.stash.get(AT_START, (dict(os.environ), sys.path))
+    env = {**variables, **assignment.give(), environ.ONLY_TEST: assignment.nodeid}
+    env[hash_seed.VARIABLE] = str(seed)
     child = Child.command(
-        _command(config, folder, seeds[0]),
+        _command(config, folder, assignment.seed, path),
         log=f"{folder}/output",
         env=env,
         cwd=config.invocation_params.dir,
@@ -41,7 +45,7 @@ def run(
     ).kept_in(workspace)
     try:
         while not child.ends_within(_LOOK_SECONDS) and not _pass_on(assignment, on_answer):
-            pass
+            meanwhile()
     except BaseException:
         child.ask_to_stop()
         raise
@@ -51,7 +55,7 @@ def run(
     if is_last:
         return None
     return (
-        f"the interpreter with hash seed {seeds[1]} ended with status {status} "
+        f"the interpreter with hash seed {seed} ended with status {status} "
         f"before it had run its trials\n\n{last_words(f'{folder}/output')}"
     )
 
@@ -64,7 +68,7 @@ def _pass_on(assignment: Assignment, on_answer: Callable[[ProbeResult], None]) -
     return is_last
 
 
-def _command(config: pytest.Config, folder: str, seed: int) -> list[str]:
+def _command(config: pytest.Config, folder: str, seed: int, path: list[str]) -> list[str]:
     """Return this run's command, less what would start workers or replace its files."""
     words = list(map(str, config.invocation_params.args))
     ours = [f"--race-seed={seed}", f"--basetemp={folder}/tmp"]
@@ -78,5 +82,5 @@ def _command(config: pytest.Config, folder: str, seed: int) -> list[str]:
         ours.append("-n0")
     end = words.index("--") if "--" in words else len(words)
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    program = _PROGRAM.format(path=list(map(str, sys.path)))
+    program = _PROGRAM.format(path=list(map(str, path)))
     return [sys.executable, *flags, "-c", program, *words[:end], *ours, *words[end:]]

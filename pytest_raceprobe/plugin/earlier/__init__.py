@@ -1,0 +1,1 @@
+"""Finds the earlier tests that bring a failure on, and what they leave behind."""

@@ -1,0 +1,133 @@
+"""Failures that come only after other tests, in real runs."""
+
+import shlex
+
+import psutil
+import pytest
+
+LEAKS = """
+    import os, threading, time
+
+    SEEN, METRICS = [], []
+
+    def test_harmless():
+        SEEN.append(1)
+
+    def test_sets_variable():
+        os.environ["WORLD"] = "4"
+
+    def test_leaks_thread():
+        def flush():
+            while True:
+                time.sleep(0.02)
+                METRICS.clear()
+
+        threading.Thread(target=flush, daemon=True).start()
+
+    def test_reads_variable():
+        assert os.environ.get("WORLD", "1") == "1"
+
+    def test_counts():
+        METRICS.clear()
+        METRICS.append(1)
+        assert METRICS == [1]
+"""
+
+
+def junit(*names, failed, message):
+    cases = [
+        f'<testcase classname="test_it" name="{name}">'
+        + (f'<failure message="{message}"/>' if name == failed else "")
+        + "</testcase>"
+        for name in names
+    ]
+    return f"<testsuite>{''.join(cases)}</testsuite>"
+
+
+def earlier(finding):
+    [condition] = finding["conditions"]
+    assert condition["kind"] == "earlier_test"
+    return [nodeid.partition("::")[2] for nodeid in condition["value"]]
+
+
+def pasted(finding):
+    return shlex.split(finding["replay"]["command"])[1:]
+
+
+def running_in(project):
+    found = psutil.process_iter(["cmdline"])
+    return [one for one in found if str(project.report_path) in " ".join(one.info["cmdline"] or ())]
+
+
+def test_a_whole_file_names_the_polluter_and_its_replay_fails_until_that_is_fixed(project):
+    probed = project.run(LEAKS, "--race-trials=3", "-k", "harmless or variable")
+    [finding] = probed["test_reads_variable"]["findings"]
+    assert earlier(finding) == ["test_sets_variable"]
+    assert finding["resource"] == "WORLD"
+    assert [step["text"] for step in finding["order"]] == ['os.environ["WORLD"] = "4"']
+    assert running_in(project) == []
+    baseline = project.report_path.rename(project.path / "baseline.json")
+
+    project.run(None, *pasted(finding), "--race-trials=1").result.assert_outcomes(1, failed=1)
+    # Neither of these selects the polluter.
+    victim = ("test_it.py::test_reads_variable", "--race-trials=1")
+    project.run(None, *victim, pasted(finding)[-1]).result.assert_outcomes(failed=1)
+    fixed = LEAKS.replace('os.environ["WORLD"] = "4"', "pass")
+    for source, verdict in ((LEAKS, "still_fails"), (fixed, "fixed")):
+        [recheck] = project.run(source, *victim, f"--race-baseline={baseline}").entry["rechecks"]
+        assert recheck["verdict"] == verdict
+
+
+def test_a_leaked_thread_is_found_with_its_pause_from_a_file_that_tells_no_order(project):
+    project.write(junit("test_counts", failed="test_counts", message="assert [] == [1]"), "ci.xml")
+    probed = project.run(LEAKS, "--race-from=ci.xml", "--race-trials=5", "--race-seed=1")
+    finding = probed.finding
+    assert (probed.result.ret, probed.entry["target"]["reproduced"]) == (1, True)
+    assert earlier(finding) == ["test_leaks_thread"]
+    assert "leaves the thread flush running" in finding["cause"]
+    assert finding["order"][0]["text"].startswith("threading.Thread(")
+    assert finding["pauses"]
+    assert finding["replay"]["failures"] > finding["replay"]["control"]["failures"] == 0
+
+
+def test_a_polluter_that_another_test_cleans_up_after_is_found_under_xdist(project):
+    source = """
+        import os, pytest
+
+        @pytest.fixture(scope="session")
+        def server():
+            os.mkdir("taken")  # as a fixed port would be
+            yield
+            os.rmdir("taken")
+
+        def test_dirty(): os.environ["WORLD"] = "4"
+        def test_clean(): os.environ.pop("WORLD", None)
+        def test_victim(server): assert "WORLD" not in os.environ, "set"
+    """
+    names = ("test_dirty", "test_clean", "test_victim")
+    project.write(junit(*names, failed="test_victim", message="AssertionError: set"), "ci.xml")
+    probed = project.run(source, "--race-from=ci.xml", "-n1", plugins=["xdist"])
+    assert earlier(probed.finding) == ["test_dirty"]
+    probed.result.assert_outcomes(failed=1)
+
+
+def test_a_target_that_no_earlier_test_brings_on_gets_all_its_trials(project):
+    names = ("test_gone", "test_harmless", "test_counts")
+    project.write(junit(*names, failed="test_counts", message="KeyError: 1"), "ci.xml")
+    options = ("--race-from=ci.xml", "--race-trials=12", "--race-jitter=off")
+    entry = project.run("def test_harmless(): ...\ndef test_counts(): ...", *options).entry
+    assert (entry["outcome"], entry["trials"], entry["target"]["reproduced"]) == (
+        "passed",
+        12,
+        False,
+    )
+    assert entry["target"]["tried"][-1].endswith("after 1 other test")
+    assert "1 of the tests before this one" in entry["target"]["next_steps"][0]
+
+
+@pytest.mark.slow
+def test_a_module_that_pollutes_as_it_is_imported_is_named(project):
+    project.write('import os\nos.environ["WORLD"] = "4"\ndef test_other(): ...', "test_other.py")
+    probed = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable")
+    assert earlier(probed.finding) == ["test_other"]
+    assert "test_other.py has been imported" in probed.finding["cause"]
