@@ -28,6 +28,7 @@ _HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
 PROGRAM = "<python -c "  # how the file name of such a program begins
 _MOST_FILES = 2000
 _MOST_DECORATORS = 6
+_PORT_DIGITS = 4
 
 _modules: dict[str, str] = {}
 _installed: dict[str, frozenset[str]] = {}
@@ -218,3 +219,11 @@ def _remember(cache: dict[str, Any], file: str, value: object) -> None:
 def line_text(file: str, line: int) -> str:
     lines = source_lines(file)
     return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
+def is_filled_in(file: str, text: str) -> bool:
+    """Whether a line of a program that a test puts together may hold a trial's path or port."""
+    if not file.startswith(PROGRAM):
+        return f"{file.rpartition(os.sep)[0] or file}{os.sep}" in text
+    digits = "".join("0" if character.isdigit() else " " for character in text)
+    return os.sep in text or "0" * _PORT_DIGITS in digits

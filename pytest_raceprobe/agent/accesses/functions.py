@@ -116,7 +116,11 @@ class Function:
         return site
 
     def _spell(self, line: int) -> str:
-        """By its text, so that it's found again after an edit."""
+        """By its text, so that it's found again after an edit, unless that differs by trial."""
+        is_filled_in = source.is_filled_in(self.file, source.line_text(self.file, line))
+        return f"<line {line}>" if is_filled_in else self._text(line)
+
+    def _text(self, line: int) -> str:
         if line == RETURN:
             return sites.RETURN_TEXT
         text = source.line_text(self.file, line)
@@ -136,7 +140,7 @@ class Function:
         text, moment = sites.without_moment(text)
         for line in (RETURN, *self.lines):
             is_near = text.startswith(source.line_text(self.file, line))
-            if text == f"<line {line}>" or (is_near and text == self._spell(line)):
+            if text == f"<line {line}>" or (is_near and text == self._text(line)):
                 found = (at for at, where in self.moments.items() if where == (line, moment))
                 return next((INSIDE - offset for offset in found), None) if moment else line
         return None
