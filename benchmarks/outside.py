@@ -17,6 +17,7 @@ import fnmatch
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -153,6 +154,7 @@ class Runner:
         command = [sys.executable, "-m", "pytest", "-q", "--color=no", "-poutside_plugin"]
         command += ["-pno:cacheprovider", "--continue-on-collection-errors"]
         command += [f"--rootdir={self.root}", *self.suite.options, *options]
+        command += [f"--race-json={self.folder}/reports/{time.time_ns()}.json"] if options else []
         command += [] if self.suite.release else ["--assert=plain", f"-c{os.devnull}"]
         command += [str(self.root / path) for path in paths or self.suite.paths.split()]
         with (
@@ -216,6 +218,12 @@ def run_the_rest(runner, tests, arguments, kept, seconds):
     return {test: known[test][0] for test in tests if test in known}
 
 
+def on_real_time(folder):
+    """The tests that did without the trial clock, in some trials or all."""
+    reports = (json.loads(path.read_bytes()) for path in folder.glob("reports/*.json"))
+    return {test["nodeid"] for report in reports for test in report["tests"] if test["real_time"]}
+
+
 def run_suite(name, options):
     """The counts for the suite's row, and its new failures as (test, sort, why)."""
     folder = options.work / name
@@ -233,12 +241,13 @@ def run_suite(name, options):
     arguments = probing(f"--race-trials={options.trials}", f"--race-seed={options.seed}")
     if not options.resume:
         (folder / "probed.json").unlink(missing_ok=True)
+        shutil.rmtree(folder / "reports", ignore_errors=True)
     seconds = options.seconds if options.trials else 0
     probed = run_the_rest(runner, passed, arguments, folder / "probed.json", seconds)
     failed = {test: text for test, (outcome, text) in probed.items() if outcome == "failed"}
     (folder / "failures.txt").write_text("".join(f"=== {t}\n{failed[t]}\n\n" for t in failed))
     new = [(test, *(label_of(name, test) or sort(runner, test))) for test in failed]
-    return (len(plain), len(passed), len(probed)), new
+    return (len(plain), len(passed), len(probed), len(on_real_time(folder))), new
 
 
 def main():
@@ -262,7 +271,7 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     totals, failures = Counter(), []
-    titles = ("run plain", "passed", "probed", *SORTS)
+    titles = ("run plain", "passed", "probed", "on real time", *SORTS)
     print_header("suite", *titles, "seconds")
     for name in options.suites:
         began = time.monotonic()

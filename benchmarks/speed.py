@@ -10,6 +10,9 @@ One-off start-up is left out on both sides of a ratio, in one of two ways:
 The unmodified rows leave out nothing after collection: they count the cold trials, the pauses, and
 the start of the templates.
 
+The clock rows set the mean provoked trial of two real tests that mostly sleep beside their natural
+ones, which are plain reruns; and a test with no timers beside itself under --race-real-time.
+
 The startup row is the median ratio of alternating runs with the plugin and with -p no:raceprobe.
 Other installed plugins are off throughout. "Linear" means within 20% per trial at ten times the
 trials. Run it on an idle machine with two cores or more.
@@ -22,9 +25,11 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from harness import WORKLOADS, print_header, print_row, probe, run_pytest, verdict
+import manifest_runs
+from harness import BENCHMARKS, WORKLOADS, print_header, print_row, probe, run_pytest, verdict
+from manifests import read_manifest
 
 from pytest_raceprobe import Pause
 from pytest_raceprobe.model.schedule import Schedule
@@ -37,6 +42,7 @@ BASE_TRIALS = 2
 TRIALS_BY_WORLD_SIZE = {2: 100, 8: 20, 32: 6}
 UNMODIFIED = {"MultiProcessTestCase": "test_torch_case.py", "mp.spawn": "test_mp_spawn.py"}
 UNMODIFIED_SECONDS = 120
+SLEEPERS = ("aiohttp_shutdown", "cheroot_keepalive")
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,34 @@ def hot_loop_rows(scale):
         yield slower(f"a pause {place} a hot loop", ours, "no pause", plain, at_most=5)
 
 
+def clock_rows(scale):
+    for name in SLEEPERS:
+        case = read_manifest(BENCHMARKS / "wild" / f"{name}.toml")
+        args = [case.test, f"--race-trials={scaled(20, scale)}", "--race-explain=0"]
+        runs = manifest_runs.probe(case, [*args, "--race-seed=1"], limit=300).runs
+        provoked, natural = (
+            mean(
+                one["seconds"] for one in runs if one["trial"] and (one["by"] == "natural") == plain
+            )
+            for plain in (False, True)
+        )
+        yield faster(f"a provoked trial of `{name}`", provoked, "plain", natural, at_least=10)
+
+    def seconds(*args):
+        target = f"{IN_PROCESS}::test_two_threads"
+        return run_trials(target, scaled(400, scale), *args, jitter="auto").lap_seconds
+
+    pairs = [(seconds(), seconds("--race-real-time")) for _ in range(3)]
+    ours, peer = map(median, zip(*pairs, strict=True))
+    yield slower("two threads and no timer", ours, "--race-real-time", peer, at_most=1.1)
+
+
+def one_actor_rows(scale):
+    target, trials = f"{IN_PROCESS}::test_one_actor", scaled(1000, scale)
+    plain, ours = (run_trials(target, trials, jitter=one).lap_seconds for one in ("off", "auto"))
+    yield faster('one actor, "auto"', ours, '"off"', plain, at_least=0.7)
+
+
 def long_rows(scale):
     target, few = f"{IN_PROCESS}::test_tmp_path", scaled(10_000, scale)
     short = run_trials(target, few)
@@ -235,6 +269,8 @@ ROWS = {
     "scale": scale_rows,
     "empty": empty_rows,
     "hot_loop": hot_loop_rows,
+    "clock": clock_rows,
+    "one_actor": one_actor_rows,
     "long": long_rows,
     "xdist": xdist_rows,
     "startup": startup_rows,

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pytest_raceprobe.agent.accesses.resources import Use
     from pytest_raceprobe.agent.host import Host
     from pytest_raceprobe.agent.session.state import jitter
+    from pytest_raceprobe.agent.timing.timekeeping import TimedWait
     from pytest_raceprobe.model.pause import Pause
     from pytest_raceprobe.model.trace import Access, Verb
     from pytest_raceprobe.ranks.api import Ranks
@@ -24,6 +25,7 @@ __all__ = [
     "RankFailure",
     "RankResult",
     "Ranks",
+    "TimedWait",
     "Use",
     "Verb",
     "device",
@@ -39,6 +41,7 @@ _HOMES = {
     "RankFailure": "ranks.results",
     "RankResult": "ranks.results",
     "Ranks": "ranks.api",
+    "TimedWait": "agent.timing.timekeeping",
     "Use": "agent.accesses.resources",
     "Verb": "model.trace",
     "device": "ranks.group",

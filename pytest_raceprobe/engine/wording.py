@@ -179,7 +179,7 @@ def with_timer(finding: Finding, late: Lateness, locator: Locator, *, is_timing:
         )
     if finding.fix and finding.resource:
         fix = finding.fix  # more time would only make the race rarer
-    elif len(finding.order) > 2 and finding.resource:
+    elif len(finding.order) > 2 and finding.resource and not _is_at_lock(late):
         fix += f". If the two may overlap, put a lock around their use of {finding.resource}"
     sentence += f". It fails if {who} is {words.milliseconds(least.ms)} late"
     has_order = finding.resource or finding.conditions or late.wait.kind == "order"
@@ -198,6 +198,11 @@ def with_timer(finding: Finding, late: Lateness, locator: Locator, *, is_timing:
             "clock" if timer.is_reading else "sleep" if timer.kind == "sleep" else "limit",
         ),
     )
+
+
+def _is_at_lock(late: Lateness) -> bool:
+    held = (one for one in late.trace.events if one.site == late.wait.site)
+    return any(access.mode == "lock" for event in held for access in event.accesses)
 
 
 def _place_of(timer: Timer, trace: Trace) -> tuple[Line, Line | None]:

@@ -62,13 +62,13 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
     fresh = without_seeds(result.schedule)
     if "hash_seed" in result.schedule.conditions:
         fresh = replace(fresh, cold=True)  # warm children have only a few seeds among them
-    # Seeds that have passed are as good a contrast as fresh ones, and can start warm.
+    # Seeds that have passed can start warm, and are a sharper contrast where many fresh ones fail.
     passing: Confirmation | None = None
     seconds = control_seconds = 0.0
 
     def luck() -> float:
         sides = [(result.control_runs, result.control_failures)]
-        sides += [(passing.runs, passing.failures)] if passing else []
+        sides += [(passing.runs, passing.failures)] if passing and passing.runs else []
         return len(sides) * min(_luck(result.runs, result.failures, *side) for side in sides)
 
     with contextlib.suppress(OutOfTime):
@@ -82,9 +82,11 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
                 seconds += _count(experiments, result).seconds
                 if result.runs - result.failures > result.runs // 10:
                     return False
-            elif passing and not passing.failures and passing.runs < LEAST_RUNS:
+            elif passing and passing.runs < LEAST_RUNS and (fresh.cold or result.control_failures):
                 experiments.begin("passing_seeds")
                 control_seconds += _count(experiments, passing).seconds
+                if passing.failures:
+                    break  # the same seeds pass and fail, so more runs would only cost time
             else:
                 experiments.begin("fresh_seeds")
                 attempt = experiments.run(fresh)
@@ -93,7 +95,7 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
                 control_seconds += attempt.seconds
                 if result.control_failures == result.control_runs == _HOPELESS:
                     return False
-                if fresh.cold and passing is None and attempt.failure is None:
+                if passing is None and attempt.failure is None:
                     passing = Confirmation(replace(attempt.seeded_schedule, cold=False), attempt)
     return luck() < _LUCK
 

@@ -25,8 +25,8 @@ from pytest_raceprobe.agent.accesses.functions import INSIDE, LABEL, RETURN, Fun
 from pytest_raceprobe.agent.accesses.recording import ODD_OBJECT, Recorder
 from pytest_raceprobe.agent.accesses.strands import Activation, Strand
 from pytest_raceprobe.agent.accesses.tasks import Tasks
-from pytest_raceprobe.agent.pausing.turns import Turns
-from pytest_raceprobe.agent.pausing.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
+from pytest_raceprobe.agent.pausing.holding import Holding
+from pytest_raceprobe.agent.pausing.waiting import Waiting
 from pytest_raceprobe.agent.pausing.watchlist import Watched, Watchlist
 from pytest_raceprobe.agent.session.actors import Actor, matches
 from pytest_raceprobe.agent.session.participant import Participant
@@ -35,17 +35,13 @@ from pytest_raceprobe.agent.timing.spinning import is_spinning
 from pytest_raceprobe.agent.timing.timers import Timers
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.records import Spun, WaitBegan, WaitEnded
+from pytest_raceprobe.model.records import Spun
 from pytest_raceprobe.model.schedule import Schedule
-from pytest_raceprobe.model.trace import Ending
-from pytest_raceprobe.system.clock import trace_time
 
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
 _EVENTS_PER_FUNCTION = 1_000
 _EVENTS_PER_ACTOR = 40_000
 _HOT_VISITS = 64
-_MOST_WAITS = 2_000
-_LONGEST_HAND_OVER = 1.0  # seconds. Beside an actor that spins, it would last as long as it may
 
 
 class Drop(Enum):
@@ -68,7 +64,6 @@ class Scheduler:
         self._labels: dict[str, Watched] = {}
         self._matches: dict[tuple[str, str], bool] = {}
         self._calls: dict[int, Activation] = {}  # by the id of the frame
-        self._waits = 0
         self.acts: dict[int | None, Callable[[], None]] = {}  # by rule: done in place of its pause
         self._begin()
 
@@ -78,7 +73,9 @@ class Scheduler:
         self.clock = TrialClock(self._probe, is_real=self._schedule.real_time)
         self.timers = Timers(self._probe, self.clock, self.recorder.strand, self._schedule.eased)
         self.waiting = Waiting(self._probe, self.clock, self._schedule)
-        self._turns = Turns(self.waiting) if self._schedule.takes_turns else None
+        self._holding = Holding(
+            self._probe, self._schedule, self.recorder, self.clock, self.waiting, self.acts
+        )
 
     def after_fork(self) -> None:
         parent = self.recorder
@@ -265,7 +262,7 @@ class Scheduler:
         frame: FrameType | None,
     ) -> None:
         function, actor = watched.function, strand.actor
-        self._take_turn(strand)
+        self._holding.take_turn(strand)
         key = function.key + at
         visit = actor.visits[key] = actor.visits.get(key, 0) + 1
         if actor is not thread:
@@ -301,10 +298,10 @@ class Scheduler:
             if not (awaits and is_for_task and pause.on == "host"):
                 is_told = call.records and rule is not None
                 intends = self.recorder.intentions(function, frame, at) if is_told else ()
-                self._hold(strand, function, at, visit, pause, rule, intends)
+                self._holding.hold(strand, function, at, visit, pause, rule, intends)
             elif moves_on:
                 self.recorder.announce(function, at)
-                hold = partial(self._begin_wait, strand, function, at, visit, pause, rule)
+                hold = partial(self._holding.begin, strand, function, at, visit, pause, rule)
                 strand.holds.append((call, hold))
                 if strand.on_hold is not None:
                     strand.on_hold()
@@ -322,14 +319,6 @@ class Scheduler:
             else:
                 self._pass_gates(strand, call, rules, at, visit)
 
-    def _take_turn(self, strand: Strand) -> None:
-        turns = self._turns
-        if turns is not None and turns.holder != strand.tid:
-            if strand.is_new:
-                turns.holder = 0  # a new thread runs first, as it usually does
-            turns.take(strand.tid)
-        strand.is_new = False
-
     def _opens(self, rule: int, thread: Actor, strand: Strand, key: int) -> bool:
         pause = self._pauses[rule]
         return self._means(pause.by or "*", pause.until_visit, thread, strand, key)
@@ -340,7 +329,7 @@ class Scheduler:
         """The passer then gives way, so that the held actor's step really is the next."""
         passed = [rule for rule in rules if self.waiting.pass_gate(rule, strand.tid)]
         for rule in [rule for rule in passed if self._pauses[rule].ms is None][:1]:
-            self._hold(strand, call.function, at, visit, None, rule)
+            self._holding.hold(strand, call.function, at, visit, None, rule)
 
     def leave(self, watched: Watched, frame: FrameType, value: Any, *, returns: bool) -> None:
         """Stop following a frame, as it returns or an exception ends it."""
@@ -383,91 +372,5 @@ class Scheduler:
         ms = shortest * (longest / shortest) ** ((bits >> 24 & 0xFFFF) / 0x10000)
         return Pause(actor=pattern, at="anywhere", ms=ms)
 
-    def _hold(
-        self,
-        strand: Strand,
-        function: Function,
-        at: int,
-        visit: int,
-        pause: Pause | None,
-        rule: int | None,
-        intends: tuple[Any, ...] = (),
-    ) -> None:
-        """Hold this thread. With no `pause`, it hands over to those who waited under `rule`."""
-        wait = self._begin_wait(strand, function, at, visit, pause, rule, intends)
-        if strand.stopped:
-            self.clock.go_on(strand.stopped)
-        ending = wait()
-        strand.stopped = strand.stopped and self.clock.stop()
-        if self._turns is not None and ending == "passed":
-            self._turns.holder = strand.tid
-        elif ending is not None:
-            self._take_turn(strand)
-
-    def _begin_wait(
-        self,
-        strand: Strand,
-        function: Function,
-        at: int,
-        visit: int,
-        pause: Pause | None,
-        rule: int | None,
-        intends: tuple[Any, ...] = (),
-    ) -> Callable[[], Ending | None]:
-        """Begin a pause, and return the wait itself, which says how it ended.
-
-        For a task at an `await` another thread makes that call, and it may be slow to start.
-        """
-        if self._schedule.disarmed:
-            return lambda: None
-        if rule in self.acts:
-            return self.acts[rule]
-        waiting, began = self.waiting, trace_time()
-        kind = "hand over" if pause is None else _kind(pause)
-        is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
-        if not (is_first or waiting.seconds_left()):
-            return lambda: None
-        seconds = None if pause is None or pause.ms is None else pause.ms / 1000
-        is_delay = pause is not None and pause.on != "host"
-        if is_delay and not self._start_delay(kind, seconds or 0.0):
-            return lambda: None
-        is_logged = is_first or self._waits < _MOST_WAITS
-        log = self._probe.log
-        self._waits += 1
-        if is_logged:  # now, since the process may not live to see the wait end
-            site = self.recorder.announce(function, at)
-            place = (strand.actor.name, strand.number, site, visit)
-            log.write(WaitBegan(began, *place, rule, kind, intends))
-
-        def wait() -> Ending:
-            if is_delay:
-                ending: Ending = "time"
-            elif kind == "sleep":
-                ending = waiting.sleep(seconds or 0.0)
-            elif kind == "order":
-                state = AWAITS_ORDER if seconds is None else AWAITS_TIME
-                ending = waiting.wait(state, rule, seconds)
-            else:
-                longest = _LONGEST_HAND_OVER if pause is None else seconds
-                ending = waiting.wait(GIVES_WAY, None, longest, is_brief=pause is None)
-            if is_logged:
-                log.write(WaitEnded(began, trace_time() - began, ending))
-            return ending
-
-        return wait
-
-    def _start_delay(self, on: str, seconds: float) -> bool:
-        """Make something that the thread has issued late, and let the thread go on."""
-        start = self._probe.catalog.delays.get(on)
-        # A stalled stream holds up whoever waits for it, so it has to fit the budget.
-        seconds = min(seconds, self.waiting.seconds_left()) if on == "cuda" else seconds
-        return bool(start and start(seconds)) or on != "cuda"
-
 
 _GIVE_WAY = Pause(actor="*", at="anywhere", until=sites.IDLE)
-
-
-def _kind(pause: Pause) -> str:
-    if pause.on != "host":
-        return pause.on
-    return "order" if pause.is_order else "give way" if pause.until else "sleep"
