@@ -153,8 +153,10 @@ class Run:
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
         with _as_pytest_usage_error():
+            # One plain pass would look like the proof of a fix.
+            to_prove = self._inputs.replays if config.getoption("race_baseline") else ()
             probed = selection.find_probed(
-                session, self._settings, has_repeat_alias=self._has_repeat_alias
+                session, self._settings, has_repeat_alias=self._has_repeat_alias, also=to_prove
             )
             probed += self._replaying_last_failed(session, probed)
             if probed and not config.getoption("collectonly"):

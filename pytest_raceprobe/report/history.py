@@ -64,7 +64,7 @@ class History:
             known = [replace(one.finding, history="known") for one in past.known]
             findings = [*known, *beside.get(nodeid, ())]
             replays[nodeid] = list({_token(one): one for one in findings if _token(one)}.values())
-        return replays
+        return {nodeid: findings for nodeid, findings in replays.items() if findings}
 
     def mark(self, entry: Entry) -> Entry:
         """Calls each finding new or known, and names the earlier ones that are gone."""

@@ -66,10 +66,11 @@ class Publisher:
             lines += github.render([report], root=self._root).splitlines()
         if self.unfinished and self.not_started:
             lines.append(github.defused(f"UNFINISHED: {words.unfinished(report)}"))
-        if not shown:
+        has_earlier = self.baseline and any(entry.findings for entry in self.baseline.tests)
+        if not (shown or has_earlier):
             return lines
         report_file = str(self._paths.get("json", ""))
-        results = [*terminal.result_lines(shown, report_file, verbose=verbose), ""]
+        results = [*terminal.result_lines(shown, report_file, verbose=verbose), ""] if shown else []
         if self.baseline is not None:
             *tests, headline = terminal.comparison_lines(
                 self.baseline, report, verbose=verbose, is_alone=False

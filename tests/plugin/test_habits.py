@@ -29,15 +29,22 @@ def plain_pytest(project, *options):
     return project.pytester.run(*words)
 
 
-def test_last_failed_replays_a_finding_until_it_is_fixed(project):
+def test_last_failed_replays_a_finding_and_a_bare_baseline_proves_its_fix(project):
     project.run(RACE, "-ktest_it", "-x", "--race-trials=50", "--race-seed=1")
     again = plain_pytest(project, "--lf")
     again.assert_outcomes(failed=1)
     again.stdout.fnmatch_lines(["*1 of 1 trial failed*", "*assert seen == [[]1]*"])
 
     project.write(RACE.replace("ready.set()", "shelf.append(1) or ready.set(); return"))
-    plain_pytest(project, "--lf").assert_outcomes(passed=1)
+    project.report_path.rename("before.json")
+    again = plain_pytest(project, "--lf")
+    again.assert_outcomes(passed=1)
+    again.stdout.fnmatch_lines(["*note*--lf: its replay *"])
     assert (project.path / ".pytest_cache/v/raceprobe/findings").read_text() == "{}"
+
+    project.write("[pytest]\nrace_trials = 8", "tox.ini")
+    proof = project.run(None, "--race-baseline=before.json")
+    assert (proof.entry["trials"], proof.entry["rechecks"][0]["verdict"]) == (8, "fixed")
 
 
 RANKS = """

@@ -115,7 +115,7 @@ def test_a_finding_with_no_replay_is_gone_only_after_enough_trials(history):
 
 def test_a_replay_is_carried_until_its_finding_is_gone(history):
     def tokens(earlier):
-        return [one.replay.token for one in earlier.replays({})["test"]]
+        return [one.replay.token for one in earlier.replays({}).get("test", [])]
 
     nights = [entry(finding(10, token="A")), entry(trials=1), entry(finding(12, schedule="S"))]
     assert tokens(history(*nights[2:])) == ["S"]

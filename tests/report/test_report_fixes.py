@@ -42,6 +42,15 @@ def test_a_deleted_test_is_no_fix():
     assert headline(compare(report(BEFORE), report())) == "1 earlier finding: 1 unknown"
 
 
+def test_a_test_that_is_skipped_or_left_out_is_named_as_unknown():
+    skipped = entry("0/0", skipped="flaky", outcome="skipped")
+    earlier = report(BEFORE, replace(BEFORE, nodeid="test_a.py::test_b"))
+    said = "\n".join(terminal.comparison_lines(earlier, report(skipped), verbose=False))
+    assert "its test was skipped: flaky" in said
+    assert "test_a.py::test_b: unknown, since not probed in this run" in said
+    assert said.endswith("2 earlier findings: 2 unknown")
+
+
 def test_the_block_for_a_pull_request_has_the_cause_and_both_commits():
     then = replace(BEFORE, findings=(replace(EARLIER, cause=EARLIER.cause + HOSTILE),))
     before = report(then, environment={"commit": "a" * 40, "uncommitted": False})

@@ -71,8 +71,11 @@ def _surest_token(findings: Sequence[Finding]) -> Token | None:
 
 
 def concluded(entry: Entry) -> Entry:
-    """A fix may remove the line of a pause. That must not keep the test red for ever."""
-    if not entry.unreached:
-        return entry
-    note = "its replay no longer applies, so this says little: search again with --race-trials=300"
+    """Say what --lf did. A fix may remove a pause's line, which mustn't keep the test red."""
+    if entry.unreached:
+        note = "--lf: its replay no longer applies, so search again with --race-trials=300"
+    elif entry.failures or entry.settings.get("jitter") != "pinned":
+        note = "--lf went after the failure that an earlier run found"
+    else:
+        note = "--lf: its replay passes, which alone proves no fix. --race-baseline searches afresh"
     return replace(entry, unreached=(), notes=(*entry.notes, note))

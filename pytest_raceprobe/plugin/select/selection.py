@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import pytest
@@ -37,8 +37,9 @@ class Probed:
 
 
 def find_probed(
-    session: pytest.Session, run: RunSettings, *, has_repeat_alias: bool
+    session: pytest.Session, run: RunSettings, *, has_repeat_alias: bool, also: Collection[str] = ()
 ) -> list[Probed]:
+    """`also` has the ids of tests that are probed even if they have no marker."""
     items, collected = session.items, collection.of(session.config)
     unprobed = {*collected.run_first, *(run.replay.after if run.replay else ())}
     seen = collected.sightings
@@ -54,7 +55,7 @@ def find_probed(
         names = ("raceprobe", "repeat") if has_repeat_alias else ("raceprobe",)
         marker = next((mark for mark in item.iter_markers() if mark.name in names), None)
         is_asked = marker is not None or run.probes_everything or item in replayed
-        if is_asked and item.nodeid not in unprobed:
+        if (is_asked or item.nodeid in also) and item.nodeid not in unprobed:
             try:
                 replay = run.replay if item in replayed else None
                 probed = _probed(item, key, run, _layer(marker), replay)

@@ -138,6 +138,9 @@ def _fate(finding: Finding, before: Entry, after: Entry | None) -> Recheck:
         return recheck
     if again := find_again(finding, after, before.findings):
         return fixes.came_again(blank, again)
+    if not after.trials:
+        why = f"was skipped: {after.skipped}" if after.skipped else "had no trial"
+        return replace(blank, reason=f"in the later run its test {why}")
     if replay:
         return replace(blank, reason="its replay wasn't run: give the later run --race-baseline")
     passes = f"it has no replay, and didn't come in {words.count(after.trials, 'trial')}"

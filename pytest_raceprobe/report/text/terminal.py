@@ -159,7 +159,9 @@ def comparison_lines(
     rechecked = {entry.nodeid: entry.rechecks for entry in after.tests if not is_alone}
     comparisons = compare(before, after)
     failed = {one.nodeid for one in (*before.tests, *after.tests) if one.failures or one.findings}
-    failed &= {entry.nodeid for entry in after.tests}
+    probed = {entry.nodeid for entry in after.tests}
+    failed &= probed
+    absent = [entry for entry in before.tests if entry.findings and entry.nodeid not in probed]
     lines = []
     for comparison in comparisons:
         if verbose or len(comparisons) == 1 or comparison.nodeid in failed:
@@ -169,6 +171,8 @@ def comparison_lines(
                 first, *grounds = words.printable(str(fate)).split("\n")
                 lines += [f"  {first}", *(f"    {line}" for line in grounds)]
             lines += [f"  {words.one_line(detail)}" for detail in comparison.rate_details]
+    if absent and not verbose and len(comparisons) > 1:
+        lines.append(f"{_names(absent)}: unknown, since not probed in this run")
     return [*lines, headline(comparisons)]
 
 
