@@ -371,6 +371,8 @@ class Run:
         last_resort.exit_past_stuck_threads(session)
 
     def _note_what_is_missing(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._config.getoption("collectonly"):
+            return
         done = {entry.nodeid for entry in self._entries}
         self._publisher.not_started = tuple(
             dict.fromkeys(one for one in self._planned if one not in done)

@@ -22,7 +22,7 @@ from pytest_raceprobe.system.clock import now
 _CAUTION, _MOST_CAUTION = 0.1, 0.5
 # A survey, and a few of the orders that it suggests. With time for fewer, the survey is wasted.
 FEWEST_USEFUL_TRIALS = 5
-# This part of the budget waits for the last test whose time isn't known, which may be slow.
+# This part of the budget waits for the last function whose time isn't known, which may be slow.
 _FOR_SLOW_SURPRISES = 0.1
 # Of the time that is left, the most that is set aside for tests that may be left out.
 _MOST_FOR_OPTIONAL = 0.5
@@ -83,6 +83,26 @@ class _Estimates:
         return max(0.0, trials.recorded_seconds) * scale + max(0.0, trials.unknown) * self._usual
 
 
+def _too_slow(claims: Mapping[pytest.Item, Claim], seconds: float) -> set[pytest.Item]:
+    """The tests whose recorded times show that their share will be too little to be of use.
+
+    Known ahead, that share goes to all the others, and not only to those that run later.
+    """
+    rivals = {item: one for item, one in claims.items() if one.is_concurrent}
+    spare = seconds - sum(one.seconds or 0.0 for one in claims.values())
+    weight = sum(one.weight for one in rivals.values())
+    found: set[pytest.Item] = set()
+    if any(one.is_optional for one in claims.values()):
+        return found  # those are left out altogether, by the order in which they were chosen
+    for item in sorted(rivals, key=lambda item: -(rivals[item].seconds or 0) / rivals[item].weight):
+        claim = rivals[item]
+        useful = (FEWEST_USEFUL_TRIALS - 1) * (claim.seconds or 0.0)
+        if claim.seconds and not claim.is_pressing and spare * claim.weight < useful * weight:
+            found.add(item)
+            weight -= claim.weight
+    return found
+
+
 class Budget:
     """Gives each test its part of the time that is left."""
 
@@ -100,16 +120,21 @@ class Budget:
         self._left_in_batch: Counter[Hashable] = Counter(map(batch_of, claims))
         self._required, self._optional = _FirstTrials(), _FirstTrials()
         self._estimates = _Estimates(claims.values())
-        for claim in claims.values():
-            self._first_trials(claim).add(claim, 1 / workers)
-            self._kinds[claim.is_concurrent].tests_left += 1 / workers
-            self._kinds[claim.is_concurrent].weight_left += claim.weight / workers
+        self._too_slow = _too_slow(claims, seconds * workers)
+        self._untimed = {one.function for one in claims.values() if one.seconds is None}
+        for item in claims:
+            self._expect(item, 1 / workers)
         self._most_caution = _MOST_CAUTION * self._kinds[True].weight_left
         self._ends: float | None = None
         self._began = 0.0
 
-    def _first_trials(self, claim: Claim) -> _FirstTrials:
-        return self._optional if claim.is_optional else self._required
+    def _expect(self, item: pytest.Item, count: float) -> None:
+        """Add an item to those that are still to come, or take it from them."""
+        claim = self._claims[item]
+        (self._optional if claim.is_optional else self._required).add(claim, count)
+        if item not in self._too_slow:
+            self._kinds[claim.is_concurrent].tests_left += count
+            self._kinds[claim.is_concurrent].weight_left += count * claim.weight
 
     @property
     def _set_aside(self) -> float:
@@ -134,9 +159,7 @@ class Budget:
         self._began = now()
         self._ends = self._ends or self._began + self.seconds
         claim = self._claims[item]
-        self._first_trials(claim).add(claim, -1)
-        self._kinds[claim.is_concurrent].tests_left -= 1
-        self._kinds[claim.is_concurrent].weight_left -= claim.weight
+        self._expect(item, -1)
         self._left_in_batch[self._batch_of(item)] -= 1
         available, spare = self._available()
         own = claim.seconds or 0.0
@@ -152,6 +175,7 @@ class Budget:
         """
         claim, estimates = self._claims[item], self._estimates
         estimates.add(claim, first_trial)
+        self._untimed.discard(claim.function)
         available, spare = self._available()
         share = self._share(item, spare)
         # The first trial may have paid for imports.
@@ -176,7 +200,7 @@ class Budget:
         """The item's part of the seconds that are spare."""
         weight, is_concurrent, *_ = self._claims[item]
         concurrent, sequential = self._kinds[True], self._kinds[False]
-        if self._estimates.measured and self._required.unknown > _ROUNDING:
+        if self._estimates.measured and self._untimed and self._required.unknown > _ROUNDING:
             left = max(0.0, left - _FOR_SLOW_SURPRISES * self.seconds)
         expected = max(0.0, concurrent.tests_left) + max(0.0, sequential.tests_left)
         unexpected = max(0.0, self._left_in_batch[self._batch_of(item)] - expected)

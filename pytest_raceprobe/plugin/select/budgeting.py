@@ -10,6 +10,7 @@ import pytest
 from pytest_raceprobe.engine.pace import Plan
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.select.budget import FEWEST_USEFUL_TRIALS, Budget
+from pytest_raceprobe.plugin.select.claims import function_of
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Entry
 from pytest_raceprobe.search.siblings import Siblings
@@ -39,9 +40,7 @@ class Budgeting:
             self._warn_if_short()
         if (seconds := self._budget.take(item)) is None:
             return None, None
-        test = self._tests[item]
-        function = (test.parent, getattr(test, "originalname", test.name))
-        if function != self._function:
+        if (function := function_of(self._tests[item])) != self._function:
             self._function, self._siblings = function, Siblings()
         return seconds, Plan(functools.partial(self._budget.allow, item), self._siblings)
 

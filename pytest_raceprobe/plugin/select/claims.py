@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Claim(NamedTuple):
     is_concurrent: bool = True  # a guess
     seconds: float | None = None  # of one trial, as recorded
     is_optional: bool = False  # it needn't run at all, if there's no time
+    function: Hashable = None  # the same for all the parameters of one
 
     @property
     def is_pressing(self) -> bool:
@@ -66,7 +67,7 @@ def claims(
     found = []
     for test, record in zip(tests, own, strict=True):
         weight = min(_MOST_WEIGHT, max(_LEAST_WEIGHT, (average + 1) / (record.trials + 1)))
-        key = (test.parent, getattr(test, "originalname", test.name))
+        key = function_of(test)
         if key not in guesses:
             guesses[key] = _looks_concurrent(test)
         is_concurrent = guesses[key] if record.used_its_time is None else record.used_its_time
@@ -75,8 +76,12 @@ def claims(
         if test not in optional:
             weight = max(weight, least_weight)
         seconds = durations.get(test) if record.seconds is None else record.seconds
-        found.append(Claim(weight, is_concurrent, seconds, test in optional))
+        found.append(Claim(weight, is_concurrent, seconds, test in optional, key))
     return found
+
+
+def function_of(test: pytest.Item) -> Hashable:
+    return test.parent, getattr(test, "originalname", test.name)
 
 
 def _looks_concurrent(test: pytest.Item) -> bool:

@@ -135,6 +135,17 @@ def test_slow_tests_at_the_end_have_their_time_set_aside(plan):
     assert sum(trials) > len(costs) * 90 / sum(costs)
 
 
+def test_time_that_slow_tests_cannot_use_goes_to_earlier_ones_too(plan):
+    trials, seconds = plan(120, recorded(*[0.2] * 20, *[2.0] * 20))
+    assert seconds == pytest.approx(120, rel=0.1)
+    assert min(trials[:20]) >= 15
+
+
+def test_no_time_waits_for_the_last_parameter_of_a_function_that_has_run(plan):
+    trials, _ = plan(160, [(Claim(function="the same"), 1.0)] * 20)
+    assert set(trials) == {8}
+
+
 def test_a_few_tests_are_probed_well_and_one_that_has_flaked_is_among_them(plan):
     trials, seconds = plan(40, [*recorded(1.0, weight=4), *recorded(*[1.0] * 19)])
     assert seconds == pytest.approx(40, rel=0.1)

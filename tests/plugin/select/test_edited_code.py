@@ -7,6 +7,7 @@ import pytest
 
 from pytest_raceprobe.plugin.select.changed import Changes
 from pytest_raceprobe.plugin.select.changes.code_edits import code_edits
+from pytest_raceprobe.plugin.select.changes.imports import ImportGraph
 
 
 def git(folder, *arguments):
@@ -72,6 +73,7 @@ def test_a_deleted_join_is_found_by_imports_or_by_the_history(project):
     chosen = [f"test_it.py::test_{name}" for name in ("last", "publish", "describe")]
     assert by_imports.result.outlines[:4] == [*chosen, ""]
     assert "test_last: added or edited" in by_imports.out
+    assert "UNFINISHED" not in by_imports.out
     assert "test_describe: imports src/shop/store.py (edited: publish)" in by_imports.out
 
     options = ("--race-history=night.json", "--race-trials=8", "--race-explain=0")
@@ -81,6 +83,32 @@ def test_a_deleted_join_is_found_by_imports_or_by_the_history(project):
     store = str(project.path / "src/shop/store.py")
     leads = Changes("HEAD", project.path).leads
     assert {line for file, line in leads if file == store} == {6, 7}
+
+
+@pytest.mark.parametrize(
+    ("text", "leads_there"),
+    [
+        ("shop", True),
+        ("from shop import store; store.publish()", True),
+        ("exec python -m shop.store --fast", True),
+        ("python shop/store.py 1", True),
+        ("tool", True),
+        ("shop.sums", False),
+        ("a store, from the shop", False),
+    ],
+)
+def test_a_string_leads_to_a_module_as_a_command_or_a_lazy_import_does(tmp_path, text, leads_there):
+    sources = {
+        "shop/__init__.py": "def __getattr__(name): return import_module('.store', __name__)",
+        "tool/__main__.py": "BACKENDS = {'disk': 'shop.store:Store'}",
+        **dict.fromkeys(["shop/store.py", "shop/sums.py", "tool/__init__.py"], ""),
+    }
+    for name, source in sources.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    graph = ImportGraph(tmp_path / name for name in sources)
+    named = graph.named_by(text, tmp_path / "test_it.py")
+    assert any(tmp_path / "shop/store.py" in graph.distances(one) for one in named) == leads_there
 
 
 CASES = """

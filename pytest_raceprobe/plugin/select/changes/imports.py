@@ -1,12 +1,17 @@
 """Which of a checkout's files an import leads to, directly and through others."""
 
 import functools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_raceprobe.plugin.select.changes.definitions import STAR, Definitions, Import
+
+# In a command line, or in source for a new interpreter.
+_MODULE_OR_SCRIPT = re.compile(r"(?:\bimport|\bfrom|-m)\s+([\w.]+)|([\w./]+\.py)\b")
+_FROM_IMPORT = re.compile(r"\bfrom\s+(\w[\w.]*)\s+import\s+([\w, ]+)")
 
 
 class ImportGraph:
@@ -34,7 +39,14 @@ class ImportGraph:
 
     def named_by(self, text: str, file: Path) -> list[Path]:
         """The files that a string names, as for `python -m`, a script or import_module."""
-        return self._modules(text.removesuffix(".py").replace("/", "."), file)
+        found = []
+        for word in (text, *map("".join, _MODULE_OR_SCRIPT.findall(text))):
+            module = word.removesuffix(".py").replace("/", ".").lstrip(".")
+            found += self._modules(module, file) + self._modules(f"{module}.__main__", file)
+        for module, names in _FROM_IMPORT.findall(text):
+            for name in names.replace(",", " ").split():
+                found += self._modules(f"{module}.{name}", file)
+        return found
 
     def resolve(
         self, imported: Import, file: Path, seen: frozenset[Path] = frozenset()
@@ -69,8 +81,19 @@ class ImportGraph:
         )
 
     def _imported_by(self, file: Path) -> set[Path]:
-        imports = {one for some in self.definitions(file).imports.values() for one in some}
-        return {found for one in imports for found in self.resolve(one, file)}
+        definitions = self.definitions(file)
+        imports = {one for some in definitions.imports.values() for one in some}
+        found = {found for one in imports for found in self.resolve(one, file)}
+        # A lazy package, or a table of backends, has its modules' names in strings.
+        for text in {one for some in definitions.strings.values() for one in some}:
+            parts = text.lstrip(".").partition(":")[0].split(".")
+            if all(map(str.isidentifier, parts)):
+                name = ".".join(parts)
+                found.update(self._modules(name, file) if len(parts) > 1 else ())
+                if file.stem == "__init__" or text.startswith("."):
+                    level = max(1, len(text) - len(text.lstrip(".")))
+                    found.update(self._modules(name, file, level))
+        return found
 
     def _distances(self, file: Path) -> dict[Path, int]:
         """Each file that this one leads to, with the number of imports on the way."""
