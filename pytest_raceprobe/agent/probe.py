@@ -72,8 +72,10 @@ class Probe(Participant):
         self._adapters.attach()
         if self.provoker is not None:
             self.provoker.start()
+        self.is_attached = True
 
     def detach(self) -> None:
+        self.is_attached = False
         if self.provoker is not None:
             self.provoker.stop()
         self.patches.undo()

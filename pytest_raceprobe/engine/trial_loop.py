@@ -43,6 +43,7 @@ _RUNS_TO_EXPLAIN = 12  # the fewest in which a cause is cut down and confirmed
 _TRIALS_IF_ALONE = 10
 # Of a test's time, for the search for its margin, if it has timers and no finding.
 _MARGIN_SHARE, _LEAST_MARGIN_SECONDS = 0.15, 3.0
+SERIAL_NOTE = "nothing ran concurrently: the test started no thread and no process"
 
 
 @dataclass(frozen=True)
@@ -391,7 +392,7 @@ class TrialLoop:
             and tally.failures < tally.trials
             and not self._margins.least
         ):
-            notes.append("nothing ran concurrently: the test started no thread and no process")
+            notes.append(SERIAL_NOTE)
         if settings.jitter == "auto":
             pairs = (knowledge.pairs, knowledge.both_ways, knowledge.ordered)
             sites = Sites(len(knowledge.sites), len({site for _, site, _ in knowledge.held}))

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 PRELUDE = """
-import atexit, concurrent.futures, multiprocessing, os, subprocess, sys, threading, _thread
+import atexit, concurrent.futures, multiprocessing, os, subprocess, sys, threading, time, _thread
 import pytest
 from pytest_raceprobe import Pause, jitter
 
@@ -46,6 +46,25 @@ def test_return(): work()
 def test_second_thread():
     run(threading.Thread(target=work))
     run(threading.Thread(target=work))
+
+@pytest.fixture(scope="module")
+def rounds():
+    done = []
+
+    def poll():
+        while None not in done:
+            time.sleep(0.002)
+            done.append(work())
+
+    threading.Thread(target=poll).start()
+    yield done
+    done.append(None)
+
+@reach("main/poll")
+def test_older_thread_that_only_sleeps(rounds):
+    enough = len(rounds) + 3
+    while len(rounds) < enough:
+        time.sleep(0.002)
 
 @reach("main/Worker")
 def test_subclass():

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         "dump",  # the trial has failed or hung, and what tells of that should be recorded now
         "exit",  # this process is about to end without its exit handlers
         "finish",  # this process has done its part
+        "outsider sleeps",  # a thread that is no actor is about to sleep
         "foreign await",  # a traced `await` is run by a loop whose tasks are no actors
     ]
 

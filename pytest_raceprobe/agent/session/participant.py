@@ -61,6 +61,7 @@ class Participant:
         self.conditions: dict[str, Any] = {}  # of the schedule, by kind
         # Given the wall clock and whether the test itself asks, says how far to set it ahead.
         self.wall_shift: Callable[[float, bool], float] | None = None
+        self.is_attached = False  # all its hooks are in place, the tracer's included
         self.hidden = False  # this process was given an exact environment
 
     def become(self, process: str) -> None:

@@ -6,7 +6,7 @@ All else is built on those: `Event.wait` on a lock's timeout, and an event loop 
 from __future__ import annotations
 
 import sys
-from _thread import get_native_id
+from _thread import get_ident, get_native_id
 from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
@@ -116,6 +116,8 @@ class Waiting:
     def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         wait = self._describe(original, *args, **kwargs)
+        if wait and wait.is_sleep and (probe := state.probe) and get_ident() in probe.outsiders:
+            probe.catalog.tell("outsider sleeps")
         probe = wait and state.probe_of_this_thread()
         if not (wait and probe and (timers := probe.timers())):
             return original(*args, **kwargs)

@@ -14,6 +14,7 @@ import pytest
 
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.config.settings import Settings
+from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.kept import rebuilding, registry
 from pytest_raceprobe.plugin.select import collection
@@ -24,6 +25,10 @@ from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry, Finding
 
 _KEY = pytest.StashKey["Elsewhere"]()
+
+
+class StoppedIn(OutOfTime):
+    """The time ran out in the earlier test that this names, if it names any."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,8 @@ class Elsewhere:
             result, is_last = job.latest_answer()
             ended = Entry(item.nodeid, error="the process ended before the test had been run")
             return Visit(result.entry if result and is_last else ended, job.left())
+        except OutOfTime:
+            raise StoppedIn(job.left().running) from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -15,7 +15,7 @@ from pytest_raceprobe.explain.confirmation import LEAST_RUNS
 from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.plugin.earlier.elsewhere import Visit
+from pytest_raceprobe.plugin.earlier.elsewhere import StoppedIn, Visit
 from pytest_raceprobe.plugin.earlier.narrowing import fewest
 from pytest_raceprobe.plugin.worker.watch import Leftover, Watch
 from pytest_raceprobe.report.model import Counts, Entry, Finding
@@ -79,6 +79,8 @@ class Hunt:
     visit: Visit | None = None  # in which it did
     is_narrowed: bool = False
     has_run_out: bool = False
+    stopped_in: str = ""  # the earlier test in which it did
+    fatal: list[str] = field(default_factory=list)  # tests that ended their process, so left out
     leftovers: Sequence[Leftover] = ()
     token: Token | None = None
     confirmed: Counts = field(default_factory=Counts)
@@ -98,8 +100,9 @@ class Hunt:
             if self._bring_on(sequences):
                 self._narrow()
                 self._explain()
-        except OutOfTime:
+        except OutOfTime as error:
             self.has_run_out = True
+            self.stopped_in = str(error) if isinstance(error, StoppedIn) else ""
 
     def _comes(self, earlier: Tests, watch: Watch | None = None) -> Visit:
         return self.run(earlier, self._effort, watch, afresh=self.afresh)
@@ -113,8 +116,8 @@ class Hunt:
     def _bring_on(self, sequences: Iterable[Tests]) -> bool:
         """Try each sequence, then singly its tests that left anything, which others may undo."""
         untidy: dict[pytest.Item, None] = {}
-        for earlier in sequences:
-            visit = self._comes(earlier, Watch())
+        for sequence in sequences:
+            earlier, visit = self._survive(sequence)
             self.tried.append((earlier, visit.entry))
             if visit.found:
                 self.culprits, self.visit = earlier, visit
@@ -125,6 +128,15 @@ class Hunt:
             if any(self._is_enough([one]) for one in singly):
                 return True
         return False
+
+    def _survive(self, sequence: Tests) -> tuple[Tests, Visit]:
+        """Run a sequence to its end, without any test that crashes or exits on the way."""
+        while True:
+            earlier = [one for one in sequence if one.nodeid not in self.fatal]
+            visit = self._comes(earlier, Watch())
+            if not visit.left.running:
+                return earlier, visit
+            self.fatal.append(visit.left.running)
 
     def _narrow(self) -> None:
         assert self.visit is not None

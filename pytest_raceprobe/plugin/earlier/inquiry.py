@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pytest_raceprobe.config.settings import PINNED_TRIALS, Settings
 from pytest_raceprobe.diagnose.stacks import Locator
+from pytest_raceprobe.engine.trial_loop import SERIAL_NOTE
 from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.target import SameFinding
 from pytest_raceprobe.model.token import Token
@@ -205,10 +206,14 @@ def _attempts(hunt: Hunt, seen: Sighting) -> tuple[list[str], list[str]]:
         + (f", since {words.one_line(entry.error.split(chr(10))[0])}" if entry.error else "")
         for tests, entry in hunt.tried
     ]
+    tried += [f"not after {test}, which ends its process here" for test in hunt.fatal]
+    if hunt.stopped_in:
+        tried.append(f"other tests before it, until the time ran out in {hunt.stopped_in}")
     steps = []
     if absent := sum(test is None for test, _ in seen.suite[: seen.position]):
         steps.append(
-            f"collect all that that run did: {absent} of the tests before this one aren't here"
+            f"give pytest the same paths as in that run: {absent} of the tests before this one "
+            "weren't collected"
         )
     if hunt.has_run_out:
         seconds = max(2 * Settings.explain, 4 * suspects.seconds_before(seen))
@@ -225,8 +230,14 @@ def _with_trials(entry: Entry, after: Entry, finding: Finding) -> Entry:
     passes = after.trials - after.failures
     added = passes + finding.count
     others = [one for one in entry.findings if not one.is_target]
+    notes = [note for note in entry.notes if note != SERIAL_NOTE]
+    notes.append(
+        f"the target came in none of {words.count(entry.trials, 'trial')} of the test alone, "
+        f"and in {finding.count} of {added} after other tests"
+    )
     return replace(
         entry,
+        notes=tuple(notes),
         requested=entry.requested and entry.trials + added,
         provoked=Counts(entry.provoked.trials + added, entry.provoked.failures + finding.count),
         first_failure=entry.first_failure or entry.trials + added,

@@ -1,6 +1,8 @@
 """The parts of a process's state that a test may leave changed. Each tells how, and undoes it."""
 
 import contextlib
+import decimal
+import locale
 import operator
 import os
 import signal
@@ -23,11 +25,15 @@ from pytest_raceprobe.system.attributes import MISSING, class_module, stored
 PLAIN = (str, bytes, int, float, bool, type(None))
 _BOOKKEEPING = ("__warningregistry__", "__slotnames__")  # Python's own
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGUSR1)
-_TORCH_SETTINGS = {
-    "torch's default dtype": ("get_default_dtype", "set_default_dtype"),
-    "torch's grad mode": ("is_grad_enabled", "set_grad_enabled"),
-    "torch's number of threads": ("get_num_threads", "set_num_threads"),
+# Those that native code keeps: a module, and its functions that read and set one.
+_SETTINGS = {
+    "the recursion limit": ("sys", "getrecursionlimit", "setrecursionlimit"),
+    "the default timeout of sockets": ("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "torch's default dtype": ("torch", "get_default_dtype", "set_default_dtype"),
+    "torch's grad mode": ("torch", "is_grad_enabled", "set_grad_enabled"),
+    "torch's number of threads": ("torch", "get_num_threads", "set_num_threads"),
     "torch's use of deterministic algorithms": (
+        "torch",
         "are_deterministic_algorithms_enabled",
         "use_deterministic_algorithms",
     ),
@@ -225,9 +231,23 @@ def of_the_process() -> Iterator[Part]:
     for number in _SIGNALS:
         read, put = partial(signal.getsignal, number), partial(signal.signal, number)
         yield Value("setting", f"the handler of {number.name}", read, put)
-    for name, functions in _TORCH_SETTINGS.items():
-        read_it, put_it = (stored(sys.modules.get("torch"), one) for one in functions)
+    yield Value("setting", "the locale", _locale, _locale)
+    for name in ("prec", "rounding"):
+        yield Value("setting", f"decimal.getcontext().{name}", *_of_decimal_context(name))
+    for name, (module, *functions) in _SETTINGS.items():
+        read_it, put_it = (stored(sys.modules.get(module), one) for one in functions)
         yield from [Value("setting", name, read_it, put_it)] if read_it and put_it else []
+
+
+def _locale(new: str | None = None) -> str:
+    return locale.setlocale(locale.LC_ALL, new)
+
+
+def _of_decimal_context(name: str) -> tuple[Callable[[], object], Callable[[object], None]]:
+    return (
+        lambda: getattr(decimal.getcontext(), name),
+        lambda value: setattr(decimal.getcontext(), name, value),
+    )
 
 
 def _working_folder() -> str | None:

@@ -82,7 +82,8 @@ def _sentence(hunt: Hunt) -> str:
         return f"it fails once {_listed(list(files))} has been imported, with no test of it run"
     leftovers = hunt.leftovers[:_MOST_NAMED]
     if not leftovers:
-        where = "" if hunt.has_run_out else ", for a reason that isn't in any Python object seen"
+        unseen = ". What is left behind may be in a file, a server or native code"
+        where = "" if hunt.has_run_out else unseen
         return f"it fails only after {_listed(names)}{where}"
     by_test: dict[str, list[str]] = {}
     for one in leftovers:
@@ -99,7 +100,7 @@ def _step(leftover: Leftover, locator: Locator) -> Step:
     assert leftover.place is not None
     (file, line, function), via = leftover.place, leftover.via
     return Step(
-        leftover.test.rpartition("::")[2],
+        leftover.test.partition("[")[0].rpartition("::")[2],
         *(locator.short(file), line, function, source.line_text(file, line)),
         via and Via(locator.short(via[0]), via[1], source.line_text(*via[:2])),
     )

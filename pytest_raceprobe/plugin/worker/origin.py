@@ -22,6 +22,7 @@ from pytest_raceprobe.processes import by_id
 from pytest_raceprobe.processes.child import Child
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.warm.fork_safety import fork_breaks_cuda
+from pytest_raceprobe.system import kernel
 
 _SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.002, 0.2
@@ -30,11 +31,16 @@ _EXIT_SECONDS = 5.0
 
 
 def can_fork() -> bool:
-    """A fork would lack the threads that imports have started, and share their processes."""
+    """A fork would lack the threads that imports started, and share their children and ports."""
     others = [one for one in threading.enumerate() if one is not threading.main_thread()]
     if threading.current_thread() in others or any(map(live.may_serve_the_test, others)):
         return False
-    return not psutil.Process().children() and not fork_breaks_cuda()
+    return not (psutil.Process().children() or _holds_a_port() or fork_breaks_cuda())
+
+
+def _holds_a_port() -> bool:
+    ours = kernel.sockets(os.getpid())  # mostly none, and far quicker to learn
+    return bool(ours) and any(one.pid == os.getpid() for one in psutil.net_connections("inet"))
 
 
 class Origin:

@@ -47,3 +47,4 @@ class Left:
 
     untidy: Mapping[str, Sequence[str]] = field(default_factory=dict)  # names, by the test's id
     leftovers: tuple[Leftover, ...] = ()
+    running: str = ""  # the earlier test that has begun, until they have all ended

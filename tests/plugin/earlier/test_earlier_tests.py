@@ -3,7 +3,6 @@
 import shlex
 
 import psutil
-import pytest
 
 LEAKS = """
     import os, threading, time
@@ -87,10 +86,11 @@ def test_a_leaked_thread_is_found_with_its_pause_from_a_file_that_tells_no_order
     assert "leaves the thread flush running" in finding["cause"]
     assert finding["order"][0]["text"].startswith("threading.Thread(")
     assert finding["pauses"]
+    assert not any("nothing ran concurrently" in note for note in probed.entry["notes"])
     assert finding["replay"]["failures"] > finding["replay"]["control"]["failures"] == 0
 
 
-def test_a_polluter_that_another_test_cleans_up_after_is_found_under_xdist(project):
+def test_a_polluter_is_found_under_xdist_past_a_test_that_cleans_up_and_one_that_crashes(project):
     source = """
         import os, pytest
 
@@ -102,9 +102,10 @@ def test_a_polluter_that_another_test_cleans_up_after_is_found_under_xdist(proje
 
         def test_dirty(): os.environ["WORLD"] = "4"
         def test_clean(): os.environ.pop("WORLD", None)
+        def test_crashes(): os._exit(1)
         def test_victim(server): assert "WORLD" not in os.environ, "set"
     """
-    names = ("test_dirty", "test_clean", "test_victim")
+    names = ("test_dirty", "test_clean", "test_crashes", "test_victim")
     project.write(junit(*names, failed="test_victim", message="AssertionError: set"), "ci.xml")
     probed = project.run(source, "--race-from=ci.xml", "-n1", plugins=["xdist"])
     assert earlier(probed.finding) == ["test_dirty"]
@@ -125,7 +126,19 @@ def test_a_target_that_no_earlier_test_brings_on_gets_all_its_trials(project):
     assert "1 of the tests before this one" in entry["target"]["next_steps"][0]
 
 
-@pytest.mark.slow
+def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
+    source = """
+        import socket
+
+        server = socket.create_server(("127.0.0.1", 0))
+        address = server.getsockname()
+
+        def test_stops_it(): server.close()
+        def test_starts_it_again(): socket.create_server(address).close()
+    """
+    project.run(source, "--race-trials=1").result.assert_outcomes(passed=2)
+
+
 def test_a_module_that_pollutes_as_it_is_imported_is_named(project):
     project.write('import os\nos.environ["WORLD"] = "4"\ndef test_other(): ...', "test_other.py")
     probed = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable")

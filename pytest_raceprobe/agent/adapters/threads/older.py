@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from _thread import get_ident
+from _thread import get_ident, get_native_id
 from collections.abc import Callable
 from typing import Any
 
 from pytest_raceprobe.agent.adapters.workers import target_name
 from pytest_raceprobe.agent.host import Host
 from pytest_raceprobe.model.records import Unprobed
-from pytest_raceprobe.system import kernel
+from pytest_raceprobe.system import kernel, source
 from pytest_raceprobe.system.attributes import class_name, names_of, stored
 
 # A thread that is blocked can't be given a tracer from outside. Most soon call one of these.
@@ -41,15 +41,29 @@ def install(host: Host) -> None:
             if module in sys.modules:
                 host.wrap(module, path, around)
 
-    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        thread, _ = threads.pop(get_ident(), (None, 0)) if probe.is_current() else (None, 0)
+    def bring_in() -> None:
+        # One that came in before the tracer had started would never be traced.
+        is_ready = probe.is_attached and probe.is_current()
+        thread, _ = threads.pop(get_ident(), (None, 0)) if is_ready else (None, 0)
         if thread is not None and thread is sys.modules["threading"]._active.get(get_ident()):
             probe.outsiders.discard(get_ident())
             probe.thread_handles[get_ident()] = id(thread)
             probe.native_actor(target_name(thread)[0])
             probe.trace_this_thread()
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        bring_in()
         return original(*args, **kwargs)
+
+    def bring_in_poller() -> None:
+        """Not a library's heartbeat, nor a daemon that an earlier trial of this test has left."""
+        if get_ident() in threads and get_native_id() not in probe.plan["bystanders"]:
+            frame: Any = sys._getframe()
+            while frame.f_back and frame.f_code.co_filename.startswith(source.AGENT_DIRS):
+                frame = frame.f_back
+            if source.classify(frame.f_code.co_filename, (), ()) == source.OWN:
+                bring_in()
 
     def name_the_rest() -> None:
         for thread, before in list(threads.values()):
@@ -61,4 +75,5 @@ def install(host: Host) -> None:
         threads.clear()
 
     host.when_imported("threading", find_them)
+    host.on("outsider sleeps", bring_in_poller)
     host.on("finish", name_the_rest)
