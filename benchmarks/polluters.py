@@ -60,7 +60,8 @@ def time_ours(folder, polluter):
 
 
 def time_peer(folder, polluter):
-    command = [sys.executable, "-m", "detect_test_pollution", "--tests=tests"]
+    program = "from detect_test_pollution import main; main()"  # as its script does
+    command = [sys.executable, "-c", program, "--tests=tests"]
     environment = {
         **os.environ,
         "PYTHONPATH": str(install([PEER], "--no-deps")),

@@ -7,6 +7,7 @@ from pytest_raceprobe.agent.session.shared_state import WALL_READINGS, WALL_SHIF
 from pytest_raceprobe.system.unpatched import time
 
 _INSTANT = 0.001  # by which a reading is kept from the turn, so that rounding can't cross it
+_TICK = 5e-6  # between readings that are held back, so that rounding can't put one before the last
 
 
 class WallClock(Condition):
@@ -34,8 +35,8 @@ class WallClock(Condition):
             times[WALL_TURN] = wall + lead + times[WALL_SHIFT]
         counters[WALL_READINGS] += is_asked
         short_by = times[WALL_TURN] - (wall + times[WALL_SHIFT])
-        if counters[WALL_READINGS] < reading:
-            times[WALL_SHIFT] += min(0.0, short_by - _INSTANT)
+        if (to_come := reading - counters[WALL_READINGS]) > 0:
+            times[WALL_SHIFT] += min(0.0, short_by - _INSTANT - to_come * _TICK)
         else:
             times[WALL_SHIFT] += max(0.0, short_by + _INSTANT)
         if is_asked and counters[WALL_READINGS] in (reading - 1, reading) and reading:
