@@ -319,7 +319,7 @@ class TrialLoop:
         if result.xfail != self._entry.xfail and result.xfail and self._settings.replay is None:
             self._entry = replace(self._entry, xfail=result.xfail)
         if not is_trial:
-            self._replays += errand.purpose is Purpose.RECHECK
+            self._replays += bool(self._request.rechecks) and not self._is_in_trials
             self._request.on_progress(self._progress)
         is_over = is_trial and (result.skipped, result.gave_up) != (None, None)
         if is_over or result.error is not None or result.interrupt is not None:

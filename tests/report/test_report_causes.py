@@ -43,7 +43,8 @@ def test_a_cause_has_two_sides():
                   nothing orders these two lines
           replay  fails 20/20 in this order, 0/20 left alone
                   pytest t --race-replay=TOKEN
-          pin     from pytest_raceprobe import Pause
+          pin     import pytest
+                  from pytest_raceprobe import Pause
                   @pytest.mark.raceprobe(trials=2, pauses=[...])""")
 
 

@@ -128,7 +128,7 @@ def test_the_docs_know_every_field(cls):
 def test_unknown_keys_are_ignored_at_every_level():
     data = codec.report_to_json(rich_report())
     for path in [(), *paths(data)]:
-        free = {"settings", "environment", "times"} & set(path)
+        free = {"settings", "environment", "times", "ran"} & set(path)  # their keys are data
         if isinstance(at(data, path), dict) and not free:
             at(data, path)["added later"] = [{"x": 1}]
     assert codec.report_from_json(data) == rich_report()

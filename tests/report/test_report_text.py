@@ -30,7 +30,8 @@ def test_a_failing_tests_block():
             cause   rank0 paused 40 ms before test_ckpt.py:5  torch.save(torch.ones(3), path)
             replay  fails 20/20 with that pause, 0/20 without
                     pytest 'test_ckpt.py::test_checkpoint[forkserver]' --race-replay=TOKEN
-            pin     from pytest_raceprobe import Pause
+            pin     import pytest
+                    from pytest_raceprobe import Pause
                     @pytest.mark.raceprobe(trials=2, pauses=[Pause(actor="rank0", at="save", ms=40)])
     """)  # noqa: E501
 

@@ -7,6 +7,7 @@ from report_samples import entry, finding, report
 
 from pytest_raceprobe.report.model import Recheck
 from pytest_raceprobe.report.runs.trend import histories, run_names
+from pytest_raceprobe.report.text import terminal
 
 BUG, OTHER = finding("bug"), finding("other", kind="hang")
 PASSES = Recheck(BUG.summary, "T", 20, 0)
@@ -48,6 +49,14 @@ LUCK = "no failures, which may be luck, since"
 def test_a_spell_begins_with_a_failure_and_ends_only_with_a_proved_fix(nights, said):
     [history] = histories([report(NIGHTS[code], day=day) for day, code in enumerate(nights, 1)])
     assert str(history.spell).replace("2026-01-", "") == said
+
+
+def test_text_still_says_when_a_test_was_fixed_some_nights_later():
+    quiet = replace(NIGHTS["."], nodeid="test_a.py::test_quiet")
+    runs = [report(NIGHTS[code], quiet, day=day) for day, code in enumerate("fv..", 1)]
+    text = "\n".join(terminal.summary_lines(runs))
+    assert "fixed on 2026-01-02" in text
+    assert "test_quiet" not in text
 
 
 def test_no_two_runs_have_one_name():

@@ -267,7 +267,9 @@ class _Rechecking:
         yield
         for schedule, is_close in retrace(self._token.schedule, survey.evidence.trace):
             if schedule != self._token.schedule:
-                outcome = self._try(schedule, "with its pause moved to the code as it is now")
+                is_moved = _places(schedule) != _places(self._token.schedule)
+                how = "its pause moved to the code as it is now" if is_moved else "a longer pause"
+                outcome = self._try(schedule, f"with {how}")
                 if is_close and self._held is None and _reaches_all(outcome):
                     self._held = outcome
                 yield
@@ -361,6 +363,10 @@ class _Rechecking:
             for schedule, is_close in retrace(self._token.schedule, survey)[:1]:
                 outcome = self._counting.run(schedule, errand) if is_close else outcome
         self._held = outcome if outcome.ran and _reaches_all(outcome) else None
+
+
+def _places(schedule: Schedule) -> list[tuple[str, str]]:
+    return [(pause.actor, pause.at) for pause in schedule.pauses]
 
 
 def _reaches_all(outcome: Outcome) -> bool:

@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     requested: int | None
     failures: int
     seconds_left: float | None  # None during the runs that enter no rate
-    replays: int = 0  # runs of earlier findings' replays, which come before any trial
+    replays: int = 0  # runs that recheck earlier findings, which come before any trial
 
     def __str__(self) -> str:
         if self.replays and not self.trials:

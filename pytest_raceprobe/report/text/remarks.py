@@ -134,9 +134,9 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
 
 
 def pin(replay: Replay) -> str:
-    """Write the decorator that keeps a fix in place, with its import."""
+    """Write the decorator that keeps a fix in place, with its imports."""
     marker = f"@pytest.mark.raceprobe(trials={fixes.trials_to_pin(replay)}, {replay.pinned})"
-    return f"from pytest_raceprobe import Pause\n{marker}"
+    return f"import pytest\nfrom pytest_raceprobe import Pause\n{marker}"
 
 
 def finding_remarks(entry: Entry, finding: Finding, report_file: str = "") -> list[Remark]:

@@ -1,7 +1,7 @@
 """The report as lines of plain text. No line holds a newline or a control character."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Pairs, Report, Stack
@@ -22,10 +22,15 @@ def result_lines(
     extra: Mapping[str, Sequence[Remark]] | None = None,
     *,
     verbose: bool = False,
+    unfolded: Collection[str] = (),
 ) -> list[str]:
     """Passes folded together, and then a block for each other test, the most pressing last."""
     folds = not verbose and len(entries) > 1
-    lines = _folded([entry for entry in entries if folds and _is_quiet(entry)])
+
+    def is_folded(entry: Entry) -> bool:
+        return folds and _is_quiet(entry) and entry.nodeid not in unfolded
+
+    lines = _folded(list(filter(is_folded, entries)))
     if len(entries) > 1 and (tightest := remarks.tightest(entries)):
         rows = [
             [
@@ -37,7 +42,7 @@ def result_lines(
         ]
         lines += ["", "Tightest margins, by the least lateness that fails:"]
         lines += words.aligned([[words.one_line(cell) for cell in row] for row in rows])
-    told = [entry for entry in entries if not (folds and _is_quiet(entry))]
+    told = [entry for entry in entries if not is_folded(entry)]
     for entry in sorted(told, key=verdict.urgency, reverse=True):
         more = [*(extra or {}).get(entry.nodeid, ()), *remarks.clock_remarks(entry) * verbose]
         lines += ["", *entry_lines(entry, more, report_file)]
@@ -187,7 +192,8 @@ def summary_lines(
     tests = histories(runs)
     trends = {history.entry.nodeid: remarks.trend_remarks(history) for history in tests}
     entries = [history.entry for history in tests]
-    lines = [*result_lines(entries, report_file, trends, verbose=verbose), ""]
+    have_flaked = {history.entry.nodeid for history in tests if history.spell}
+    lines = [*result_lines(entries, report_file, trends, verbose=verbose, unfolded=have_flaked), ""]
     if baseline:
         against = comparison_lines(baseline, runs[-1], verbose=verbose, is_alone=False)
         lines = ["Against the baseline:", *against, "", *lines]

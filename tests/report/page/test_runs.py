@@ -140,5 +140,6 @@ def test_a_trend_names_its_runs_labels_its_axis_and_draws_no_rate_for_a_gap(show
     dot = """(s => s.display != 'none' && e.getBoundingClientRect().top + parseFloat(s.top) + 4)(
         getComputedStyle(e, '::after'))"""
     assert page.each(".trend i", dot) == pytest.approx([ticks["25%"], False, ticks["0%"]], abs=1)
-    assert page.each(".chart ~ .legend span")[1:] == ["95% interval", "flaky since", "left out"]
+    legend = page.each(".chart ~ .legend span")
+    assert legend[1:] == ["with failures", "95% interval", "flaky since", "left out"]
     assert page.each(".spell")[1] == "since then it has failed 25/200 (12.5%) without pauses"
