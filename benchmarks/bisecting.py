@@ -123,6 +123,8 @@ def main():
     parser.add_argument("--limit", type=float, default=600, help="seconds for each bisect")
     parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
+    if not args.no_peer:
+        only_plugins(["repeat"])  # exits now if it's missing, and not after minutes
     print_header("seed", "fails by itself", "our commit", "s", "git_bayesect's", "s", "ratio")
     is_met = True
     for seed in range(1, args.seeds + 1):
