@@ -168,13 +168,15 @@ def installed(needs, needs_alone):
 
 
 def mutated(root, place):
-    """A copy of the release without the statement at `place`, which is FILE:LINE."""
-    file, _, line = place.partition(":")
+    """A copy of the release without the statement at `place`: FILE:LINE, or FILE:LINE,LINE."""
+    file, _, lines = place.partition(":")
 
     def build(folder):
         target = shutil.copytree(root, folder / root.name, ignore=NO_BYTECODE) / file
         source = target.read_text(encoding="utf-8")
-        target.write_text(without_statement(source, int(line)), encoding="utf-8")
+        for line in lines.split(","):
+            source = without_statement(source, int(line))
+        target.write_text(source, encoding="utf-8")
 
     return cached(f"mutant-{digest((root.parent.name, place))}", build) / root.name
 

@@ -17,8 +17,9 @@ from pytest_raceprobe.processes.warm import fork_safety
 from pytest_raceprobe.processes.warm.link import Fork
 from pytest_raceprobe.system.unpatched import os as real_os
 
-# Those of a group that nobody destroyed. Most tests leave one, and a real exit costs them fourfold.
-_IDLE_THREADS = (b"gloo_", b"pt_gloo_", b"pt_tcpstore")
+# Those of a group that nobody destroyed, and the pool that RPC leaves when it has shut down. Most
+# tests leave one, and a real exit costs them fourfold.
+_IDLE_THREADS = (b"gloo_", b"pt_gloo_", b"pt_tcpstore", b"pt_thread_pool")
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -35,8 +36,7 @@ def run(request: Fork, descriptors: list[int]) -> None:
     except SystemExit as stop:
         if type(stop.code) is int and real_os.getpid() == pid and not _has_company():
             _exit_quickly(stop.code, inherited)
-        gc.unfreeze()  # or what the template's modules refer to would never be finalized
-        raise
+        raise  # with the template's objects still frozen: to collect them would take seconds
 
 
 def _renumber(received: list[int], numbers: list[int]) -> None:
