@@ -90,6 +90,34 @@ def test_only_what_also_fails_cold_is_reported(project):
         assert not any(one["warm"] or one["finding"] for one in runs[name])
 
 
+def test_forkserver_children_start_warm_and_leave_the_programs_server_alone(project):
+    source = """
+        import multiprocessing, os, pytest
+        from multiprocessing import forkserver
+        from children import is_warm
+
+        def note(server):
+            with open("notes", "a") as file:
+                print(is_warm(), os.getppid() == server.value, file=file)
+
+        @pytest.mark.raceprobe(3, jitter="random")
+        def test_it():
+            forkserver.ensure_running()
+            context = multiprocessing.get_context("forkserver")
+            server = context.RawValue("i", forkserver._forkserver._forkserver_pid)
+            child = context.Process(target=note, args=(server,))
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+    """
+    run, runs = run_logged(project, source)
+    run.result.assert_outcomes(passed=1)
+    warm = [one["warm"] for one in runs["test_it"]]
+    assert warm[:2] == [0, 1]
+    notes = (project.path / "notes").read_text().splitlines()
+    assert notes == ["True False" if one else "False True" for one in warm]
+
+
 @pytest.mark.torch
 @pytest.mark.slow
 def test_warm_ranks_of_mp_spawn_draw_their_own_numbers(project):
