@@ -164,6 +164,7 @@ class Explaining:
             lambda: deadline - self._now(),
             group.natural / max(2, self.tally.natural),
             group.timer,
+            self.knowledge.surveys,
         )
         try:
             unavoidable = self._whatever_runs_first(group, experiments)

@@ -88,7 +88,7 @@ def with_unconfirmed(
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:
     point, via = trace.point(event.site), None
-    place = _tests_line(event, trace) or places.users_line(event, trace)
+    place = _tests_line(event, trace) or places.users_line(event, trace) or event.via
     if (starter := locator.starters.get(point.file)) is not None:
         via = Via(locator.short(starter[0]), starter[1], source.line_text(*starter))
     elif place is not None and (own := trace.point(place.site)).file:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from pytest_raceprobe.explain import places
-from pytest_raceprobe.model.trace import Event, Trace, Verb
+from pytest_raceprobe.model.trace import STRAND_BITS, Access, Event, Trace, Verb
 from pytest_raceprobe.search.conflicts import Conflict, Touching, find_conflicts
 from pytest_raceprobe.search.flips import promise
 
@@ -55,39 +55,55 @@ def too_early(trace: Trace, surveys: Sequence[Trace]) -> tuple[Conflict, Trace] 
     ended the trial first.
     """
     held = {wait.strand for wait in trace.waits}
+    # All that another process goes on to do waits with it, in any thread or task.
+    held_processes = {strand >> STRAND_BITS for strand in held}
+    held_processes -= {trace.failing.process} if trace.failing else set()
     within = set(_within_failing(trace))
     conflicts = [
         one
         for one in find_conflicts(trace)
-        if one.first.event in within and one.second.event.strand in held
+        if one.first.event in within
+        if one.second.event.strand in held or one.second.event.process in held_processes
         if one.first.access.mode == "read" and is_checked(one, trace)
     ]
     if conflicts:
         return max(conflicts, key=lambda one: _rank(one, trace)), trace
     reads = {
-        (event.site, access.label): Touching(event, access)
+        key: Touching(event, access)
         for event in sorted(within, key=lambda event: event.time)
         for access in event.accesses
         if access.mode == "read" and not access.is_weak
+        for key in _keys(event, access)
     }
     done = {
-        (event.actor, event.site, access.label)
+        key
         for event in trace.events
         for access in event.accesses
-        if (event.site, access.label) not in reads
+        if access.mode == "write"
+        for key in _keys(event, access)
     }
     missed = [
         (one._replace(first=read, second=one.first), survey)
         for survey in surveys
         for one in find_conflicts(survey)
         for (event, write), later in [(one.first, one.second)]
-        if (read := reads.get((later.event.site, later.access.label))) is not None
+        for read in [reads[key] for key in _keys(*later) if key in reads][:1]
         if write.mode == "write" and not write.is_weak and event.actor != read.event.actor
-        if (event.actor, event.site, write.label) not in done
+        if done.isdisjoint(_keys(event, write))
     ]
-    return max(
-        missed, key=lambda pair: (not is_in_plumbing(*pair), pair[0].first.event.time), default=None
-    )
+    held_actors = {wait.actor.partition("/")[0] for wait in trace.waits}
+
+    def worth(pair: tuple[Conflict, Trace]) -> tuple[bool, bool, float]:
+        read, write = pair[0].first.event, pair[0].second.event
+        return not is_in_plumbing(*pair), write.actor.partition("/")[0] in held_actors, read.time
+
+    return max(missed, key=worth, default=None)
+
+
+def _keys(event: Event, access: Access) -> list[Hashable]:
+    """How an access is known in another run. A file may have a new name in each."""
+    by_name = (event.actor, event.site, access.label)
+    return [by_name, (event.actor, event.place, access.verb)] if access.is_external else [by_name]
 
 
 def turned_round(trace: Trace, surveys: Sequence[Trace]) -> Conflict | None:

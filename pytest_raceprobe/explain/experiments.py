@@ -1,11 +1,11 @@
 """Asks whether a schedule brings about one finding, within a time limit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose, Run
 from pytest_raceprobe.model.schedule import Schedule
-from pytest_raceprobe.model.trace import Timer
+from pytest_raceprobe.model.trace import Timer, Trace
 
 # A schedule is believed once luck alone would give its run of failures less often than this.
 _LUCK = 0.02
@@ -29,9 +29,11 @@ class Experiments:
         seconds_left: Callable[[], float],
         natural_rate: float = 0.0,
         timer: Timer | None = None,
+        surveys: Sequence[Trace] = (),
     ) -> None:
         self._execute, self._finding, self.seconds_left = execute, finding, seconds_left
         self.timer = timer  # that an experiment has shown to be needed
+        self.surveys = surveys  # which show what a held actor would have gone on to do
         self._errand = Errand(Purpose.SIMPLIFY, "explain")
         self.run_seconds = 0.0  # of the latest
         self.latest_failure: Attempt | None = None  # of those that recorded everything

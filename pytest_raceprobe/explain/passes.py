@@ -267,7 +267,7 @@ def narrow(experiments: Experiments, attempt: Attempt, rule: int, window: Window
     pause, best = attempt.schedule.pauses[rule], None
     if pause.ms and experiments.timer and experiments.timer.is_reading:
         return None  # anywhere between two readings is as good
-    later, trace = window.later_holds(), attempt.trace
+    later, trace = window.later_holds(experiments.surveys), attempt.trace
     # Mere lateness is the same anywhere, so it's best named by a line of the test's.
     if pause.ms and not pause.is_order and trace.point(pause.at).file in trace.test_files:
         later = [one for one in later if trace.point(one.site).file in trace.test_files]

@@ -1,5 +1,8 @@
 """Moves a step from a library's plumbing to the line that its user wrote."""
 
+from collections.abc import Iterator
+from math import inf
+
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.trace import Event, Place, Trace
 from pytest_raceprobe.system import source
@@ -57,15 +60,39 @@ def out_of_plumbing(event: Event, trace: Trace) -> Event:
     return event
 
 
+def call_from_test(event: Event, trace: Trace) -> tuple[Event, str] | None:
+    """Find the test's statement that led to an event, through any threads and tasks.
+
+    Returns it with the name of the function that it was calling, if that was recorded.
+    """
+    origin: Event | None = event
+    callee = ""
+    for _ in range(_MOST_STARTERS):
+        for one in _open_statements(origin, trace) if origin else ():
+            point = trace.point(one.site)
+            if point.file in trace.test_files:
+                return one, callee
+            callee = callee if "<" in point.function else point.function
+        origin = origin and starter(origin, trace)
+    return None
+
+
+def _open_statements(event: Event, trace: Trace) -> Iterator[Event]:
+    """Yield the statement that each call under way in an event's strand was at, innermost first."""
+    innermost = inf  # frames are numbered as they begin, so a caller's number is lower
+    for one in reversed(trace.events):
+        is_earlier = one.strand == event.strand and one.site and one.time <= event.time
+        if is_earlier and one.frame < innermost:
+            innermost = one.frame or innermost  # a held statement that never ran has none
+            if not one.site.endswith(sites.RETURN_TEXT):
+                yield one
+
+
 def _caller(event: Event, trace: Trace) -> Event | None:
     """Find the latest statement outside plumbing whose call hadn't returned."""
-    returned = set()
-    for one in reversed(trace.events):
-        if one.strand == event.strand and one.site and one.time <= event.time:
-            if one.site.endswith(sites.RETURN_TEXT):
-                returned.add(one.frame)
-            elif one.frame not in returned and not is_plumbing(one, trace):
-                return one
+    for one in _open_statements(event, trace):
+        if not is_plumbing(one, trace):
+            return one
     return (
         event._replace(site=event.via.site, visit=event.via.visit, via=None) if event.via else None
     )

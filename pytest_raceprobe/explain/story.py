@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 
-from pytest_raceprobe.explain import contested, deadlock, places
+from pytest_raceprobe.explain import between_ranks, contested, deadlock, places
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
@@ -79,6 +79,7 @@ class _Telling:
         self.plain: list[str] = []  # of the pauses that no conflict explains
         self.has_checked_race = self.has_sound_race = False
         self.fix = ""
+        self.cure = ""  # for an order between ranks, where nothing better is known
 
     def add_window(self, window: Window, pause: Pause) -> None:
         held = window.held._replace(time=window.ended)
@@ -95,6 +96,8 @@ class _Telling:
         if (conflict := _deciding(window, window.overtaking, awaited)) is None:
             shown = [places.out_of_plumbing(one, window.trace) for one in (awaited, held) if one]
             self._add_steps(*shown)
+            if awaited is not None:
+                self.cure = between_ranks.fix((awaited, window.trace), (held, window.trace))
             self.plain.append(
                 _plain_sentence(window, pause, shown[-1], shown[0] if awaited else None)
             )
@@ -135,6 +138,9 @@ class _Telling:
             label = f"the {self.trace.point(first.event.site).function.partition('.')[0]}"
             sentence = f"{first.event.actor} uses {label} before {second.event.actor} does"
             events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
+        if between_ranks.ranks(first.event, second.event):
+            self.cure = between_ranks.fix((first.event, self.trace), (second.event, later_trace))
+            events = [(between_ranks.in_project(*pair), pair[1]) for pair in events]
         self.needed += events
         self.races.append((label, sentence))
         is_weak = first.access.is_weak or second.access.is_weak
@@ -166,9 +172,8 @@ class _Telling:
         resource = next((label for label, _ in reversed(self.races) if label), None)
         sentences = [sentence for _, sentence in self.races]
         sentences = sentences if self.has_checked_race else [*self.plain, *sentences]
-        return Story(
-            tuple(ordered), resource, ", and ".join(list(dict.fromkeys(sentences))[:3]), self.fix
-        )
+        sentence = ", and ".join(list(dict.fromkeys(sentences))[:3])
+        return Story(tuple(ordered), resource, sentence, self.fix or self.cure)
 
 
 def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
@@ -182,6 +187,8 @@ def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
     early = contested.too_early(attempt.trace, surveys) if is_open else None
     if early is not None and not contested.is_in_plumbing(*early):
         telling.keep_only_users_lines()
+        if between_ranks.ranks(early[0].first.event, early[0].second.event):
+            telling.needed.clear()  # a rank is as late wherever it's held
         telling.add_race(*early)
     elif (
         is_open
@@ -334,6 +341,8 @@ def _sentence(conflict: Conflict) -> str:
     for event, other, way in ((first, second, "before"), (second, first, "after")):
         if (lock := _released_lock(event)) is not None:
             return f"{event.actor} releases the {lock} {way} {other.actor} comes to it"
+    if (ranks := between_ranks.ranks(first, second)) is not None:
+        first, second = first._replace(actor=ranks[0]), second._replace(actor=ranks[1])
     if later.verb is Verb.ENDS:
         return f"{first.actor} {_verb(earlier)} {second.actor} while that is still running"
     sentence = (

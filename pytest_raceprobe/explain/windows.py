@@ -1,8 +1,9 @@
 """Reads, from a failing trace, what happened while one actor was held and what it did next."""
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.attempt import Attempt
@@ -126,15 +127,27 @@ class Window:
             best[(event.strand, bisect(starts, event.time)) if is_on_loop else event] = event
         return list(best.values())
 
-    def later_holds(self) -> list[Event]:
+    def later_holds(self, surveys: Sequence[Trace] = ()) -> list[Event]:
         """Where the held strand could wait instead, nearest first."""
         telling = [conflict.second.event for conflict in self.overtaking]
-        statements = self._telling(self.after, telling)
+        statements = self._telling(self.after or self._as_surveyed(surveys), telling)
         if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
             # An `await` that it only resumes from is the same wait, seen from further in.
             begun = [one for one in statements if one.phase == "start"]
             statements = [one for one in begun if self.trace.point(one.site).awaits]
         return [event for event in statements if event.place != self.held.place]
+
+    def _as_surveyed(self, surveys: Sequence[Trace]) -> list[Event]:
+        """What a strand that was killed while held does in a run that passes, until it waits."""
+        found: list[Event] = []
+        for survey in list(surveys)[:1]:
+            own = (one for one in survey.events if one.actor == self.held.actor and one.site)
+            for event in dropwhile(lambda one: one.place != self.held.place, own):
+                if any(access.mode == "receive" for access in event.accesses):
+                    break
+                if event.phase == "start" and survey.point(event.site).is_own:
+                    found.append(event)
+        return found
 
     def _telling(self, events: list[Event], chosen: Iterable[Event]) -> list[Event]:
         """One event for each statement that is the user's own, or has one of `chosen`."""

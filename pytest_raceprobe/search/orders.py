@@ -14,6 +14,12 @@ def family(actor: str) -> str:
     return stem if number.isdecimal() else actor
 
 
+def rank_of(actor: str) -> str | None:
+    """Name the rank that an actor is, or that started it."""
+    name = actor.partition("/")[0]
+    return name if name.startswith("rank") and name[4:].isdecimal() else None
+
+
 def literal(actor: str) -> str:
     """A glob for this name alone."""
     return "".join(f"[{letter}]" if letter in "[*?" else letter for letter in actor)

@@ -30,7 +30,7 @@ def test_a_race_is_found_and_its_explanation_fails_again(race, seed):
     assert all(pause.ms is None for pause in pauses)
     assert any(pause.is_order for pause in pauses)
     assert len(pauses) <= (3 if race is relink else 1)
-    assert len({step.actor for step in tell(result.attempt).steps}) == 2
+    assert len({event.actor for event, _ in tell(result.attempt).steps}) == 2
 
 
 @pytest.mark.parametrize("race", [late_store, lost_update, two_locked_stages, inverted_locks])
@@ -62,7 +62,7 @@ def test_the_cause_is_the_two_nearest_lines_and_the_fix_rules_it_out():
     simulator = Simulator(late_store())
     result = simulator.explain(simulator.search(10, ["starve"]))
     story = tell(result.attempt)
-    assert [step.site for step in story.steps] == [
+    assert [step.site for step, _ in story.steps] == [
         "sim::main::read value",
         "sim::store::write value",
     ]

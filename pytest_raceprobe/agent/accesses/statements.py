@@ -22,7 +22,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _VIEWS = ("items", "keys", "values")
 # The one argument of a comprehension's own frame.
 ITERATOR = ".0"
-_MOST_TREES = 50
+_MOST_TREES, _MOST_LINES = 50, 200
 _trees: dict[str, ast.Module | None] = {}
 
 
@@ -73,14 +73,21 @@ def parse_file(file: str) -> ast.Module | None:
 def of_function(
     file: str, name: str, first: int, last: int, *, whole: bool
 ) -> dict[int, Statement]:
-    """By line. Libraries' files are long, so only with `whole` is more than the function read."""
-    shift = 0
-    if whole:
-        tree = parse_file(file)
-    else:
-        lines = source.source_lines(file)[first - 1 : last]
-        tree = _parse(["if 1:" if lines and lines[0][:1].isspace() else "", *lines])
-        shift = first - 2
+    """By line. Only with `whole` is more than the function read.
+
+    Each child of each trial reads its files anew, so a long one is read whole only if need be.
+    """
+    lines, found = source.source_lines(file), {}
+    if not whole or (len(lines) > _MOST_LINES and name != "<module>"):
+        own = lines[first - 1 : last]
+        tree = _parse(["if 1:" if own and own[0][:1].isspace() else "", *own])
+        found = _in_tree(tree, name, first, last, shift=first - 2)
+    return _in_tree(parse_file(file), name, first, last, shift=0) if whole and not found else found
+
+
+def _in_tree(
+    tree: ast.Module | None, name: str, first: int, last: int, *, shift: int
+) -> dict[int, Statement]:
     found: dict[int, Statement] = {}
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Module) and name == "<module>":

@@ -13,6 +13,7 @@ from pytest_raceprobe.search.strategies.directed.overdue import Overdue
 from pytest_raceprobe.search.strategies.directed.overtake import Overtake
 from pytest_raceprobe.search.strategies.directed.reverse import Reverse
 from pytest_raceprobe.search.strategies.directed.shuffle import Shuffle
+from pytest_raceprobe.search.strategies.directed.straggler import Straggler
 from pytest_raceprobe.search.strategies.directed.woken_first import WokenFirst
 from pytest_raceprobe.search.strategies.faults.kills import Kills
 from pytest_raceprobe.search.strategies.faults.ports import Ports
@@ -41,4 +42,5 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Native,
     Streams,
     Overtake,
+    Straggler,
 )

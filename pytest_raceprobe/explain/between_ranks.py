@@ -1,0 +1,36 @@
+"""Tells a race between two ranks, whose cure is nearly always for one to wait for the other."""
+
+from pytest_raceprobe.explain import places
+from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.search.orders import rank_of
+
+
+def ranks(early: Event, late: Event) -> tuple[str, str] | None:
+    """Name the ranks of two events, if they are two."""
+    first, second = rank_of(early.actor), rank_of(late.actor)
+    return (first, second) if first and second and first != second else None
+
+
+def in_project(event: Event, trace: Trace) -> Event:
+    """Move a use of a file from the library that makes it to the line that asked for it."""
+    call = places.call_from_test(event, trace)
+    own = event.place if places.is_by_user(event, trace) else places.users_line(event, trace)
+    if call is None or own is None or trace.point(own.site).file in trace.test_files:
+        return event
+    return event._replace(site=own.site, visit=own.visit, via=call[0].place)
+
+
+def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
+    """Say who has to wait for whom, and in which call, if both make the same."""
+    if (names := ranks(early[0], late[0])) is None:
+        return ""
+    ahead, behind = names
+    gone_on, still_in = places.call_from_test(*early), places.call_from_test(*late)
+    if gone_on and still_in and still_in[1] and gone_on[0].site != still_in[0].site:
+        before = (one for one in early[1].events if one.time < early[0].time)
+        if any((one.actor, one.site) == (ahead, still_in[0].site) for one in before):
+            return (
+                f"{ahead} has returned from {still_in[1]}() while {behind} is still in it: "
+                f"have {ahead} wait for {behind} there or after it, as with a barrier"
+            )
+    return f"have {ahead} wait for {behind} first, as with a barrier"

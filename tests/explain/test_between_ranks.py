@@ -1,0 +1,86 @@
+"""A missing barrier is found, and told in terms of what one rank did too early."""
+
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs eventfd")
+
+LIBRARY = """
+import pathlib, uuid
+from concurrent.futures import ThreadPoolExecutor
+
+def save(folder, rank, names, barrier):
+    names[rank] = uuid.uuid4().int % 10**9
+    barrier.wait()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((folder / str(names[rank])).write_text, "shard").result()
+
+def load(folder, name):
+    return (folder / str(name)).read_text()
+"""
+TESTS = """
+import hashlib, multiprocessing, os
+import shards
+
+FORK = multiprocessing.get_context("fork")
+
+def launch(work, *args):
+    "As torch does, this ends the other rank once one has failed."
+    barrier = FORK.Barrier(2)
+    ranks = [FORK.Process(target=work, args=(rank, barrier, *args)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    ranks[0].join()
+    ranks[1].kill()
+    ranks[1].join()
+    assert ranks[0].exitcode == 0
+
+def compute():
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)
+
+def publish(rank, barrier, folder, names):
+    shards.save(folder, rank, names, barrier)
+    if rank == 0:
+        compute()
+        shards.load(folder, names[1])
+
+def test_file(tmp_path):
+    launch(publish, tmp_path, FORK.RawArray("l", 2))
+
+def count(rank, barrier, counter):
+    barrier.wait()
+    if rank == 1:
+        amount = 1
+        os.eventfd_write(counter, amount)
+        os.getpid()
+    else:
+        compute()
+        os.eventfd_read(counter)
+
+def test_unseen():
+    launch(count, os.eventfd(0, os.EFD_NONBLOCK))
+"""
+OPTIONS = ("--race-trials=12", "--race-strategy=straggler", "--race-seed=1", "--race-stop-after=1")
+
+
+def test_a_file_that_has_a_new_name_in_each_run_is_named_with_the_call_that_writes_it(project):
+    project.write(LIBRARY, "shards.py")
+    finding = project.run(TESTS, *OPTIONS, "-k", "test_file").finding
+    assert finding["resource"].rpartition("/")[2].isdecimal()
+    assert finding["cause"] == f"rank0 reads {finding['resource']} before rank1 writes it"
+    assert [(step["file"], step["via"]["text"]) for step in finding["order"]] == [
+        ("shards.py", "shards.load(folder, names[1])"),
+        ("shards.py", "shards.save(folder, rank, names, barrier)"),
+    ]
+    assert finding["fix"].startswith("rank0 has returned from save() while rank1 is still in it")
+
+
+def test_a_rank_that_is_killed_while_held_is_moved_to_the_line_that_matters(project):
+    project.write(LIBRARY, "shards.py")
+    finding = project.run(TESTS, *OPTIONS, "-k", "test_unseen").finding
+    assert [(step["actor"], step["text"]) for step in finding["order"]] == [
+        ("rank0", "os.eventfd_read(counter)"),
+        ("rank1", "os.eventfd_write(counter, amount)"),
+    ]
+    assert finding["fix"] == "have rank0 wait for rank1 first, as with a barrier"
