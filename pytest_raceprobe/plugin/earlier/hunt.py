@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -90,25 +90,46 @@ class Hunt:
     def __post_init__(self) -> None:
         seconds = min(_FIRST_SECONDS, self.settings.duration or math.inf)
         self._effort = until_it_fails(self.settings, _FIRST_TRIALS, seconds)
+        # By the tests that ran first: whether the first trial had it, in each such process.
+        self._at_once: defaultdict[tuple[pytest.Item, ...], list[bool]] = defaultdict(list)
 
     @property
     def found(self) -> Finding | None:
         return self.visit.found if self.visit else None
 
-    def pursue(self, sequences: Iterable[Tests]) -> None:
+    def pursue(self, sequences: Iterable[Tests], guesses: Iterable[Tests]) -> None:
+        """Each guess gets one natural trial, before the sequences get a search each."""
         try:
-            if self._bring_on(sequences):
+            once = replace(self._effort, trials=1, jitter="off")
+            is_guessed = any(self._is_enough(tests, Watch(), once) for tests in guesses)
+            if is_guessed or self._bring_on(sequences):
                 self._narrow()
                 self._explain()
         except OutOfTime as error:
             self.has_run_out = True
             self.stopped_in = str(error) if isinstance(error, StoppedIn) else ""
 
-    def _comes(self, earlier: Tests, watch: Watch | None = None) -> Visit:
-        return self.run(earlier, self._effort, watch, afresh=self.afresh)
+    def _comes(
+        self, earlier: Tests, watch: Watch | None = None, effort: Settings | None = None
+    ) -> Visit:
+        visit = self.run(earlier, effort or self._effort, watch, afresh=self.afresh)
+        if not (watch and watch.undo):
+            self._at_once[tuple(earlier)].append(bool(visit.found) and visit.entry.trials == 1)
+        if visit.found and self.visit is not None:
+            self._learn_effort(visit.entry)
+        return visit
 
-    def _is_enough(self, earlier: Tests, watch: Watch | None = None) -> bool:
-        visit = self._comes(earlier, watch)
+    def _learn_effort(self, entry: Entry) -> None:
+        """Wait longer for a failure that came in a first trial only by luck."""
+        trials = max(self._effort.trials or 0, trials_to_miss(1 / entry.trials))
+        if self._effort.jitter == "off" and trials != self._effort.trials:
+            seconds = max(self._effort.duration or 0.0, _PATIENCE * entry.seconds)
+            self._effort = replace(self._effort, trials=trials, duration=seconds)
+
+    def _is_enough(
+        self, earlier: Tests, watch: Watch | None = None, effort: Settings | None = None
+    ) -> bool:
+        visit = self._comes(earlier, watch, effort)
         if visit.found:
             self.culprits, self.visit = earlier, visit
         return visit.found is not None
@@ -134,7 +155,7 @@ class Hunt:
         while True:
             earlier = [one for one in sequence if one.nodeid not in self.fatal]
             visit = self._comes(earlier, Watch())
-            if not visit.left.running:
+            if visit.left.running not in [one.nodeid for one in earlier]:
                 return earlier, visit
             self.fatal.append(visit.left.running)
 
@@ -176,7 +197,7 @@ class Hunt:
         is_plain = self._effort.jitter == "off"
         settings = replace(self._effort, explains=not is_plain, duration=None)
         if watch or not is_plain:
-            visit = self.run(self.culprits, settings, watch, afresh=self.afresh)
+            visit = self._comes(self.culprits, watch, settings)
             placed = {one.name: one for one in visit.left.leftovers}
             self.leftovers = [placed.get(one.name, one) for one in self.leftovers]
             self.visit = visit if visit.found else self.visit
@@ -227,13 +248,17 @@ class Hunt:
             if control.found:  # the search was merely luckier after them
                 self.culprits, self.leftovers = (), ()
                 self.token = replace(self.token, after=())
-        began, runs, failures = now(), 0, 0
+        # The first is what a user will run, and forks stand in for the rest.
+        began = now()
+        if not self.run(self.culprits, settings, afresh=True).found:
+            return
+        # With no pauses to replay, the processes that have run these tests already did the same.
+        earlier = self._at_once[tuple(self.culprits)]
+        runs = failures = 1 + (len(earlier) if replay is None and all(earlier) else 0)
+        self.confirmed = Counts(runs, failures)
         while runs < LEAST_RUNS and not (
             runs == failures > 1 and now() > began + _CONFIRMING_SECONDS
         ):
-            # The first is what a user will run, and a fork stands in for the rest.
-            has_failed = self.run(self.culprits, settings, afresh=self.afresh or not runs).found
-            if not (has_failed or runs):
-                return
+            has_failed = self.run(self.culprits, settings, afresh=self.afresh).found
             runs, failures = runs + 1, failures + bool(has_failed)
             self.confirmed = Counts(runs, failures)

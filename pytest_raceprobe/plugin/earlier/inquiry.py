@@ -11,7 +11,7 @@ from pytest_raceprobe.engine.trial_loop import SERIAL_NOTE
 from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.target import SameFinding
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.plugin.earlier import suspects
+from pytest_raceprobe.plugin.earlier import hunches, suspects
 from pytest_raceprobe.plugin.earlier.elsewhere import Elsewhere, Visit
 from pytest_raceprobe.plugin.earlier.hunt import (
     Hunt,
@@ -120,7 +120,8 @@ class Inquiry:
             hunt.afresh = bool(may_be_import and self._run((), check).entry.failures)
         ran = [] if hunt.afresh else [self._has_run]
         imported = [self._other_modules] if hunt.afresh or not self._elsewhere.forks else []
-        hunt.pursue(filter(None, (*ran, *imported)))
+        likely = [] if hunt.afresh else hunches.likeliest(self._item, self._has_run)
+        hunt.pursue(filter(None, (*ran, *imported)), suspects.guesses(likely, self._has_run))
         if hunt.found:
             return with_earlier_tests(finding, hunt, self._locator, self._command)
         searched = "wasn't found in time" if hunt.has_run_out else "doesn't come of one run of each"
@@ -157,7 +158,12 @@ class Inquiry:
         ):
             return
         hunt = Hunt(self._run, self._settings)
-        hunt.pursue(suspects.in_that_run(self._item, seen, self._collected, self._seconds))
+        item, before = self._item, suspects.ran_before(self._item, seen)
+        likely = hunches.likeliest(item, before)
+        hunt.pursue(
+            suspects.in_that_run(item, seen, self._collected, likely, self._seconds),
+            suspects.guesses(likely, before),
+        )
         if hunt.found is None:
             self._attempts = _attempts(hunt, seen)
             self.entry = replace(entry, target=self._with_attempts(target))

@@ -11,10 +11,14 @@ _AFFORDABLE = 0.3
 
 
 def in_that_run(
-    item: pytest.Item, seen: Sighting, collected: Sequence[pytest.Item], seconds: float
+    item: pytest.Item,
+    seen: Sighting,
+    collected: Sequence[pytest.Item],
+    hunches: Sequence[pytest.Item],
+    seconds: float,
 ) -> Iterator[list[pytest.Item]]:
     """Yield sequences to try. A file from xdist or from several jobs may not tell the order."""
-    before = _others(item, [test for test, _ in seen.suite[: seen.position]])
+    before = ran_before(item, seen)
     listed = _others(item, [test for test, _ in seen.suite])
     known, marks = set(listed), {"parametrize", *(mark.name for mark in item.iter_markers())}
 
@@ -26,11 +30,22 @@ def in_that_run(
     module = _others(item, [one for one in collected if one.path == item.path and is_allowed(one)])
     module.sort(key=lambda test: test.parent is item.parent)
     is_affordable = seconds_before(seen) <= _AFFORDABLE * seconds
+    likely = [test for test in before if test in hunches]
     tried: list[list[pytest.Item]] = []
-    for tests in (*((before, module) if is_affordable else (module, before)), listed):
+    for tests in (*((before, module) if is_affordable else (likely, module, before)), listed):
         if tests and set(tests) not in map(set, tried):
             tried.append(tests)
             yield tests
+
+
+def guesses(hunches: Sequence[pytest.Item], ran: Sequence[pytest.Item]) -> list[list[pytest.Item]]:
+    """List the likeliest test alone, and then all the likely ones in the order that they ran."""
+    together = [test for test in ran if test in hunches]
+    return [list(hunches[:1]), together][: len(hunches)]
+
+
+def ran_before(item: pytest.Item, seen: Sighting) -> list[pytest.Item]:
+    return _others(item, [test for test, _ in seen.suite[: seen.position]])
 
 
 def seconds_before(seen: Sighting) -> float:

@@ -55,7 +55,7 @@ class Watcher:
         if item.nodeid == self._assignment.nodeid:
             self._end()
             return (yield)
-        self._assignment.tell_left(Left(running=item.nodeid))
+        self._assignment.tell_running(item.nodeid)
         with self._tracing(item) if self._watch.trace else contextlib.nullcontext():
             result = yield
         if self._watch.scope == "tests" and (names := self._changed(self._parts)):

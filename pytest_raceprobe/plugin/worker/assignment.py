@@ -1,5 +1,6 @@
 """What a pytest asks of a new interpreter or a fork for one test, and how that answers."""
 
+import contextlib
 import os
 import pickle
 from collections.abc import Sequence
@@ -54,12 +55,16 @@ class Assignment:
     def tell_left(self, left: Left) -> None:
         mailbox.post(f"{self.folder}/left", pickle.dumps(left))
 
+    def tell_running(self, nodeid: str) -> None:
+        mailbox.add(f"{self.folder}/running", f"\0{nodeid}".encode(errors="replace"))
+
     def left(self) -> Left:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             left: Left = pickle.loads(mailbox.read(f"{self.folder}/left"))
-        except FileNotFoundError:
-            return Left()
-        return left
+            return left
+        with contextlib.suppress(FileNotFoundError):
+            return Left(running=mailbox.read(f"{self.folder}/running").decode().split("\0")[-1])
+        return Left()
 
 
 def peek() -> Assignment | None:

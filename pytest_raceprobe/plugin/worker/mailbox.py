@@ -12,6 +12,12 @@ def post(path: str, message: bytes) -> None:
     unpatched.os.rename(f"{path}.part", path)
 
 
+def add(path: str, message: bytes) -> None:
+    """Lengthen the message, which costs far less than replacing it."""
+    with FileIO(path, "a") as file:
+        file.write(message)
+
+
 def read(path: str) -> bytes:
     with FileIO(path) as file:
         return file.readall()

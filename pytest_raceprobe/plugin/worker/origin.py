@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 
 import pytest
 
+from pytest_raceprobe.config import adapters
 from pytest_raceprobe.execution import live
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.worker.assignment import Assignment
@@ -117,7 +118,9 @@ class _Server:
             os.environ.update(variables)
             self._carry_out()
 
-        inspect.getmodule(work.__code__)  # fills a cache that each fork's first traceback needs
+        # These fill caches, for each fork's first traceback and first pause.
+        inspect.getmodule(work.__code__)
+        adapters.installed()
         child = Child.fork(work)
         try:
             while not self._has_reaped(child.pid):

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from pytest_raceprobe.plugin.earlier import state, walk
+from pytest_raceprobe.plugin.earlier import hunches, state, walk
 from pytest_raceprobe.plugin.earlier.narrowing import fewest
 
 
@@ -90,6 +90,27 @@ def test_a_process_group_is_seen_and_destroyed():
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def test_a_test_that_reaches_the_same_rare_name_through_a_helper_is_the_first_hunch(pytester):
+    source = """
+        import os, pytest
+
+        def use_ranks(count): os.environ["WORLD"] = count
+        @pytest.fixture
+        def four_ranks(): use_ranks("4")
+
+        def test_victim(): assert "WORLD" not in os.environ
+        def test_polluter(four_ranks): ...
+        def test_unrelated(): ...
+        @pytest.mark.parametrize("number", range(20))
+        def test_common(number): os.environ.get("HOME")
+    """
+    items, _ = pytester.inline_genitems(pytester.makepyfile(source), "-pno:asyncio")
+    victim, polluter, unrelated, *common = items
+    ranked = hunches.likeliest(victim, [polluter, unrelated, *common])
+    assert ranked[0] is polluter
+    assert unrelated not in ranked
 
 
 @seed(0)
