@@ -2,7 +2,7 @@
 
 from pytest_raceprobe.explain import places
 from pytest_raceprobe.model.trace import Event, Trace
-from pytest_raceprobe.search.orders import rank_of
+from pytest_raceprobe.search.orders import family, rank_of
 
 
 def ranks(early: Event, late: Event) -> tuple[str, str] | None:
@@ -20,9 +20,22 @@ def in_project(event: Event, trace: Trace) -> Event:
     return event._replace(site=own.site, visit=own.visit, via=call[0].place)
 
 
+def call_served(event: Event, trace: Trace) -> str | None:
+    """Name the function that a peer has called by RPC, if this event is part of that."""
+    if not (rank_of(event.actor) and family(event.actor).endswith("/rpc")):
+        return None
+    outermost = [event, *places.open_statements(event, trace)][-1]
+    return trace.point(outermost.site).function
+
+
 def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
     """Say who has to wait for whom, and in which call, if both make the same."""
     if (names := ranks(early[0], late[0])) is None:
+        if early[0].actor == rank_of(late[0].actor) and call_served(*late):
+            return (
+                f"have {early[0].actor} wait until its peers' calls have returned, as with a "
+                "barrier, before it goes on"
+            )
         return ""
     ahead, behind = names
     gone_on, still_in = places.call_from_test(*early), places.call_from_test(*late)

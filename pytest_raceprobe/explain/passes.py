@@ -199,6 +199,19 @@ def one_actor(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     return best
 
 
+def passer_alone(experiments: Experiments, attempt: Attempt) -> Attempt | None:
+    """Where an order never came about, it may have failed only because its passer gave way."""
+    best, waits = None, attempt.trace.waits
+    for rule in range(min(len(attempt.schedule.pauses), _MOST_NARROWED)):
+        own = [wait for wait in waits if wait.rule == rule]
+        handed = [wait for wait in own if wait.kind == "hand over"]
+        if handed and all(wait.ending != "passed" for wait in own):
+            best = (
+                experiments.reproduce(_with(best or attempt, rule, _spelled_out(handed[0]))) or best
+            )
+    return best
+
+
 def _first_that_fails(
     experiments: Experiments, schedules: Sequence[Schedule], guess: int | None
 ) -> Attempt | None:
@@ -371,6 +384,7 @@ PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
     "one_short_read": one_short_read,
     "fewest": fewest,
     "one_actor": one_actor,
+    "passer_alone": passer_alone,
     "to_orders": to_orders,
     "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work
     "narrow": narrow,

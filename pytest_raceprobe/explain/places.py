@@ -68,7 +68,7 @@ def call_from_test(event: Event, trace: Trace) -> tuple[Event, str] | None:
     origin: Event | None = event
     callee = ""
     for _ in range(_MOST_STARTERS):
-        for one in _open_statements(origin, trace) if origin else ():
+        for one in open_statements(origin, trace) if origin else ():
             point = trace.point(one.site)
             if point.file in trace.test_files:
                 return one, callee
@@ -77,7 +77,7 @@ def call_from_test(event: Event, trace: Trace) -> tuple[Event, str] | None:
     return None
 
 
-def _open_statements(event: Event, trace: Trace) -> Iterator[Event]:
+def open_statements(event: Event, trace: Trace) -> Iterator[Event]:
     """Yield the statement that each call under way in an event's strand was at, innermost first."""
     innermost = inf  # frames are numbered as they begin, so a caller's number is lower
     for one in reversed(trace.events):
@@ -90,7 +90,7 @@ def _open_statements(event: Event, trace: Trace) -> Iterator[Event]:
 
 def _caller(event: Event, trace: Trace) -> Event | None:
     """Find the latest statement outside plumbing whose call hadn't returned."""
-    for one in _open_statements(event, trace):
+    for one in open_statements(event, trace):
         if not is_plumbing(one, trace):
             return one
     return (

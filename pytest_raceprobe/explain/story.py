@@ -138,8 +138,8 @@ class _Telling:
             label = f"the {self.trace.point(first.event.site).function.partition('.')[0]}"
             sentence = f"{first.event.actor} uses {label} before {second.event.actor} does"
             events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
+        self.cure = between_ranks.fix((first.event, self.trace), (second.event, later_trace))
         if between_ranks.ranks(first.event, second.event):
-            self.cure = between_ranks.fix((first.event, self.trace), (second.event, later_trace))
             events = [(between_ranks.in_project(*pair), pair[1]) for pair in events]
         self.needed += events
         self.races.append((label, sentence))
@@ -372,5 +372,10 @@ def _plain_sentence(window: Window, pause: Pause, held: Event, awaited: Event | 
         )
     if awaited is None:
         return f"{held.actor} is late to {'resume from' if is_await else 'reach'} {line(held)}"
+    if call := between_ranks.call_served(window.held, window.trace):
+        return (
+            f"{awaited.actor} reaches {line(awaited)} before {held.actor} has replied to a peer's "
+            f"call of {call}()"
+        )
     verb = "resumes from" if is_await else "reaches"
     return f"{awaited.actor} reaches {line(awaited)} before {held.actor} {verb} {line(held)}"

@@ -4,10 +4,11 @@ from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
+from math import inf
 
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.attempt import Attempt
-from pytest_raceprobe.model.trace import STEADY_VISITS, Event, Place, Trace, Wait
+from pytest_raceprobe.model.trace import STEADY_VISITS, Event, Place, Trace, Verb, Wait
 from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
 from pytest_raceprobe.search.flips import promise
@@ -131,6 +132,11 @@ class Window:
         """Where the held strand could wait instead, nearest first."""
         telling = [conflict.second.event for conflict in self.overtaking]
         statements = self._telling(self.after or self._as_surveyed(surveys), telling)
+        # Past a collective the ranks are in step again, so there it could fail only by luck.
+        meetings = (one.time for one in self.after if _meets_ranks(one))
+        met = next(meetings, inf)
+        if any(event.time < met for event in telling):
+            statements = [one for one in statements if one.time <= met]
         if awaits.is_await(self.wait.actor, self.wait.site, self.trace):
             # An `await` that it only resumes from is the same wait, seen from further in.
             begun = [one for one in statements if one.phase == "start"]
@@ -162,6 +168,11 @@ class Window:
             keys.update(list(found)[-_MOST_STATEMENTS // 4 :] if events is self.during else ())
             found = {key: event for key, event in found.items() if key in keys} or found
         return list(found.values())
+
+
+def _meets_ranks(event: Event) -> bool:
+    verbs = {access.verb for access in event.accesses}
+    return Verb.CALLS_COLLECTIVE in verbs and verbs.isdisjoint((Verb.ISSUES, Verb.USES))
 
 
 def _swapped(conflict: Conflict) -> Conflict:
