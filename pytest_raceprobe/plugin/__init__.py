@@ -1,5 +1,6 @@
 """The pytest plugin. All of it but this file is imported only once a run turns out to need it."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -69,18 +70,21 @@ def _is_in_a_trial() -> bool:
     )
 
 
-def _stop_rewriting(config: pytest.Config) -> None:
+@contextlib.contextmanager
+def _importing_quickly(config: pytest.Config) -> Iterator[None]:
     from pytest_raceprobe.plugin import internals
+    from pytest_raceprobe.system.collector import collector_paused
 
-    internals.stop_rewriting("pytest_raceprobe", config)
+    with internals.importing("pytest_raceprobe", config), collector_paused():
+        yield
 
 
 def _activate(config: pytest.Config) -> "Run":
     if _RUN not in config.stash:
-        _stop_rewriting(config)
-        from pytest_raceprobe.plugin.earlier import elsewhere, watching
-        from pytest_raceprobe.plugin.run import Run
-        from pytest_raceprobe.plugin.worker import assignment
+        with _importing_quickly(config):
+            from pytest_raceprobe.plugin.earlier import elsewhere, watching
+            from pytest_raceprobe.plugin.run import Run
+            from pytest_raceprobe.plugin.worker import assignment
 
         assigned = assignment.peek()
         run = config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
@@ -119,9 +123,9 @@ def _carry_out_assignment(session: pytest.Session) -> None:
 
 def _prepare_to_probe(config: pytest.Config) -> None:
     """As early as it's known that tests will be probed, since a conftest may start a pool."""
-    _stop_rewriting(config)
-    from pytest_raceprobe.plugin.compat.torchrun import copies
-    from pytest_raceprobe.plugin.kept import registry
+    with _importing_quickly(config):
+        from pytest_raceprobe.plugin.compat.torchrun import copies
+        from pytest_raceprobe.plugin.kept import registry
 
     copies.install(config)  # first, so that its clean-up comes last
     _activate(config)

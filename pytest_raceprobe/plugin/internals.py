@@ -301,11 +301,23 @@ def is_rewritten(module: ModuleType) -> bool:
     return isinstance(getattr(module, "__loader__", None), rewrite.AssertionRewritingHook)
 
 
-def stop_rewriting(package: str, config: Any) -> None:
-    """pytest rewrites every plugin's asserts: at each start, where it can't cache the result."""
+@contextlib.contextmanager
+def importing(package: str, config: Any) -> Iterator[None]:
+    """Keep pytest from rewriting a package's asserts, and from looking at the block's imports.
+
+    It rewrites every plugin's: at each start, where it can't cache the result.
+    """
     hook = config.pluginmanager.rewrite_hook
-    if isinstance(hook, rewrite.AssertionRewritingHook):
-        hook._must_rewrite -= {name for name in hook._must_rewrite if name.split(".")[0] == package}
+    if hook not in sys.meta_path:
+        yield
+        return
+    hook._must_rewrite -= {name for name in hook._must_rewrite if name.split(".")[0] == package}
+    position = sys.meta_path.index(hook)
+    del sys.meta_path[position]
+    try:
+        yield
+    finally:
+        sys.meta_path.insert(position, hook)
 
 
 def compile_as_pytest_does(path: str, config: pytest.Config) -> bytes:
