@@ -15,6 +15,7 @@ from pytest_raceprobe.config.settings import read_run
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import internals, last_resort
 from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
+from pytest_raceprobe.plugin.output.missing import note_what_is_missing
 from pytest_raceprobe.plugin.output.partial_report import PartialReport
 from pytest_raceprobe.plugin.output.result import ProbeResult, as_reports, join
 from pytest_raceprobe.plugin.output.screen import Screen
@@ -356,7 +357,7 @@ class Run:
         self._saving.partial = None
         if self._writes:
             last_failed.remember(self._config, self._entries, self._inputs.last_failed)
-        self._note_what_is_missing(session, exitstatus)
+        note_what_is_missing(self._publisher, session, exitstatus, self._planned, self._entries)
         try:
             if exitstatus != pytest.ExitCode.USAGE_ERROR:
                 self._publisher.write(self._entries)
@@ -369,22 +370,6 @@ class Run:
         if session.exitstatus == pytest.ExitCode.OK and (has_failed or self._write_error):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         last_resort.exit_past_stuck_threads(session)
-
-    def _note_what_is_missing(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._config.getoption("collectonly"):
-            return
-        done = {entry.nodeid for entry in self._entries}
-        self._publisher.not_started = tuple(
-            dict.fromkeys(one for one in self._planned if one not in done)
-        )
-        was_stopped = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-        was_stopped |= any(entry.stopped_by == "interrupt" for entry in self._entries)
-        # After -x or --maxfail, the tests that were left out hide nothing.
-        has_failed = any(entry.outcome == "failed" for entry in self._entries)
-        is_as_asked = has_failed and bool(session.shouldfail or session.shouldstop)
-        self._publisher.unfinished = not is_as_asked and bool(
-            was_stopped or self._publisher.not_started
-        )
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         lines = [
