@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_public_names():
-    names = ["Access", "Call", "Host", "Pause", "RankFailure", "RankResult", "Ranks", "Use", "Verb"]
-    names += ["device", "jitter"]
+    names = ["Access", "Call", "Host", "Pause", "RankFailure", "RankResult", "Ranks"]
+    names += ["TimedWait", "Use", "Verb", "device", "jitter"]
     assert pytest_raceprobe.__all__ == names
     assert [getattr(pytest_raceprobe, name).__name__ for name in names] == names
 

@@ -82,6 +82,7 @@ class Hunt:
     stopped_in: str = ""  # the earlier test in which it did
     fatal: list[str] = field(default_factory=list)  # tests that ended their process, so left out
     leftovers: Sequence[Leftover] = ()
+    new_files: dict[str, str] = field(default_factory=dict)  # the test that made each, in any run
     token: Token | None = None
     confirmed: Counts = field(default_factory=Counts)
     control: Counts = field(default_factory=Counts)
@@ -113,6 +114,7 @@ class Hunt:
         self, earlier: Tests, watch: Watch | None = None, effort: Settings | None = None
     ) -> Visit:
         visit = self.run(earlier, effort or self._effort, watch, afresh=self.afresh)
+        self.new_files |= visit.left.new_files
         if not (watch and watch.undo):
             self._at_once[tuple(earlier)].append(bool(visit.found) and visit.entry.trials == 1)
         if visit.found and self.visit is not None:

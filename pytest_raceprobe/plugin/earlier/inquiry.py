@@ -20,7 +20,7 @@ from pytest_raceprobe.plugin.earlier.hunt import (
     trials_to_miss,
     until_it_fails,
 )
-from pytest_raceprobe.plugin.earlier.wording import with_earlier_tests
+from pytest_raceprobe.plugin.earlier.wording import left_outside, with_earlier_tests
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.select.sightings import Sighting
@@ -173,7 +173,7 @@ class Inquiry:
             replace(hunt.found, natural=0), hunt, self._locator, self._command
         )
         if not hunt.culprits and hunt.visit.entry.natural.failures:
-            finding = replace(finding, notes=(*finding.notes, _OUTSIDE))
+            finding = replace(finding, notes=(*finding.notes, left_outside(hunt, self._locator)))
         self.entry = _with_trials(entry, hunt.visit.entry, finding)
 
     def start_again(self, entry: Entry) -> None:
@@ -191,12 +191,6 @@ class Inquiry:
 
     def so_far(self) -> Entry:
         return replace(self.entry, seconds=round(self._first_seconds + now() - self._began, 3))
-
-
-_OUTSIDE = (
-    "it has failed alone since other tests were run before it, and never until then. They may "
-    "have left something outside the process, such as a file or a row in a database"
-)
 
 
 def _unchecked(finding: Finding, alone: Entry) -> Finding:

@@ -47,6 +47,8 @@ class Watcher:
         self._marks: dict[str, object] = {}
         self._untidy: dict[str, list[str]] = {}
         self._places: dict[str, tuple[str, Place, Place | None]] = {}
+        self._running = ""  # an earlier test's id
+        self._new_files: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -56,6 +58,7 @@ class Watcher:
             self._end()
             return (yield)
         self._assignment.tell_running(item.nodeid)
+        self._running = item.nodeid
         with self._tracing(item) if self._watch.trace else contextlib.nullcontext():
             result = yield
         if self._watch.scope == "tests" and (names := self._changed(self._parts)):
@@ -77,9 +80,19 @@ class Watcher:
         own = self._walk.parts(walk.own_roots())
         most = _MOST_AFTER_EACH if self._watch.scope == "tests" else None
         self._parts = [*state.of_the_process(), *itertools.islice(own, most)]
+        if self._watch.scope == "tests":
+            sys.addaudithook(self._note_new_file)
         if self._watch.scope == "libraries":
             self._parts += self._walk.parts(walk.library_roots())
         self._traced = [part for part in self._parts if part.name in self._watch.trace]
+
+    def _note_new_file(self, event: str, args: tuple[Any, ...]) -> None:
+        if self._running and (event == "os.mkdir" or (event == "open" and args[2] & os.O_CREAT)):
+            with contextlib.suppress(Exception):  # it may be a descriptor, or os.path a mock
+                path = os.path.abspath(os.fsdecode(args[0]))
+                is_ours = path.startswith(self._assignment.folder) or "__pycache__" in path
+                if not (is_ours or os.path.lexists(path)):
+                    self._new_files[path] = self._running
 
     def _changed(self, parts: Iterable[Part]) -> list[str]:
         """Name what has changed since the last call, and isn't back as it was at first."""
@@ -87,6 +100,8 @@ class Watcher:
         return [name for name, mark in self._marks.items() if earlier.get(name, self) != mark]
 
     def _end(self) -> None:
+        self._running = ""
+        files = {path: test for path, test in self._new_files.items() if os.path.lexists(path)}
         leftovers: dict[str, Leftover] = {}
         for part, change in list(_changes(self._parts if self._watch.scope != "tests" else ())):
             places = self._places.get(change.name, ())
@@ -94,7 +109,7 @@ class Watcher:
             if change.name in self._watch.undo:
                 with contextlib.suppress(Exception):  # it may run the program's own code
                     change.undo()
-        self._assignment.tell_left(Left(self._untidy, tuple(leftovers.values())))
+        self._assignment.tell_left(Left(self._untidy, tuple(leftovers.values()), files))
 
     @contextlib.contextmanager
     def _tracing(self, item: pytest.Item) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Puts what a hunt has found into the terms of the report."""
 
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -64,6 +65,18 @@ def with_earlier_tests(
         conditions=(Condition("earlier_test", ids), *finding.conditions),
         schedule=replay.token if replay else None,
         schedule_command=replay.command if replay else "",
+    )
+
+
+def left_outside(hunt: Hunt, locator: Locator) -> str:
+    """Word a failure that has come without the earlier tests, ever since they were run."""
+    assert hunt.found is not None
+    said = f"{hunt.found.message} {hunt.found.traceback}"
+    paths = sorted(hunt.new_files, key=lambda path: os.path.basename(path) not in said)
+    made = [f"{hunt.new_files[one]} made {locator.short(one)}" for one in paths[:_MOST_NAMED]]
+    return (
+        "it has failed alone since other tests were run before it, and never until then. They may "
+        f"have left something outside the process: {_listed(made or ['a file, or a database row'])}"
     )
 
 

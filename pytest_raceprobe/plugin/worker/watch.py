@@ -47,4 +47,5 @@ class Left:
 
     untidy: Mapping[str, Sequence[str]] = field(default_factory=dict)  # names, by the test's id
     leftovers: tuple[Leftover, ...] = ()
+    new_files: Mapping[str, str] = field(default_factory=dict)  # the id of the test that made each
     running: str = ""  # the earlier test that has begun, until they have all ended

@@ -126,6 +126,19 @@ def test_a_target_that_no_earlier_test_brings_on_gets_all_its_trials(project):
     assert "1 of the tests before this one" in entry["target"]["next_steps"][0]
 
 
+def test_a_file_that_an_earlier_test_made_is_named(project):
+    source = """
+        import os
+
+        def test_locks(tmp_path): open("job.lock", "w").close(), (tmp_path / "own").touch()
+        def test_starts(): assert not os.path.exists("job.lock"), "locked"
+    """
+    names = ("test_locks", "test_starts")
+    project.write(junit(*names, failed="test_starts", message="AssertionError: locked"), "ci.xml")
+    [note] = project.run(source, "--race-from=ci.xml", "--race-trials=2").finding["notes"]
+    assert note.endswith("outside the process: test_it.py::test_locks made job.lock")
+
+
 def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
     source = """
         import socket
