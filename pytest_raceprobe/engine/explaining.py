@@ -1,7 +1,6 @@
 """Explains a test's findings, and confirms each cause on fresh runs. None of them enters a rate."""
 
 import contextlib
-import itertools
 import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from pytest_raceprobe.engine.counting import Counting
 from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
+from pytest_raceprobe.explain import settling
 from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.contrast import IN_TURNS, PASSING_RUNS
 from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
@@ -171,15 +171,14 @@ class Explaining:
         except OutOfTime:
             return self._if_always(group) or f"no time was left to search for its cause: {more}"
         if unavoidable is None:
-            samples = (
-                group.samples,
-                self._watch(group, experiments),
-                self._provoke(experiments),
-                self._draw_again(group, experiments),
-            )
-            result = explain(experiments, itertools.chain(*samples))
+            result = explain(experiments, self._samples(group, experiments))
         elif (result := explain_by_contrast(experiments, unavoidable)) is None:
             group.needs_no_order = True
+            with contextlib.suppress(OutOfTime):
+                self._settle(group, experiments, unavoidable)
+        if group.settled:
+            return group.settled
+        if result is None and unavoidable is not None:
             return self._without_pauses(group)
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
@@ -209,6 +208,31 @@ class Explaining:
         if not result.is_reliable:
             remarks.append("no order was found that fails reliably; this one came nearest")
         return "; ".join(filter(None, remarks))
+
+    def _samples(self, group: Group, experiments: Experiments) -> Iterator[Attempt]:
+        """Failing runs to start from, the cheapest first."""
+        unpaused = [one for one in group.samples if one.trace.events and not one.trace.waits]
+        yield from group.samples
+        for attempt in self._watch(group, experiments):
+            unpaused.append(attempt)
+            yield attempt
+        if not (unpaused and self._settle(group, experiments, unpaused[-1])):
+            yield from self._provoke(experiments)
+            yield from self._draw_again(group, experiments)
+
+    def _settle(self, group: Group, experiments: Experiments, failed: Attempt) -> bool:
+        """Fill in the finding if it's a race with something that can't be paused."""
+        found = settling.find(experiments, failed) if self.runner.is_concurrent else None
+        if found is not None:
+            group.needs_no_order = True
+            group.finding = wording.with_settling(
+                group.finding, found, self.runner.executor.locator
+            )
+            group.settled = (
+                f"it needs no pause. It failed {found.failures} of {found.runs} runs with the "
+                f"delay before that line, and none of {found.runs} with it after"
+            )
+        return found is not None
 
     def _is_unbroken(self, group: Group) -> bool:
         return not group.uncounted and group.count == self.tally.trials - group.first + 1

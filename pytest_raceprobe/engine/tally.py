@@ -36,6 +36,7 @@ class Group:
     has_margin: bool = False  # the least lateness that brings it on has been searched for
     is_explained: bool = False
     needs_no_order: bool = False  # runs have shown that it comes as often without pauses
+    settled: str = ""  # what showed that it races with something that no pause reaches
     symptoms: list[str] = field(default_factory=list)  # the findings that its cause led to
     same_as: str | None = None  # the id of a group that has the same cause
 

@@ -10,6 +10,7 @@ from pytest_raceprobe.explain import places
 from pytest_raceprobe.explain.confirmation import Confirmation
 from pytest_raceprobe.explain.lateness import Lateness, span_of
 from pytest_raceprobe.explain.passes import longest_waits
+from pytest_raceprobe.explain.settling import DELAY_MS, Settling
 from pytest_raceprobe.explain.story import tell, tell_deadlock
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -84,6 +85,18 @@ def with_unconfirmed(
         if told.cause
         else finding
     )
+
+
+def with_settling(finding: Finding, found: Settling, locator: Locator) -> Finding:
+    """Name the line whose work goes on where it can't be seen."""
+    step = _step(found.line, found.trace, locator)
+    moves = "ends" if found.is_last else "goes on"
+    cause = (
+        f"{step.actor} {moves} before something that {step.file}:{step.line} has set off outside "
+        f"Python, such as a native thread, is ready: {DELAY_MS} ms more after that line prevents it"
+    )
+    fix = "wait for what that line starts, or use a call that does. A sleep only makes it rarer"
+    return replace(finding, cause=cause, order=(step,), fix=fix)
 
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:

@@ -69,7 +69,9 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
     def luck() -> float:
         sides = [(result.control_runs, result.control_failures)]
         sides += [(passing.runs, passing.failures)] if passing and passing.runs else []
-        return len(sides) * min(_luck(result.runs, result.failures, *side) for side in sides)
+        return len(sides) * min(
+            chance_of_split(result.runs, result.failures, *side) for side in sides
+        )
 
     with contextlib.suppress(OutOfTime):
         while min(result.runs, result.control_runs) < MOST_RUNS:
@@ -107,8 +109,8 @@ def _count(experiments: Experiments, side: Confirmation) -> Attempt:
     return attempt
 
 
-def _luck(runs: int, failed: int, controls: int, failed_controls: int) -> float:
-    """The chance of so many of the failures falling to these seeds, if seeds made no difference."""
+def chance_of_split(runs: int, failed: int, controls: int, failed_controls: int) -> float:
+    """The chance of so many of the failures falling to one side, if the sides were alike."""
     failures = failed + failed_controls
     ways = sum(
         math.comb(runs, share) * math.comb(controls, failures - share)

@@ -52,8 +52,8 @@ class Window:
             trace = replace(trace, events=sorted([*trace.events, held], key=lambda one: one.time))
         others = [event for event in trace.events if event.strand != wait.strand and event.site]
         # An order may be met before its actor arrives, and the passer has then waited instead.
-        awaited = [one.time for one in others if one.site == pause.until and one.time <= ended]
-        began = min([wait.began, *awaited[-1:]])
+        awaited = [one for one in others if one.site == pause.until and one.time <= ended]
+        began = min([wait.began, *(_operation_began(one, trace) for one in awaited[-1:])])
         during = [event for event in others if began <= event.time <= ended]
         overtaking, overtaken = [], []
         for conflict in find_conflicts(trace):
@@ -168,6 +168,15 @@ class Window:
             keys.update(list(found)[-_MOST_STATEMENTS // 4 :] if events is self.during else ())
             found = {key: event for key, event in found.items() if key in keys} or found
         return list(found.values())
+
+
+def _operation_began(event: Event, trace: Trace) -> float:
+    """A library's line may lie inside one operation, such as a collective, which is what counts."""
+    own = (one for one in reversed(trace.events) if one.strand == event.strand)
+    outward = (one for one in own if any(access.is_external for access in one.accesses))
+    last = next((one for one in outward if one.time < event.time), event)
+    is_inside = last.phase == "within" and not trace.point(event.site).is_own
+    return last.time if is_inside and _meets_ranks(last) else event.time
 
 
 def _meets_ranks(event: Event) -> bool:
