@@ -53,7 +53,8 @@ def test_it_adds_the_cause_and_changes_nothing_else(project, explain, monkeypatc
     project.write("[pytest]\nrace_html = page.html", "tox.ini")
     monkeypatch.chdir("sub")
     before = project.run(None, "--race-trials=60", "--race-explain=0", "--race-seed=1")
-    assert (before.finding["replay"], before.finding["order"]) == (None, [])
+    assert before.finding["replay"] is None
+    assert before.finding["cause"].startswith("unconfirmed")
     page = (project.path / "page.html").read_text()
 
     status, out = explain(project.report_path, "-k", "TOO_EARLY", "-o", "out.json")

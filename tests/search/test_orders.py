@@ -82,7 +82,8 @@ def test_a_read_before_a_store_is_told_pinned_and_ruled_out_by_a_join(settling):
 def test_a_schedule_is_kept_without_explaining_and_is_explained_later(settling):
     options = ("--race-trials=30", "-x", "--race-focus=test_it", "--race-explain=0")
     finding = settling.run(LATE_STORE.replace("MARK", ""), *options).finding
-    assert (finding["replay"], finding["order"]) == (None, [])
+    assert finding["replay"] is None
+    assert finding["cause"].startswith("unconfirmed")
     replay = (f"--race-replay={finding['schedule']}", "--race-trials=2", "--race-explain=60s")
     later = settling.run(None, *replay)
     assert later.entry["failures"] == 2

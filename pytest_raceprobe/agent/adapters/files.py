@@ -84,9 +84,10 @@ def _of(given: Any, mode: Mode, verb: Verb = Verb.PLAIN) -> list[Access]:
 
 def _name(path: str) -> str:
     """Name a file from the test's `tmp_path` if it lies in that, and else by its last part."""
-    parts = path.partition("/pytest-of-")[2].split("/")[2:]
-    parts = parts[2:] if parts and parts[0].startswith("popen-") else parts[1:]
-    return "/".join(parts) or path.rpartition("/")[2]
+    *folders, name = path.split("/")
+    # pytest names that folder after the test, with a number.
+    own = [at for at, one in enumerate(folders) if one.startswith("test") and one[-1].isdigit()]
+    return "/".join([*folders[own[-1] + 1 :], name]) if own else name
 
 
 def _look(call: Call) -> list[Access]:

@@ -230,7 +230,17 @@ def test_a_signal_keeps_what_a_remote_worker_last_sent(project, one_remote_one_l
 
 @pytest.mark.slow
 def test_shards_with_and_without_workers_merge_into_the_whole(project):
-    project.write("def test_it(): ...")
+    # With one actor, which trials are natural would follow their times.
+    project.write(
+        """
+        import threading
+
+        def test_it():
+            thread = threading.Thread()
+            thread.start()
+            thread.join()
+        """
+    )
     common = ("--race-trials=23", "--race-seed=30000000007", "--race-max-pause=1ms")
     whole = project.run(None, *common).entry
     for shard, workers in (("1/2", ["-n2"]), ("2/2", [])):
