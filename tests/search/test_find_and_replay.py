@@ -36,7 +36,7 @@ def settle(thread):
     while thread.is_alive():
         frame = sys._current_frames().get(thread.ident)
         while frame is not None:
-            if frame.f_code.co_name == "_hold":
+            if frame.f_code.co_qualname == "Holding.hold":
                 return
             frame = frame.f_back
         time.sleep(0.0002)
