@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -72,8 +73,8 @@ def run_pytest(
         folder = Path(workspace.scratch(""))
         command = [sys.executable, "-m", "pytest", test, *options, "--race-no-spread"]
         # All of them, or the project's own settings would have this run replace its files.
-        kinds = ("json", "html", "markdown", "debug")
-        command += [f"--race-{kind}={folder}/out.{kind}" for kind in kinds]
+        command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "debug")]
+        command += [f"--race-{kind}={os.devnull}" for kind in ("html", "markdown")]
         child = Child.command(command, log=f"{folder}/log", env=environment)
         with child.kept_in(workspace), contextlib.closing(_Runs(folder / "out.debug")) as runs:
             try:

@@ -1,5 +1,6 @@
 """A run's report: where it's written, and the summary that is printed."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +25,10 @@ class Publisher:
         self._started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         self._annotates = writes and github.is_running_us()
         named = {name: getattr(run, name, None) for name in FORMATS}
-        self._paths = {kind: path for kind, path in named.items() if path and writes}
+        unwanted = (None, Path(os.devnull))
+        self._paths = {
+            kind: path for kind, path in named.items() if writes and path not in unwanted
+        }
         for kind, path in self._paths.items():
             files.check_writable(path, f"--race-{kind}")
         self.earlier: Sequence[Report] = ()  # oldest first; the files show them as a trend

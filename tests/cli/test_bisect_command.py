@@ -122,6 +122,8 @@ def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
 class Scripted:
     """Judges each commit by the first letter of its subject."""
 
+    file = "test_it.py"
+
     def __init__(self, checkout):
         self.checkout, self.seen, self.may_carry = checkout, [], True
 
@@ -134,6 +136,7 @@ class Scripted:
             "r": Result("bad" if thoroughly else "good", ""),  # rare
             "u": Result("good", "probably", is_sure=False),
             "f": Result("good" if thoroughly else "bad", ""),  # a fluke
+            "o": Result("bad", "", was_carried=True),  # and its cause isn't in the test
             "n": Result("bad", "", was_carried=True) if self.may_carry else Result("good", ""),
         }[letter]
 
@@ -152,6 +155,7 @@ class Scripted:
         ("ggg", "doesn't come at HEAD"),
         ("bbb", "comes at --good too"),
         ("rrb", "comes at --good too"),
+        ("obb", "If the fault is the test's own, see `git log"),
     ],
 )
 def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, history, answer):
@@ -160,7 +164,8 @@ def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, history, answe
     examiner = Scripted(checkout)
     try:
         with checkout.borrowed():
-            found = Narrowing(checkout, examiner, commits[0], print).run(is_in_the_test=True)
+            narrowing = Narrowing(checkout, examiner, commits[0], print)
+            found = narrowing.run(is_in_the_test="o" not in history)
     except CannotTell as why:
         found = str(why)
     if isinstance(answer, int):

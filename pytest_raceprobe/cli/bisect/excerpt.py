@@ -48,7 +48,8 @@ def excerpt(checkout: Checkout, commit: str, finding: Finding) -> list[str]:
         return _shown("Its changes to the cause's functions:", in_functions, commit)
     if in_files:
         return _shown("Its changes to the cause's files, in other functions:", in_files, commit)
-    heading = "It changes none of the cause's files, but these:"
+    has_lines = bool(cause_files(finding))  # a seed has none
+    heading = "It changes none of the cause's files, but these:" if has_lines else "Its changes:"
     if hunks:
         return _shown(heading, hunks, commit)
     return [heading, *(f"  {path}" for path in paths[:_MOST_LINES])]

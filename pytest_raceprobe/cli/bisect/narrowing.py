@@ -1,5 +1,6 @@
 """Drives git's bisect from two checked ends to a commit that is confirmed beside its parents."""
 
+import shlex
 from collections.abc import Callable
 
 from pytest_raceprobe.cli.bisect.checkout import Checkout
@@ -131,10 +132,16 @@ class Narrowing:
         return self._checkout.describe(commit, "%h")
 
     def _is_older(self) -> CannotTell:
+        newer = ""
+        if self._results[self._oldest].was_carried:
+            newer = (
+                "\nThat was with HEAD's test. If the fault is the test's own, see `git log "
+                f"{self._short(self._oldest)}.. -- {shlex.quote(self._examiner.file)}`."
+            )
         return CannotTell(
             f"the failure comes at --good too, so it's from {self._short(self._oldest)} or an "
             "earlier commit.\nGive an older --good. If the tests import an installed copy of the "
-            "project, no commit changes that: install it with `pip install -e`."
+            f"project, no commit changes that: install it with `pip install -e`.{newer}"
         )
 
     def _undecided(self, why: str) -> CannotTell:

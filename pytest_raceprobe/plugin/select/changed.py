@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from pytest_raceprobe.plugin.select.changes.definitions import (
     edited_names,
 )
 from pytest_raceprobe.plugin.select.changes.imports import ImportGraph, loaded_file
+from pytest_raceprobe.plugin.select.changes.mentions import Mentions
 from pytest_raceprobe.system import source
 
 _WHOLE_FILE = "<file>"
@@ -29,6 +30,8 @@ _OF_EVERY_TEST = (
 )
 _OF_FUNCTIONS = ("setup_function", "teardown_function")
 _MOST_NAMES = 3
+# A test's remoteness, to which each call or import on the way adds one.
+_EDITED, _RAN_IT, _MENTIONS_IT, _IMPORTS_IT = 0, 1, 2, 1000
 
 Place = tuple[Path, str]  # a file, and a qualified name in it
 Ran = Mapping[str, Collection[tuple[str, str]]]  # each test's modules and functions, by its id
@@ -37,7 +40,7 @@ Ran = Mapping[str, Collection[tuple[str, str]]]  # each test's modules and funct
 class Reason(NamedTuple):
     """Why a test is chosen. The least comes first."""
 
-    remoteness: int  # 0: edited itself; 1: it ran the edit; more for each import on the way
+    remoteness: int  # 0 if it was edited itself
     text: str
 
 
@@ -57,12 +60,29 @@ class Changes:
             for name in (path.name, path.parent.name) if path.suffix != ".py" else ():
                 self._data.setdefault(name, []).append(path)
 
-    def reason(self, item: pytest.Item) -> Reason | None:
+    def reasons(self, items: Iterable[pytest.Item]) -> dict[pytest.Item, Reason]:
+        """Return the tests that are concerned, each with why."""
+        found = {item: reason for item in items if (reason := self._reason(item))}
+        importers = [item for item, reason in found.items() if reason.remoteness >= _IMPORTS_IT]
+        if not importers:
+            return found
+        edited = [name for edits in self._code.values() for name in edits.names]
+        mentions = Mentions(self._graph.read_so_far.values(), edited)
+        for item in importers:
+            assert isinstance(item, pytest.Function)
+            if nearest := mentions.nearest(self._words(self._places(item))):
+                steps, word = nearest
+                found[item] = Reason(_MENTIONS_IT + steps, f"{found[item].text}, and uses {word}")
+        return found
+
+    def _reason(self, item: pytest.Item) -> Reason | None:
         path = self._real(item.path)
         if not self._checkout.changed:
             return None
         if not isinstance(item, pytest.Function):  # a doctest, or another plugin's kind of test
-            return Reason(0, "its file was edited") if path in self._checkout.changed else None
+            return (
+                Reason(_EDITED, "its file was edited") if path in self._checkout.changed else None
+            )
         places = self._places(item)
         return (
             self._own_edit(places)
@@ -118,6 +138,12 @@ class Changes:
             for reached in definitions.reached_from([name]):
                 yield from ((file, text) for text in definitions.strings[reached])
 
+    def _words(self, places: list[Place]) -> Iterator[str]:
+        for file, name in places:
+            definitions = self._graph.definitions(file)
+            for reached in definitions.reached_from([name]):
+                yield from definitions.words[reached]
+
     def _requested_fixtures(self, places: list[Place], scopes: list[Path]) -> list[Place]:
         """Any string that is a fixture's name may be given to `request.getfixturevalue`."""
         found: list[Place] = []
@@ -137,11 +163,11 @@ class Changes:
         for file, name in places:
             edited = self._edited_in(file)
             if _WHOLE_FILE in edited:
-                return Reason(0, f"{self._short(file)} is new")
+                return Reason(_EDITED, f"{self._short(file)} is new")
             if name in edited:
                 is_itself = (file, name) == places[0] or name in (GENERATORS, SKIPS)
                 what = f"uses {name} of {self._short(file)}, which was edited"
-                return Reason(0, "added or edited" if is_itself else what)
+                return Reason(_EDITED, "added or edited" if is_itself else what)
         return None
 
     def _compare(self, path: Path) -> set[str]:
@@ -160,7 +186,9 @@ class Changes:
             for part in text.split("/"):
                 for path in self._data.get(part, ()):
                     if path.name == part or file.parent in path.parent.parents:
-                        return Reason(0, f"names {self._short(path)}, which was added or edited")
+                        return Reason(
+                            _EDITED, f"names {self._short(path)}, which was added or edited"
+                        )
         return None
 
     @functools.cached_property
@@ -181,7 +209,7 @@ class Changes:
         for path, edits in self._code.items() if ran else ():
             module = source.module_name(str(path))
             if names := [name for name in edits.names if (module, name) in (ran or ())]:
-                return Reason(1, f"runs {self._listed(path, names)}, as its history shows")
+                return Reason(_RAN_IT, f"runs {self._listed(path, names)}, as its history shows")
         return None
 
     def _unrecorded(self, item: pytest.Item, path: Path) -> list[str]:
@@ -206,7 +234,9 @@ class Changes:
             return None
         distance, path, first = min(ways)
         through = f", through {self._short(first)}" if distance else ""
-        return Reason(2 + distance, f"imports {self._listed(path, edited[path])}{through}")
+        return Reason(
+            _IMPORTS_IT + distance, f"imports {self._listed(path, edited[path])}{through}"
+        )
 
     def _imported(self, places: list[Place]) -> Iterator[Path]:
         """The files whose imports these definitions use. Not all that their own files import."""

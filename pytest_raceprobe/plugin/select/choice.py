@@ -1,5 +1,6 @@
 """Narrows a run to the tests that --race-from and --race-changed name."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import pytest
@@ -7,10 +8,13 @@ import pytest
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.plugin.select import junit
 from pytest_raceprobe.plugin.select.changed import Changes, Reason
+from pytest_raceprobe.plugin.select.claims import function_of
 from pytest_raceprobe.plugin.select.run_inputs import RunInputs
 from pytest_raceprobe.report import words
 
 _MOST_LISTED = 20
+# Under a budget, so many of a function's parameters come before the next function has its turn.
+_FIRST_PARAMETERS = 2
 
 
 class Choice:
@@ -39,7 +43,7 @@ class Choice:
                 self.lines += self._list(list(map(str, unmatched)))
         remoteness = dict.fromkeys(chosen, 0)
         if (changes := self._changes) is not None:
-            reasons = {item: reason for item in items if (reason := changes.reason(item))}
+            reasons = changes.reasons(items)
             self.lines += [f"--race-changed: {words.one_line(one)}" for one in changes.warnings]
             self._tell_reasons(reasons, total)
             remoteness = {item: reason.remoteness for item, reason in reasons.items()} | remoteness
@@ -49,9 +53,9 @@ class Choice:
             if steps and not item.get_closest_marker("raceprobe")
         }
         self._config.hook.pytest_deselected(items=[one for one in items if one not in remoteness])
-        items[:] = sorted(
-            (item for item in items if item in remoteness), key=remoteness.__getitem__
-        )
+        items[:] = [item for item in items if item in remoteness]
+        surplus = _later_parameters([one for one in items if one in self.optional])
+        items.sort(key=lambda item: (remoteness[item], bool(self._run.budget) and item in surplus))
 
     def _tell_reasons(self, reasons: dict[pytest.Item, Reason], total: str) -> None:
         ordered = sorted(reasons.items(), key=lambda pair: pair[1].remoteness)
@@ -69,3 +73,10 @@ class Choice:
         if len(texts) > most:
             lines.append(f"  and {len(texts) - most} more, which -v lists")
         return lines
+
+
+def _later_parameters(items: Sequence[pytest.Item]) -> set[pytest.Item]:
+    by_function = defaultdict(list)
+    for item in items:
+        by_function[function_of(item)].append(item)
+    return {item for siblings in by_function.values() for item in siblings[_FIRST_PARAMETERS:]}

@@ -85,6 +85,44 @@ def test_a_deleted_join_is_found_by_imports_or_by_the_history(project):
     assert {line for file, line in leads if file == store} == {6, 7}
 
 
+LOADER = """
+    class Loader:
+        def __len__(self): return 1
+        def close(self): self._drain()
+        def _drain(self): self.worker.join()
+
+    def version(): ...
+"""
+OF_LOADER = """
+    import loader, pytest
+
+    @pytest.fixture
+    def closing():
+        yield (one := loader.Loader())
+        one.close()
+
+    def test_version(): loader.version()
+    def test_length(): len(loader.Loader())
+
+    @pytest.mark.parametrize("n", range(3))
+    def test_many(n): loader.Loader().close()
+
+    def test_fixture(closing): ...
+    def test_drain(): loader.Loader()._drain()
+"""
+
+
+def test_of_those_that_import_an_edit_the_nearest_callers_come_first(project):
+    project.write(LOADER, "loader.py")
+    project.write(OF_LOADER)
+    commit(project.path)
+    project.write(LOADER.replace("self.worker.join()", "pass"), "loader.py")
+    run = project.run(None, "--race-changed=HEAD", "--race-budget=1m", "--collect-only", "-q")
+    order = [line.partition("::test_")[2] for line in run.result.outlines[:7]]
+    assert order == ["drain", "many[0]", "many[1]", "fixture", "many[2]", "length", "version"]
+    assert "test_fixture: imports loader.py (edited: Loader._drain), and uses close" in run.out
+
+
 @pytest.mark.parametrize(
     ("text", "leads_there"),
     [

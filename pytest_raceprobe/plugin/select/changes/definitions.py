@@ -30,6 +30,11 @@ def parse(source: bytes) -> ast.Module:
     return internals.despite_other_parsers(lambda: ast.parse(source))
 
 
+def is_special(method: str) -> bool:
+    """Whether Python calls it, so that a caller names only its class."""
+    return method.startswith("__") and method.endswith("__")
+
+
 def edited_names(before: bytes, after: bytes) -> set[str]:
     """The qualified names of a module whose text differs, or that use a name whose text does."""
     old, new = Definitions(before), Definitions(after)
@@ -57,6 +62,8 @@ class Definitions:
     def __init__(self, source: bytes) -> None:
         self.text: dict[str, list[bytes | str]] = defaultdict(list)
         self.uses: defaultdict[str, set[str]] = defaultdict(set)  # names
+        self.words: dict[str, set[str]] = defaultdict(set)  # names and attributes
+        self.words_by_function: dict[str, set[str]] = defaultdict(set)  # a method by its own name
         self.arguments: dict[str, set[str]] = defaultdict(set)  # which may be fixtures
         self.strings: dict[str, set[str]] = defaultdict(set)
         self.imports: dict[str, set[Import]] = defaultdict(set)  # that bind it, or are inside it
@@ -118,18 +125,26 @@ class Definitions:
             if isinstance(member, _Named) and member.name.lower().startswith("test"):
                 self._define(f"{name}.{member.name}", member, ())
             else:
-                self._add(name, [*getattr(member, "decorator_list", ()), member])
+                method = getattr(member, "name", "")
+                nodes = [*getattr(member, "decorator_list", ()), member]
+                self._add(name, nodes, "" if is_special(method) else method)
 
-    def _add(self, name: str, nodes: Sequence[_Located]) -> None:
+    def _add(self, name: str, nodes: Sequence[_Located], method: str = "") -> None:
+        words = set()
         for node in nodes:
             self.text[name] += self._lines[node.lineno - 1 : node.end_lineno]
             for inner in ast.walk(node):
                 if isinstance(inner, ast.Name):
                     self.uses[name].add(inner.id)
+                    words.add(inner.id)
+                elif isinstance(inner, ast.Attribute):
+                    words.add(inner.attr)
                 elif isinstance(inner, ast.Constant) and isinstance(inner.value, str):
                     self.strings[name].add(inner.value)
                 elif isinstance(inner, ast.Import | ast.ImportFrom):
                     self.imports[name].update(imported for _, imported in _imports(inner))
+        self.words[name] |= words
+        self.words_by_function[method or name] |= words
 
 
 def _heads(compound: ast.AST) -> Iterator[_Located]:

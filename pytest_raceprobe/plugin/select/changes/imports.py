@@ -23,12 +23,17 @@ class ImportGraph:
         for file in sorted(self._files):
             for name in self.names_of(file):
                 self._by_name[name].append(file)
-        self.definitions = functools.cache(_read)
+        self.read_so_far: dict[Path, Definitions] = {}
         self._direct = functools.cache(self._imported_by)
         self.distances = functools.cache(self._distances)
 
     def __contains__(self, file: Path) -> bool:
         return file in self._files
+
+    def definitions(self, file: Path) -> Definitions:
+        if file not in self.read_so_far:
+            self.read_so_far[file] = _read(file)
+        return self.read_so_far[file]
 
     def names_of(self, file: Path) -> Iterator[str]:
         """Each name that it has if a folder above it, which is no package, is on sys.path."""
