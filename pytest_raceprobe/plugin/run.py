@@ -188,7 +188,7 @@ class Run:
         tests = {item: one.item for item, one in self._probed.items()}
         listed = list(tests.values())
         recorded = durations.of_items(inputs.durations, listed, self._config.rootpath)
-        optional = self._choice.optional if self._choice else set()
+        optional = self._choice.optional if self._choice else {}
         asked = dict(zip(tests, claims(listed, inputs.records, recorded, optional), strict=True))
         if worker is not None:
             return Budgeting(worker.budget(seconds, asked), tests, worker.say)

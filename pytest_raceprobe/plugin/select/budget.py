@@ -181,8 +181,7 @@ class Budget:
         # The first trial may have paid for imports.
         useful = (FEWEST_USEFUL_TRIALS - 1) * min(first_trial, claim.seconds or first_trial)
         if share < useful:
-            are_some_left_out = estimates.seconds(self._optional) > available - spare + _ROUNDING
-            if claim.is_pressing or (claim.is_optional and are_some_left_out):
+            if claim.is_pressing or claim.is_optional:  # those come the likeliest first
                 share = min(useful, available)
             elif share < spare - _ROUNDING:
                 share = 0.0

@@ -24,8 +24,8 @@ class Choice:
         self._config, self._run, self._cases = config, run, inputs.cases
         self._changes = Changes(run.changed, config.rootpath, inputs.ran) if run.changed else None
         self.lines: list[str] = []
-        # Those that only run edited code. There may be many, so a budget may leave some out.
-        self.optional: set[pytest.Item] = set()
+        # Those that only run edited code, with their remoteness. A budget may leave some out.
+        self.optional: dict[pytest.Item, int] = {}
 
     @property
     def leads(self) -> Collection[tuple[str, int]]:
@@ -48,7 +48,7 @@ class Choice:
             self._tell_reasons(reasons, total)
             remoteness = {item: reason.remoteness for item, reason in reasons.items()} | remoteness
         self.optional = {
-            item
+            item: steps
             for item, steps in remoteness.items()
             if steps and not item.get_closest_marker("raceprobe")
         }

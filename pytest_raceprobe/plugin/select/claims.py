@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from pytest_raceprobe.report.history import Past
 
 # Against 1 for a test with an average past. One that has flaked gets twice what any other can.
 _FLAKED_WEIGHT, _MOST_WEIGHT, _LEAST_WEIGHT = 4.0, 2.0, 0.5
+# Of a test that is nearer to an edit than most. Nearness is a guess, so the others keep some time.
+_MOST_NEAR_WEIGHT = 20.0
 _CONCURRENT_NAMES = frozenset(
     {"threading", "Thread", "Timer", "concurrent", "ThreadPoolExecutor", "ProcessPoolExecutor"}
     | {"multiprocessing", "Process", "Pool", "fork", "spawn", "subprocess", "Popen", "asyncio"}
@@ -51,14 +53,20 @@ def claims(
     tests: Sequence[pytest.Item],
     records: Mapping[str, Record],
     durations: Mapping[pytest.Item, float],
-    optional: Collection[pytest.Item],
+    optional: Mapping[pytest.Item, int],
 ) -> list[Claim]:
     """More for a test that has flaked, and for one that has had fewer trials than most.
 
-    Beside `optional` tests, the others have at least half of the weight between them.
+    `optional` tests come with their remoteness from an edit. The nearest have about as much
+    weight as the rest of them, and the other tests at least as much as all of them.
     """
-    extras = sum(test in optional for test in tests)
-    least_weight = max(_FLAKED_WEIGHT, extras / max(1, len(tests) - extras)) if extras else 0.0
+    steps = [optional[test] for test in tests if test in optional]
+    fewest_steps = min(steps, default=0)
+    nearest = steps.count(fewest_steps)
+    near_weight = min(_MOST_NEAR_WEIGHT, (len(steps) - nearest) / max(1, nearest))
+    extras = len(steps) + nearest * max(0.0, near_weight - 1)
+    required = max(1, len(tests) - len(steps))
+    least_weight = max(_FLAKED_WEIGHT, near_weight, extras / required) if steps else 0.0
     own = [records.get(test.nodeid, Record()) for test in tests]
     # A test that stopped early had all the trials that it needed.
     wanting = [one.trials for one in own if one.used_its_time is not False]
@@ -75,6 +83,8 @@ def claims(
             weight, is_concurrent = _FLAKED_WEIGHT, True
         if test not in optional:
             weight = max(weight, least_weight)
+        elif optional[test] == fewest_steps and near_weight > 1:
+            weight, is_concurrent = max(weight, near_weight), True
         seconds = durations.get(test) if record.seconds is None else record.seconds
         found.append(Claim(weight, is_concurrent, seconds, test in optional, key))
     return found

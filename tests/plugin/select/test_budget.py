@@ -86,10 +86,13 @@ def test_claims_come_from_the_history_or_else_from_the_code(pytester):
         items[3].nodeid: Record(False, 9000, True),
         items[4].nodeid: Record(False, 5, False),
     }
-    asked = claims(items, records, {}, ())
+    asked = claims(items, records, {}, {})
     assert [claim.is_concurrent for claim in asked] == [1, 0, 1, 1, 0, 1, 0]
     assert [claim.weight for claim in asked[:4]] == [2, 2, 4, 0.5]
-    assert {claim.weight for claim in claims(items, {}, {}, ())} == {1}
+    assert {claim.weight for claim in claims(items, {}, {}, {})} == {1}
+    _, near, *far = items
+    asked = claims(items, {}, {}, {near: 2} | dict.fromkeys(far, 9))
+    assert [claim.weight for claim in asked] == [10, 5, 1, 1, 1, 1, 1]
 
 
 @pytest.fixture
