@@ -90,6 +90,11 @@ def lines_of_last(text: str) -> tuple[Line, ...]:
     return tuple(line for part in (last, *remote) for line in lines_in(part))
 
 
+def cause_in(text: str) -> str:
+    """Return the part of a chain that tells of the exception before its last."""
+    return "".join(re.split("|".join(_CHAINED), text)[-2:-1])
+
+
 def as_pytest_shows(text: str) -> Printed | None:
     """Read the last exception whose lines begin with `E`."""
     blocks = re.findall(r"(?:^E(?: .*)?\n?)+", text, re.MULTILINE)

@@ -161,6 +161,9 @@ class Probing:
             self._context = replace(context, rechecks=here)
             result = self._wrap(self._probe_among_others())
         entry, seen = result.entry, self._probed.sighting
+        if seen is None and (target := entry.target) and not target.reproduced:
+            step = "run the tests that came before it: give --race-from its JUnit file too"
+            entry = replace(entry, target=replace(target, next_steps=(*target.next_steps, step)))
         notes = tuple(dict.fromkeys((*entry.notes, *notes, *(seen.notes if seen else ()))))
         return replace(
             result, entry=replace(entry, notes=notes, rechecks=(*rechecked, *entry.rechecks))
@@ -188,14 +191,17 @@ class Probing:
                     inquiry.check_findings()
         except KeyboardInterrupt as interrupt:
             self.interrupt = interrupt
-        return inquiry.so_far()
+        entry = inquiry.so_far()
+        is_cut_short = self.interrupt is not None and not entry.findings
+        return replace(entry, stopped_by="interrupt") if is_cut_short else entry
 
     def _inquire(self, entry: Entry, seconds: float | None) -> Inquiry | None:
         context, others = self._context, elsewhere.of(self._probed.item.config)
         is_over = self.interrupt or entry.error or not entry.trials
         if others is None or is_over or self._probed.settings.jitter == "pinned":
             return None
-        progress = Progress(entry.trials, entry.requested, entry.failures, None)
+        doing = "explaining" if entry.findings else "running earlier tests"
+        progress = Progress(entry.trials, entry.requested, entry.failures, None, doing=doing)
         inquiry = self._loop = Inquiry(
             *(self._probed, entry, others),
             workspace=context.open_workspace(),

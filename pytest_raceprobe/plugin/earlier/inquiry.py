@@ -232,8 +232,8 @@ def _with_trials(entry: Entry, after: Entry, finding: Finding) -> Entry:
     others = [one for one in entry.findings if not one.is_target]
     notes = [note for note in entry.notes if note != SERIAL_NOTE]
     notes.append(
-        f"the target came in none of {words.count(entry.trials, 'trial')} of the test alone, "
-        f"and in {finding.count} of {added} after other tests"
+        f"the target didn't come alone. It came in {finding.count} of "
+        f"{words.count(added, 'trial')} after other tests, counted as provoked"
     )
     return replace(
         entry,

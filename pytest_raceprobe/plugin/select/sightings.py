@@ -20,6 +20,7 @@ from pytest_raceprobe.system import source
 _IN_FIXTURE = re.compile(r'failed on (?:setup|teardown) with "(.*)"', re.DOTALL)
 _WORKER_CRASHED = re.compile(r"worker '.*' crashed while running")
 _TIMED_OUT = re.compile(r"Timeout \(?>[\d.]+s")  # pytest-timeout's
+_FROM_A_THREAD = "PytestUnhandledThreadExceptionWarning"  # where warnings are errors
 _LONGEST_TEXT = 200
 
 
@@ -107,6 +108,8 @@ def _exception(trouble: Trouble) -> Printed | None:
     outer = _headline(trouble) or shown
     if outer is None or outer.name.endswith("ExceptionGroup"):
         return printed or outer
+    if outer.name == _FROM_A_THREAD and (cause := tracebacks.cause_in(trouble.text)):
+        return _exception(Trouble(text=cause)) or outer
     return outer._replace(lines=tracebacks.lines_of_last(trouble.text))
 
 

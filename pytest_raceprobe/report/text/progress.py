@@ -19,13 +19,14 @@ class Progress(NamedTuple):
     failures: int
     seconds_left: float | None  # None during the runs that enter no rate
     replays: int = 0  # runs that recheck earlier findings, which come before any trial
+    doing: str = "explaining"  # once the trials are over
 
     def __str__(self) -> str:
         if self.replays and not self.trials:
             return f"replaying earlier findings, run {self.replays}"
         done = f"{self.trials}" if self.requested is None else f"{self.trials}/{self.requested}"
         if self.seconds_left is None:
-            state = "explaining" if self.trials else "starting"
+            state = self.doing if self.trials else "starting"
         else:
             state = f"{clock_text(self.seconds_left)} left"
         return f"{done} trials, {self.failures} failed, {state}"

@@ -6,7 +6,7 @@ from pytest_raceprobe.plugin.select import junit
 from pytest_raceprobe.plugin.select.sightings import read_target
 
 FAILING = """
-    import concurrent.futures, multiprocessing, traceback
+    import concurrent.futures, multiprocessing, threading, traceback
     import pytest
 
     def inner():
@@ -40,6 +40,12 @@ FAILING = """
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             pool.submit(inner).result()
 
+    @pytest.mark.filterwarnings("error")
+    def test_thread():
+        thread = threading.Thread(target=inner)
+        thread.start()
+        thread.join()
+
     def test_group():
         try:
             inner()
@@ -58,7 +64,7 @@ def test_the_inner_exception_and_its_line_are_read_from_what_pytest_wrote(projec
     moved.write_text("import os\n" + (project.path / "test_it.py").read_text())
     (project.path / "test_it.py").unlink()
     [suite] = junit.read_red_suites([project.path / "ci.xml"])
-    assert len(suite) == 6
+    assert len(suite) == 7
     for ran in suite:
         target, leads = read_target(ran.troubles[0], [str(moved.parent)])
         expected = ("KeyError", "'inner'", (str(moved), 6))
