@@ -139,6 +139,44 @@ def test_warm_ranks_of_mp_spawn_draw_their_own_numbers(project):
     assert len(set((project.path / "drawn").read_text().split())) == 18
 
 
+def test_forked_children_are_spared_what_torch_loads_late(project):
+    (project.path / "torch").mkdir()
+    for name in ("__init__", "late", "configured", "unwarmed"):
+        project.write("import posix; IMPORTED_BY = posix.getpid()", f"torch/{name}.py")
+    source = """
+        import importlib, multiprocessing, os, pytest, torch
+
+        def note(name):
+            is_shared = importlib.import_module(f"torch.{name}").IMPORTED_BY != os.getpid()
+            with open(name, "a") as file:
+                print(is_shared, file=file)
+
+        def run(name):
+            child = multiprocessing.get_context("fork").Process(target=note, args=(name,))
+            child.start()
+            child.join()
+
+        @pytest.mark.raceprobe(2)
+        def test_late():
+            run("late")
+
+        @pytest.mark.raceprobe(2)
+        def test_configured(monkeypatch):
+            monkeypatch.setenv("TORCH_LOGS", "all")
+            run("configured")
+
+        @pytest.mark.raceprobe(2, warm=False)
+        def test_unwarmed():
+            run("unwarmed")
+    """
+    run, _ = run_logged(project, source)
+    run.result.assert_outcomes(passed=3)
+    assert "torch.late was imported into pytest" in run.out
+    assert (project.path / "late").read_text().split()[:2] == ["False", "True"]
+    for name in ("configured", "unwarmed"):
+        assert "True" not in (project.path / name).read_text()
+
+
 @pytest.mark.parametrize(("fails", "repeated"), [(False, 0), (True, 2)])
 def test_warm_children_repeat_the_first_hash_seeds_only_if_those_failed(project, fails, repeated):
     source = f"""

@@ -41,7 +41,7 @@ def preload(names: Iterable[str]) -> set[str]:
         set[str](),
     )
     with variables.watching(read.add):
-        _import_trusted(list(filter(_is_trusted, names)))
+        import_trusted(list(filter(_is_trusted, names)))
         for name in names:
             if not _is_trusted(name) and _is_next(name, names) and _can_be_shared(name):
                 _import(name)
@@ -72,7 +72,7 @@ def _is_next(name: str, names: Sequence[str]) -> bool:
         return False
 
 
-def _import_trusted(names: list[str]) -> None:
+def import_trusted(names: list[str]) -> None:
     """Of one that starts the driver, as torch's test harness does, all that it imports but that."""
     if any(name.partition(".")[0] == "torch" for name in names):
         _import("torch")
@@ -91,7 +91,7 @@ def _can_be_shared(name: str) -> bool:
     found = _rehearse([name], is_strict=True)
     if not found.clean and found.trusted:
         # They are worth having either way, and may have been what started a thread or a generator.
-        _import_trusted(found.trusted)
+        import_trusted(found.trusted)
         found = _rehearse([name], is_strict=True)
     return bool(found.clean)
 

@@ -17,6 +17,7 @@ from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.processes.warm import imports
+from pytest_raceprobe.processes.warm.fork_starts import ForkStarts
 from pytest_raceprobe.processes.warm.forkserver_starts import ForkserverStarts
 from pytest_raceprobe.processes.warm.pool import pool_of
 from pytest_raceprobe.processes.warm.template import HASH_SEED, Launch, Template
@@ -62,7 +63,9 @@ class WarmStarts:
         self._patches = Patches()
         self._reasons: set[str] = set()  # why any child was cold that could have been warm
         self._forkserver = ForkserverStarts(workspace, own_files)
+        self._forks = ForkStarts(workspace)
         if is_on and sys.platform == "linux":
+            self._forks.install()
             self._forkserver.install(self._patches)
             self._patches.wrap(popen_spawn_posix.Popen, "_launch", self._around_launch)
             self._patches.wrap(util, "spawnv_passfds", self._around_spawn)
@@ -70,6 +73,7 @@ class WarmStarts:
     def close(self) -> None:
         """The templates stay for the next test, and end with the workspace."""
         self._patches.undo()
+        self._forks.give_up()
 
     def end_templates(self, *, for_good: bool) -> None:
         self._pool.make_room(0)
@@ -81,7 +85,8 @@ class WarmStarts:
 
     def notes(self) -> list[str]:
         reasons = sorted(self._reasons)[:_MOST_REASONS]
-        return [f"a child was started cold: {reason}" for reason in reasons]
+        notes = [f"a child was started cold: {reason}" for reason in reasons]
+        return [*notes, *filter(None, [self._forks.note])]
 
     @property
     def hash_seeds(self) -> list[int]:
@@ -124,6 +129,7 @@ class WarmStarts:
         if warm:
             self._prepare()
         self._forkserver.begin_trial(warm=warm)
+        self._forks.begin_trial(warm=warm)
         self._unused, self._seen = [], StartCounts(beside_templates=bool(self._pool.templates))
         self._is_warm = warm and (self._is_loaded or self._trouble is not None)
         began = now()
@@ -134,6 +140,7 @@ class WarmStarts:
             if self._seen.warm:
                 self._seconds_to_growth -= now() - began
             self._forkserver.end_trial()
+            self._forks.end_trial()
             self._seen.warm += self._forkserver.warm
             if self._imports is None and self._observed:
                 self._imports = imports.read_logs(self._observed, self._own_files)
