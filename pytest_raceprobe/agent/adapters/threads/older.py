@@ -57,13 +57,10 @@ def install(host: Host) -> None:
         return original(*args, **kwargs)
 
     def bring_in_poller() -> None:
-        """Not a library's heartbeat, nor a daemon that an earlier trial of this test has left."""
-        if get_ident() in threads and get_native_id() not in probe.plan["bystanders"]:
-            frame: Any = sys._getframe()
-            while frame.f_back and frame.f_code.co_filename.startswith(source.AGENT_DIRS):
-                frame = frame.f_back
-            if source.classify(frame.f_code.co_filename, (), ()) == source.OWN:
-                bring_in()
+        """Not a library's thread, nor a daemon that an earlier trial of this test has left."""
+        is_wanted = get_ident() in threads and get_native_id() not in probe.plan["bystanders"]
+        if is_wanted and _runs_own_function():
+            bring_in()
 
     def name_the_rest() -> None:
         for thread, before in list(threads.values()):
@@ -77,3 +74,15 @@ def install(host: Host) -> None:
     host.when_imported("threading", find_them)
     host.on("outsider sleeps", bring_in_poller)
     host.on("finish", name_the_rest)
+
+
+def _runs_own_function() -> bool:
+    """Whether this thread was started to run a function of the project's own."""
+    frame: Any = sys._getframe()
+    outermost = ""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if frame.f_globals.get("__name__") != "threading" and not file.startswith(source.OUR_FILES):
+            outermost = file
+        frame = frame.f_back
+    return source.classify(outermost, (), ()) == source.OWN
