@@ -196,6 +196,8 @@ class Run:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> None:
+        if self._writes and self._choice and (advice := self._choice.advice(self._probed)):
+            self._screen.display.say(advice)
         if self._writes and (path := self._settings.json) is not None:
             self._saving.partial = PartialReport(path, self._publisher.report((), described=True))
         if (seconds := self._settings.budget) is not None and self._worker is None:

@@ -31,6 +31,16 @@ class Choice:
     def leads(self) -> Collection[tuple[str, int]]:
         return self._changes.leads if self._changes else ()
 
+    def advice(self, items: Collection[pytest.Item]) -> str:
+        """What to say before the first trial, since the other lines come only after the last."""
+        many = sum(item in self.optional for item in items)
+        if self._run.budget is not None or many <= _MOST_LISTED:
+            return ""
+        return (
+            f"--race-changed chose {many} tests for edited code, and each gets all its trials. "
+            "With --race-budget=TIME, the time goes to the likeliest"
+        )
+
     def narrow(self, items: list[pytest.Item]) -> None:
         """Keep the chosen items, with the likeliest to be affected first."""
         chosen: set[pytest.Item] = set()

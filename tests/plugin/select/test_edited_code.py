@@ -123,6 +123,15 @@ def test_of_those_that_import_an_edit_the_nearest_callers_come_first(project):
     assert "test_fixture: imports loader.py (edited: Loader._drain), and uses close" in run.out
 
 
+def test_many_tests_and_no_budget_are_told_of_before_they_run(project):
+    project.write(LOADER, "loader.py")
+    project.write(OF_LOADER.replace("range(3)", "range(30)"))
+    commit(project.path)
+    project.write(LOADER.replace("self.worker.join()", "pass"), "loader.py")
+    run = project.run(None, "--race-changed=HEAD", "--race-trials=1")
+    run.result.stdout.fnmatch_lines(["*chose 34 tests*--race-budget=TIME*", "test_it.py .*"])
+
+
 @pytest.mark.parametrize(
     ("text", "leads_there"),
     [
