@@ -78,10 +78,10 @@ def check_shutdown_is_logged(ranks, backward, wait_seconds):
     assert logged, "the device thread never logged its shutdown"
 
 
-# No pause can make a native thread late. But one after the backward gives it time to start, and
-# hides the race: that is how the line is found. Each run imports torch, hence the time to explain.
+# A pause gives the thread time to start and so hides the race, hence a strategy that has none.
+# That is also how the line is found: a delay after it prevents the failure, and one before doesn't.
 @pytest.mark.xfail(reason="the device thread is still starting at exit")
-@pytest.mark.raceprobe(trials=6, explain="3m")
+@pytest.mark.raceprobe(trials=8, strategy="native", explain="5m")
 def test_racy(ranks):
     # A failure waits out the whole limit. It can't be 0, which skips the shutdown.
     check_shutdown_is_logged(ranks, BACKWARD_ON_CPU, wait_seconds=1)

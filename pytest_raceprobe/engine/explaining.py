@@ -175,7 +175,7 @@ class Explaining:
         elif (result := explain_by_contrast(experiments, unavoidable)) is None:
             group.needs_no_order = True
             with contextlib.suppress(OutOfTime):
-                self._settle(group, experiments, unavoidable)
+                self._settle(group, experiments)
         if group.settled:
             return group.settled
         if result is None and unavoidable is not None:
@@ -211,18 +211,17 @@ class Explaining:
 
     def _samples(self, group: Group, experiments: Experiments) -> Iterator[Attempt]:
         """Failing runs to start from, the cheapest first."""
-        unpaused = [one for one in group.samples if one.trace.events and not one.trace.waits]
         yield from group.samples
-        for attempt in self._watch(group, experiments):
-            unpaused.append(attempt)
-            yield attempt
-        if not (unpaused and self._settle(group, experiments, unpaused[-1])):
+        yield from self._watch(group, experiments)
+        comes_unpaused = group.natural or any(not one.trace.waits for one in group.samples)
+        if not (comes_unpaused and self._settle(group, experiments)):
             yield from self._provoke(experiments)
             yield from self._draw_again(group, experiments)
 
-    def _settle(self, group: Group, experiments: Experiments, failed: Attempt) -> bool:
+    def _settle(self, group: Group, experiments: Experiments) -> bool:
         """Fill in the finding if it's a race with something that can't be paused."""
-        found = settling.find(experiments, failed) if self.runner.is_concurrent else None
+        trace = experiments.latest_trace or next(iter(self.knowledge.surveys), None)
+        found = settling.find(experiments, trace) if trace else None
         if found is not None:
             group.needs_no_order = True
             group.finding = wording.with_settling(

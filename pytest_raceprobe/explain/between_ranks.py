@@ -28,6 +28,15 @@ def call_served(event: Event, trace: Trace) -> str | None:
     return trace.point(outermost.site).function
 
 
+def as_caller(event: Event, trace: Trace) -> Event:
+    """A library's own RPC says only how far the peer that sent it has got in the user's code."""
+    if trace.point(event.site).is_own or event.via or not call_served(event, trace):
+        return event
+    peers = (one for one in reversed(trace.events) if one.time < event.time and ranks(one, event))
+    own = (one for one in peers if one.site and trace.point(one.site).is_own)
+    return next((one for one in own if one.actor == rank_of(one.actor)), event)
+
+
 def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
     """Say who has to wait for whom, and in which call, if both make the same."""
     if (names := ranks(early[0], late[0])) is None:
@@ -36,6 +45,8 @@ def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
                 f"have {early[0].actor} wait until its peers' calls have returned, as with a "
                 "barrier, before it goes on"
             )
+        if late[0].actor == rank_of(early[0].actor) and (call := call_served(*early)):
+            return f"have callers of {call}() wait for {late[0].actor} first, as with a barrier"
         return ""
     ahead, behind = names
     gone_on, still_in = places.call_from_test(*early), places.call_from_test(*late)

@@ -37,6 +37,7 @@ class Experiments:
         self._errand = Errand(Purpose.SIMPLIFY, "explain")
         self.run_seconds = 0.0  # of the latest
         self.latest_failure: Attempt | None = None  # of those that recorded everything
+        self.latest_trace: Trace | None = None  # of the runs that recorded and had no pause
         self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
         self.reserve = 0.0  # the runs that are kept back for later
@@ -53,6 +54,8 @@ class Experiments:
             raise OutOfTime
         attempt = self._execute(schedule, self._errand)
         self.run_seconds = attempt.seconds
+        if attempt.trace.events and not attempt.trace.waits:
+            self.latest_trace = attempt.trace
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt
         return attempt

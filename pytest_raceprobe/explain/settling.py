@@ -4,21 +4,21 @@ Nothing can make that thread late, but the code that races with it can be. So th
 line after which a delay prevents the failure, and before which it doesn't.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.seeds import chance_of_split
 from pytest_raceprobe.model import sites
-from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import STRAND_BITS, Event, Trace
 
 DELAY_MS = 200
 _LUCK = 0.02
-_MOST_RUNS = 8  # on each side of the line
+_MOST_RUNS = 20  # on each side of the line
 _RUNS_TO_PASS = 2  # while the line is looked for
-_MOST_LINES = 30
+_MOST_LINES = 12
 _MOST_TOO_LATE = 5  # lines at the end where the harm is done already
 
 
@@ -32,33 +32,43 @@ class Settling(NamedTuple):
     failures: int
 
 
-def find(experiments: Experiments, failed: Attempt) -> Settling | None:
-    """Find the line, going back from the end. Copies are all delayed alike, so keep their order."""
-    lines = _lines(failed.trace)
-    if len(lines) < 2:
-        return None
+def find(experiments: Experiments, trace: Trace) -> Settling | None:
+    """Find the line among those of a trace, which needn't be of a failure.
+
+    Copies of a child are all delayed alike, so they keep their order. Nothing is recorded, since
+    that may itself give the thread the time that it needs.
+    """
+    lines = _lines(trace)[-_MOST_LINES:]
     experiments.begin("settle")
 
-    def fails(line: Event) -> bool:
-        pause = Pause(actor="*", at=line.site, visit=line.visit, ms=DELAY_MS)
-        return experiments.run(Schedule((pause,), real_time=True)).failure is not None
+    def fails(index: int) -> bool:
+        pause = Pause(actor="*", at=lines[index].site, visit=lines[index].visit, ms=DELAY_MS)
+        schedule = Schedule((pause,), records="nothing", real_time=True)
+        return experiments.run(schedule).failure is not None
 
-    after = None
-    for count, before in enumerate(reversed(lines[-_MOST_LINES:]), 1):
-        if not any(fails(before) for _ in range(_RUNS_TO_PASS)):
-            after = before
-        elif after is not None or count == _MOST_TOO_LATE:
-            break
-    if after is None or after is before:
-        return None
-    failures = 0
-    for runs in range(1, _MOST_RUNS + 1):
-        if fails(after):
-            return None
-        failures += fails(before)
+    index = _latest_too_early(fails, len(lines))
+    runs = failures = 0
+    while index is not None and index + 1 < len(lines) and runs < _MOST_RUNS:
+        if fails(index + 1):  # it had only passed by luck
+            index, runs, failures = index + 1, 0, 0
+            continue
+        runs, failures = runs + 1, failures + fails(index)
         if chance_of_split(runs, failures, runs, 0) < _LUCK:
-            is_last = after is lines[-1] and after.site.endswith(sites.RETURN_TEXT)
-            return Settling(before, failed.trace, is_last, runs, failures)
+            is_last = index + 2 == len(lines) and lines[-1].site.endswith(sites.RETURN_TEXT)
+            return Settling(lines[index], trace, is_last, runs, failures)
+    return None
+
+
+def _latest_too_early(fails: Callable[[int], bool], count: int) -> int | None:
+    """Go back from the last line, to the first where a delay fails though a later one passed."""
+    has_passed = False
+    for index in reversed(range(count if count > 1 else 0)):
+        if not any(fails(index) for _ in range(_RUNS_TO_PASS)):
+            has_passed = True
+        elif has_passed:
+            return index
+        elif count - index == _MOST_TOO_LATE:
+            break
     return None
 
 

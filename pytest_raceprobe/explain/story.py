@@ -94,6 +94,8 @@ class _Telling:
         if awaited is None and (self.races or self.plain) and pause.on == "host":
             return
         if (conflict := _deciding(window, window.overtaking, awaited)) is None:
+            if awaited and (caller := between_ranks.as_caller(awaited, window.trace)) != awaited:
+                window, awaited = replace(window, overtaken=[]), caller
             shown = [places.out_of_plumbing(one, window.trace) for one in (awaited, held) if one]
             self._add_steps(*shown)
             if awaited is not None:
