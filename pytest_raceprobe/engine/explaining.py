@@ -43,6 +43,10 @@ _LEAST_HANG_SECONDS, _TIMES_RUNTIME = 0.4, 4
 _TIMER_SECONDS = 3.0  # for a timer's margin, even when the time for explaining is up
 
 
+class _Settled(Exception):
+    """The cause is known, and is no order."""
+
+
 @dataclass(frozen=True)
 class Explaining:
     """All that is needed to explain the findings of one test."""
@@ -122,6 +126,7 @@ class Explaining:
 
     def keep_schedule(self, group: Group) -> None:
         provoked = [sample for sample in group.samples if sample.schedule.provoked]
+        provoked = [] if group.settled else provoked
         if provoked and not any(one.kind == "earlier_trial" for one in group.finding.conditions):
             sample, finding = trimmed(provoked[0]), group.finding
             needs_no_seed = finding.confirmed and not finding.conditions
@@ -171,15 +176,15 @@ class Explaining:
         except OutOfTime:
             return self._if_always(group) or f"no time was left to search for its cause: {more}"
         if unavoidable is None:
-            result = explain(experiments, self._samples(group, experiments))
+            try:
+                result = explain(experiments, self._samples(group, experiments))
+            except _Settled:
+                return group.settled
         elif (result := explain_by_contrast(experiments, unavoidable)) is None:
             group.needs_no_order = True
             with contextlib.suppress(OutOfTime):
                 self._settle(group, experiments)
-        if group.settled:
-            return group.settled
-        if result is None and unavoidable is not None:
-            return self._without_pauses(group)
+            return group.settled or self._without_pauses(group)
         if result is None or not result.runs:
             if not self.runner.is_concurrent:
                 return "it fails without pauses, and no second actor was seen to race with"
@@ -214,9 +219,10 @@ class Explaining:
         yield from group.samples
         yield from self._watch(group, experiments)
         comes_unpaused = group.natural or any(not one.trace.waits for one in group.samples)
-        if not (comes_unpaused and self._settle(group, experiments)):
-            yield from self._provoke(experiments)
-            yield from self._draw_again(group, experiments)
+        if comes_unpaused and self._settle(group, experiments):
+            raise _Settled
+        yield from self._provoke(experiments)
+        yield from self._draw_again(group, experiments)
 
     def _settle(self, group: Group, experiments: Experiments) -> bool:
         """Fill in the finding if it's a race with something that can't be paused."""
