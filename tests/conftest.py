@@ -8,6 +8,7 @@ import pytest
 
 # Installed beside us, but loaded only by the tests that are about them.
 OTHER_PLUGINS = ("anyio", "asyncio", "fakefs", "pytest_cov", "hypothesispytest", "xdist", "timeout")
+OTHER_PLUGINS += ("platformdirs", "time_machine")
 FOREIGN_PLUGINS = ("randomly", "repeat", "rerunfailures", "flakefinder")
 
 
