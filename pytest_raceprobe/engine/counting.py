@@ -38,6 +38,8 @@ from pytest_raceprobe.model.token import Token
 # To drop a real finding is worse than to be late, so these go on past the test's time if need be.
 # Six miss a failure that comes every other time once in 64. A quick test can afford more.
 _FEWEST_COLD_RUNS, _MOST_COLD_RUNS, _COLD_SECONDS = 6, 30, 10.0
+# Lateness fails a test far more steadily than an order does, so a slow test is let off with fewer.
+_FEWEST_SLOW_RUNS, _SLOW_SECONDS = 3, 30.0
 # A failure that has been in this many warm trials, and missed none, is tried cold at once.
 _UNBROKEN = 3
 # Natural runs that tell whether an exception in a thread is usual. One trial alone can't.
@@ -254,7 +256,8 @@ class Counting:
             waits = (wait for wait in outcome.evidence.trace.waits if wait.rule is not None)
             was_tried |= all(wait.ending != "budget" for wait in waits)
             is_enough = runs >= _FEWEST_COLD_RUNS and self._executor.now() > began + _COLD_SECONDS
-            if is_enough or runs == _MOST_COLD_RUNS:
+            is_slow = not group.came_warm and self._executor.now() > began + _SLOW_SECONDS
+            if is_enough or runs == _MOST_COLD_RUNS or (is_slow and runs >= _FEWEST_SLOW_RUNS):
                 break
         return False if was_tried else None
 

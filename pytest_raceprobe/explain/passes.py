@@ -251,6 +251,8 @@ def to_orders(
     events = [
         one for one in window.awaited() if one.time <= window.wait.began + window.wait.seconds
     ]
+    # An event loop's own lines come by so often that an order on one would hardly survive an edit.
+    events = [one for one in events if not one.site.startswith("asyncio.base_events:")] or events
     if pause.is_order or (pause.ms and experiments.timer):  # no order says how long it takes
         return None
     # The trace is of a run in which the strand was held already, so the visits stand as they are.

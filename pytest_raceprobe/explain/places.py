@@ -1,6 +1,6 @@
 """Moves a step from a library's plumbing to the line that its user wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from math import inf
 
 from pytest_raceprobe.model import sites
@@ -24,15 +24,30 @@ def is_by_user(event: Event, trace: Trace) -> bool:
 
 
 def starter(event: Event, trace: Trace) -> Event | None:
-    """Find the statement that started the thread, job, task or process of an event."""
+    """Find the statement that started the thread, job, task or process of an event.
+
+    If none of the starter's statements was recorded, it's the one that started the starter.
+    """
+    link = _start(event.strand, trace)
+    for _ in range(_MOST_STARTERS):
+        if link is None:
+            break
+        leader, time = link
+        own = (one for one in reversed(trace.events) if one.strand == leader)
+        if found := next((one for one in own if one.site and one.time <= time), None):
+            return found
+        link = _start(leader, trace)
+    return None
+
+
+def _start(strand: Hashable, trace: Trace) -> tuple[Hashable, float] | None:
+    """Return the strand that started this one, and when."""
     for link in trace.events:
-        if link.strand == event.strand and not link.site:
-            for access in link.accesses:
-                if access.mode == "follow":
-                    own = (one for one in reversed(trace.events) if one.strand == access.resource)
-                    return next((one for one in own if one.site and one.time <= link.time), None)
-        elif link.strand == event.strand:
+        if link.strand == strand and link.site:
             break  # what it follows later, it has joined
+        for access in link.accesses if link.strand == strand else ():
+            if access.mode == "follow":
+                return access.resource, link.time
     return None
 
 

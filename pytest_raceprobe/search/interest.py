@@ -31,7 +31,12 @@ def factor(event: Event, resource: Hashable, trace: Trace) -> float:
     value = _IN_TEST if trace.point(event.site).file in trace.test_files else 1.0
     if resource in interest.checked:
         return value * _CHECKED
-    return value * (_IN_WRITER if event.time <= interest.writers.get(event.strand, 0.0) else 1.0)
+    return value * (_IN_WRITER if has_yet_to_write(event, trace) else 1.0)
+
+
+def has_yet_to_write(event: Event, trace: Trace) -> bool:
+    """Whether its strand writes, there or later, what the test's asserts read."""
+    return event.time <= trace.derived(_interest).writers.get(event.strand, 0.0)
 
 
 def _is_at(event: Event, sites: set[str]) -> bool:

@@ -14,6 +14,11 @@ def family(actor: str) -> str:
     return stem if number.isdecimal() else actor
 
 
+def kin(actor: str) -> str:
+    """The name that an actor shares with its copies, and with its likes in its starter's copies."""
+    return "/".join(map(family, actor.split("/")))
+
+
 def rank_of(actor: str) -> str | None:
     """Name the rank that an actor is, or that started it."""
     name = actor.partition("/")[0]

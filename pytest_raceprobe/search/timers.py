@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.tasks import thread_of
 from pytest_raceprobe.model.trace import Event, Timer, Trace, Wait
-from pytest_raceprobe.search import orders
+from pytest_raceprobe.search import interest, orders
 
 POLLING_ROUNDS = 3  # a timer that expires this often in a row is a loop's
 _MOST_TIMERS, _MOST_VICTIMS, _CHANGES_PER_VICTIM = 24, 6, 3
@@ -21,6 +21,7 @@ _OWN_LINE = 1.5
 _WAKES = 2.0  # the change ends somebody's wait
 _AFTER_WAKING = 4.0  # it has said "ready", and the timer is to cover the rest
 _WEAK_CHANGE = 0.5
+_BEFORE_CHECKED = 3.0  # the actor has yet to write what the test's asserts read
 _OWN_LATENESS = 1.2  # after an actor's own sleep or reading, where no deadline is known
 _AT_START = 1.1  # beside that actor's best, since the most lateness misses all nearer deadlines
 
@@ -48,8 +49,8 @@ def chances(trace: Trace) -> list[Chance]:
     aimed = list(_of_others(trace, strands))
     # A wait that was over before it began shows no limit until an actor is late, so all are tried.
     starts = []
-    for family, event in list(_at_starts(trace, strands).items())[: 2 * _MOST_VICTIMS]:
-        worths = [one.worth for one in aimed if orders.family(one.event.actor) == family]
+    for kin, event in list(_at_starts(trace, strands).items())[: 2 * _MOST_VICTIMS]:
+        worths = [one.worth for one in aimed if orders.kin(one.event.actor) == kin]
         starts.append(Chance(event, None, _AT_START * max(worths, default=1.0)))
     for chance in (*aimed, *starts, *_of_its_own(trace, strands)):
         key = (chance.event.actor, chance.event.place, chance.seconds and round(chance.seconds, 1))
@@ -102,6 +103,7 @@ def _of_others(trace: Trace, strands: dict[int, list[Event]]) -> Iterator[Chance
                 held = (one for one in trace.waits if one.strand == event.strand)
                 held = (one for one in held if timer.began < one.began + one.seconds <= event.time)
                 seconds = deadline - event.time + sum(one.seconds for one in held)
+                value *= _BEFORE_CHECKED if interest.has_yet_to_write(event, trace) else 1.0
                 yield Chance(event, seconds, weight * value / (1 + seconds))
 
 
@@ -158,7 +160,7 @@ def _at_starts(trace: Trace, strands: dict[int, list[Event]]) -> dict[str, Event
         starts = [one for one in events if one.phase == "start" and one.actor != "main"]
         own = [one for one in starts if trace.point(one.site).is_own]
         for event in (own or starts)[:1]:
-            firsts.setdefault(orders.family(event.actor), event)
+            firsts.setdefault(orders.kin(event.actor), event)
     return firsts
 
 

@@ -249,6 +249,25 @@ def test_bug_of_sending_again(start):
     thread.join()
     assert served == ["pay"]
 
+def test_bug_of_sending_again_on_a_socket(start):
+    (ours, theirs), served = socket.socketpair(), []
+    def serve():
+        while theirs.recv(1):
+            served.append(theirs.send(b"."))
+    thread = start(serve)
+    with ours, theirs:
+        ours.settimeout(LIMIT)
+        while True:
+            ours.sendall(b"!")
+            try:
+                ours.recv(1)
+                break
+            except TimeoutError:
+                continue
+        ours.shutdown(socket.SHUT_WR)
+        thread.join()
+    assert len(served) == 1
+
 def test_bug_of_deleting_after_giving_up(start, tmp_path):
     (path := tmp_path / "input").touch()
     found = []
@@ -270,5 +289,5 @@ def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     project.write("LIMIT = 0.1", "limits.py")
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
-    assert len(kinds) == 23
+    assert len(kinds) == 24
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}

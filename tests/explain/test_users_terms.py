@@ -106,6 +106,17 @@ def test_async_cache():
     asyncio.run(main())
     assert cache.loads == 1
 
+def test_job_of_a_task():
+    sink = mock.Mock()
+
+    async def main():
+        job = asyncio.create_task(asyncio.to_thread(sink.flush))
+        await asyncio.sleep(0.3)
+        assert sink.flush.call_count == 1
+        await job
+
+    asyncio.run(main())
+
 def test_idle():
     with ThreadPoolExecutor(2) as pool:
         pool.submit(int).result()
@@ -160,6 +171,11 @@ def test_a_call_on_a_mock_is_one_write(probe):
     finding = probe("mock_job").finding
     assert "main looks at the mock flush before main/pool calls it" in finding["cause"]
     assert lines(finding) == ["assert sink.flush.call_count == 1", "pool.submit(sink.flush)"]
+
+
+def test_a_job_is_shown_at_the_line_that_led_to_it_though_no_line_of_its_task_was_recorded(probe):
+    finding = probe("job_of_a_task", "--race-focus=test_it").finding
+    assert "job = asyncio.create_task(asyncio.to_thread(sink.flush))" in lines(finding)
 
 
 def test_a_patch_writes_its_name_for_every_thread(probe):

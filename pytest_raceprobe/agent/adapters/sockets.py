@@ -1,4 +1,4 @@
-"""Says what binding a port and connecting to one mean for a trace."""
+"""Says what binding a port, connecting to one and sending mean for a trace."""
 
 import sys
 from contextlib import suppress
@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from pytest_raceprobe.agent.accesses.calls import Call
+from pytest_raceprobe.agent.accesses.resources import Use
 from pytest_raceprobe.agent.host import Host
 from pytest_raceprobe.model.trace import Access, Mode, Verb
 
@@ -27,7 +28,14 @@ def install(host: Host) -> None:
     host.audit("socket.bind", bind)
     host.primitive("socket", "socket._real_close", close)
     host.audit("socket.connect", lambda _, address: _port(address, "read", Verb.CONNECTS))
+    host.objects("socket", "socket", _send)
     host.plumbing("selectors")
+
+
+def _send(use: Use) -> list[Access]:
+    """A message wakes its peer, and to send it again after a timeout is more than to give up."""
+    is_sent = use.method.startswith("send")
+    return [Access(use.identity, "send", use.label, is_external=True)] if is_sent else []
 
 
 def _let_go(socket: Any) -> list[Access]:

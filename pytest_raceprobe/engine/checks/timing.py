@@ -26,6 +26,7 @@ _LEAST_FOR_OTHERS = 0.1
 # A failure that only just came may need a little more lateness to come again.
 _LONGER = 2
 _LEAST_NATIVE_SECONDS = 0.05
+_SLOW_RUN_SECONDS = 3.0
 
 
 class Timing:
@@ -75,7 +76,12 @@ class Timing:
             return replace(outcome, is_timing=True)
         suspects = giving_up.suspects(trace, control, failure)
         schedule = outcome.attempt().seeded_schedule
-        for given_up in _ways_to_ease(failure, suspects, readings, trace):
+        ways = list(_ways_to_ease(failure, suspects, readings, trace))
+        # If time on all of them doesn't help, time on some won't, and that saves several runs.
+        is_dear = len(ways) > 2 and outcome.seconds > _SLOW_RUN_SECONDS
+        if is_dear and self._passes_eased(schedule, max(ways, key=len), outcome) is None:
+            return outcome
+        for given_up in ways:
             if (passed := self._passes_eased(schedule, given_up, outcome)) is not None:
                 return self._conclude(outcome, schedule, given_up, passed)
         return outcome

@@ -52,13 +52,13 @@ class Late(Strategy):
             return None
 
         def worth(key: object) -> float:
-            tries = self._tries[orders.family(untried[key].event.actor)]
+            tries = self._tries[orders.kin(untried[key].event.actor)]
             tries += self._own_tries if untried[key].is_own else 0
             return untried[key].worth * _ACTOR_TRIED**tries
 
         chance = untried[key := max(untried, key=worth)]
         self._chances[key] = None
-        self._tries[orders.family(chance.event.actor)] += 1
+        self._tries[orders.kin(chance.event.actor)] += 1
         self._own_tries += chance.is_own
         is_hot = chance.worth >= timers.TESTS_OWN_WORTH and self._tries.total() < _EAGER_TRIALS
         self.share = _EAGER_SHARE if is_hot else Late.share
