@@ -70,6 +70,7 @@ class Participant:
         self.namer = Namer()
         self.actors = {get_ident(): Actor(process)}
         self.outsiders = set(sys._current_frames()) - {get_ident()}
+        self.older_pollers: set[int] = set()  # actors that were going round before the trial began
         self.starting: dict[int, Actor] = {}
         self.running: dict[int, Actor] = {}
         self.native_ids: dict[int, int] = {}  # of those that are running

@@ -164,7 +164,9 @@ class Timers:
         strand, key = self._strand_of(actor), caller.key
         line = (strand.actor.name, key)
         count = self._counts[line] = self._counts.get(line, 0) + 1
-        began = trace_time() if count <= _MOST_PER_LINE else 0.0
+        # The rounds of such a loop wait for nothing in the test, so they explain no failure.
+        is_mere_pace = kind == "sleep" and get_ident() in self.probe.older_pollers
+        began = trace_time() if count <= _MOST_PER_LINE and not is_mere_pace else 0.0
         if began:
             place = (strand.actor.name, strand.number, kind, float(seconds))
             self.probe.log.write(TimerSet(began, *place, caller.where, caller.via, key))

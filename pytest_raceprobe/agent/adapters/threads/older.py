@@ -60,6 +60,7 @@ def install(host: Host) -> None:
         """Not a library's thread, nor a daemon that an earlier trial of this test has left."""
         is_wanted = get_ident() in threads and get_native_id() not in probe.plan["bystanders"]
         if is_wanted and _runs_own_function():
+            probe.older_pollers.add(get_ident())
             bring_in()
 
     def name_the_rest() -> None:
