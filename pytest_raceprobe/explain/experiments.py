@@ -40,6 +40,9 @@ class Experiments:
         self.latest_trace: Trace | None = None  # of the runs that recorded and had no pause
         self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
+        self.unpaused_failures = 0
+        self.unpaused_pass: Attempt | None = None  # the latest
+        self.seeds_decide_nothing = False  # the same seeds have passed and failed
         self.reserve = 0.0  # the runs that are kept back for later
         rate = min(0.9, max(natural_rate, _LUCK))
         self.repeats = min(_MOST_REPEATS, math.ceil(math.log(_LUCK) / math.log(rate)))
@@ -58,6 +61,9 @@ class Experiments:
             self.latest_trace = attempt.trace
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt
+        if schedule.records == "nothing" and not (schedule.pauses or schedule.conditions):
+            self.unpaused_failures += self.shows(attempt)
+            self.unpaused_pass = self.unpaused_pass if attempt.failure else attempt
         return attempt
 
     def shows(self, attempt: Attempt) -> bool:

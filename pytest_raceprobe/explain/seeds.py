@@ -46,9 +46,16 @@ def without_and_then_with(samples: Iterable[Attempt]) -> Iterator[Attempt]:
 
 def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, Attempt]]:
     """With no pause: each kind of seed, and then all. A race is usually let off with one run."""
-    if not sample.seeds:
+    if not sample.seeds or experiments.seeds_decide_nothing:
         return
     experiments.begin("seeds_alone")
+    # Where it often fails anyway, the seeds of a run that passed are the quickest to tell.
+    passed = experiments.unpaused_pass if experiments.unpaused_failures > 1 else None
+    if passed is not None and passed.seeds.keys() >= sample.seeds.keys():
+        again = experiments.run(Schedule(records="nothing", conditions=passed.seeds))
+        experiments.seeds_decide_nothing = experiments.shows(again)
+        if experiments.seeds_decide_nothing:
+            return
     together = Schedule(records="nothing", conditions=sample.seeds)
     if not experiments.shows(attempt := experiments.run(together)):
         return
@@ -88,6 +95,7 @@ def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
                 experiments.begin("passing_seeds")
                 control_seconds += _count(experiments, passing).seconds
                 if passing.failures:
+                    experiments.seeds_decide_nothing = True
                     break  # the same seeds pass and fail, so more runs would only cost time
             else:
                 experiments.begin("fresh_seeds")

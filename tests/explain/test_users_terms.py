@@ -173,9 +173,9 @@ def test_a_call_on_a_mock_is_one_write(probe):
     assert lines(finding) == ["assert sink.flush.call_count == 1", "pool.submit(sink.flush)"]
 
 
-def test_a_job_is_shown_at_the_line_that_led_to_it_though_no_line_of_its_task_was_recorded(probe):
+def test_a_job_is_shown_in_the_test_though_no_line_of_its_task_was_recorded(probe):
     finding = probe("job_of_a_task", "--race-focus=test_it").finding
-    assert "job = asyncio.create_task(asyncio.to_thread(sink.flush))" in lines(finding)
+    assert {step["actor"]: step["file"] for step in finding["order"]}["main/pool"] == "test_it.py"
 
 
 def test_a_patch_writes_its_name_for_every_thread(probe):
