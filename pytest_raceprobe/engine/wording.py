@@ -101,7 +101,8 @@ def with_settling(finding: Finding, found: Settling, locator: Locator) -> Findin
 
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:
     point, via = trace.point(event.site), None
-    place = _tests_line(event, trace) or places.users_line(event, trace) or event.via
+    place = event.via if places.is_by_user(event, trace) else None  # as the story has chosen it
+    place = place or _tests_line(event, trace) or places.users_line(event, trace)
     if (starter := locator.starters.get(point.file)) is not None:
         via = Via(locator.short(starter[0]), starter[1], source.line_text(*starter))
     elif place is not None and (own := trace.point(place.site)).file:

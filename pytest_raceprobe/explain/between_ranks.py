@@ -37,6 +37,13 @@ def as_caller(event: Event, trace: Trace) -> Event:
     return next((one for one in own if one.actor == rank_of(one.actor)), event)
 
 
+def _call_under_way(rank: str, event: Event, trace: Trace) -> tuple[Event, str] | None:
+    """Find the call that a rank's main thread was in, at the time of an event of any thread."""
+    own = (one for one in reversed(trace.events) if one.actor == rank and one.site)
+    latest = next((one for one in own if one.time <= event.time), None)
+    return latest and places.call_from_test(latest, trace)
+
+
 def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
     """Say who has to wait for whom, and in which call, if both make the same."""
     if (names := ranks(early[0], late[0])) is None:
@@ -49,7 +56,7 @@ def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
             return f"have callers of {call}() wait for {late[0].actor} first, as with a barrier"
         return ""
     ahead, behind = names
-    gone_on, still_in = places.call_from_test(*early), places.call_from_test(*late)
+    gone_on, still_in = places.call_from_test(*early), _call_under_way(behind, *late)
     if gone_on and still_in and still_in[1] and gone_on[0].site != still_in[0].site:
         before = (one for one in early[1].events if one.time < early[0].time)
         if any((one.actor, one.site) == (ahead, still_in[0].site) for one in before):

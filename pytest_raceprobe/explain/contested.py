@@ -97,7 +97,44 @@ def too_early(trace: Trace, surveys: Sequence[Trace]) -> tuple[Conflict, Trace] 
         read, write = pair[0].first.event, pair[0].second.event
         return not is_in_plumbing(*pair), write.actor.partition("/")[0] in held_actors, read.time
 
-    return max(missed, key=worth, default=None)
+    sound = [pair for pair in missed if not is_in_plumbing(*pair)]
+    unfinished = None if sound else _half_written(trace, within, held_processes)
+    return (unfinished, trace) if unfinished else max(missed, key=worth, default=None)
+
+
+def _half_written(trace: Trace, within: set[Event], held: set[int]) -> Conflict | None:
+    """Find a file that a process had just opened when it was held. Native code may write it."""
+    for conflict in find_conflicts(trace):
+        (opening, write), (reading, read) = conflict.first, conflict.second
+        is_pair = write.verb is Verb.WRITES_FILE and read.mode == "read" and not read.is_weak
+        if not (is_pair and reading in within and opening.process in held):
+            continue
+        meanwhile = (
+            access
+            for event in trace.events
+            if event.process == opening.process and opening.time < event.time < reading.time
+            for access in event.accesses
+        )
+        waits = (one for one in trace.waits if one.strand >> STRAND_BITS == opening.process)
+        is_held = any(opening.time < one.began < reading.time for one in waits)
+        if is_held and not any(access.is_external for access in meanwhile):
+            return conflict._replace(first=conflict.second, second=conflict.first)
+    return None
+
+
+def as_surveyed(side: Touching, trace: Trace, surveys: Sequence[Trace]) -> tuple[Touching, Trace]:
+    """Find the same access in a survey, which has the calls that a lighter recording leaves out."""
+    keys = set(_keys(*side))
+    alike = (
+        (Touching(event, access), survey)
+        for survey in surveys
+        for event in survey.events
+        if event.place == side.event.place
+        for access in event.accesses
+        if (access.mode, access.is_weak) == (side.access.mode, side.access.is_weak)
+        if keys.intersection(_keys(event, access))
+    )
+    return next(alike, (side, trace))
 
 
 def _keys(event: Event, access: Access) -> list[Hashable]:

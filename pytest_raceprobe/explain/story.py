@@ -71,8 +71,8 @@ class Story:
 class _Telling:
     """Gathers the steps and sentences of one failing attempt."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, surveys: Sequence[Trace]) -> None:
+        self.trace, self.surveys = trace, surveys
         self.needed: list[tuple[Event, Trace]] = []
         self.context: list[tuple[Event, Trace]] = []
         self.races: list[tuple[str | None, str]] = []  # each resource, and what is said of it
@@ -130,7 +130,8 @@ class _Telling:
         first, second = conflict.first, conflict.second
         if later_trace.points is not self.trace.points:  # it never came in the failing run
             second = second._replace(event=second.event._replace(time=second.event.time + _NEVER))
-        label, sentence = first.access.label, _sentence(conflict)
+        is_begun = first.access.mode == "read" and second.event.time < first.event.time
+        label, sentence = first.access.label, _sentence(conflict, is_begun=is_begun)
         sides = [(first, self.trace), (second, later_trace)]
         events = [(self._shown(side, trace), trace) for side, trace in sides]
         if contested.is_in_plumbing(conflict, later_trace) and awaits.share_a_loop(
@@ -140,9 +141,18 @@ class _Telling:
             label = f"the {self.trace.point(first.event.site).function.partition('.')[0]}"
             sentence = f"{first.event.actor} uses {label} before {second.event.actor} does"
             events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
-        self.cure = between_ranks.fix((first.event, self.trace), (second.event, later_trace))
+        early, late = (first.event, self.trace), (conflict.second.event, later_trace)
         if between_ranks.ranks(first.event, second.event):
-            events = [(between_ranks.in_project(*pair), pair[1]) for pair in events]
+            surveyed = [
+                contested.as_surveyed(*side, self.surveys)
+                for side in ((first, self.trace), (conflict.second, later_trace))
+            ]
+            early, late = ((side.event, trace) for side, trace in surveyed)
+            events = [
+                (between_ranks.in_project(self._shown(*side), side[1])._replace(time=time), side[1])
+                for side, time in zip(surveyed, (first.event.time, second.event.time), strict=True)
+            ]
+        self.cure = between_ranks.fix(early, late)
         self.needed += events
         self.races.append((label, sentence))
         is_weak = first.access.is_weak or second.access.is_weak
@@ -181,7 +191,7 @@ class _Telling:
 def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
     """`surveys` are passing runs, which show what the failure kept from happening."""
     attempt = _with_threads_apart(attempt)
-    telling = _Telling(attempt.trace)
+    telling = _Telling(attempt.trace, surveys)
     for rule, pause in enumerate(attempt.schedule.pauses):
         if (window := Window.of(attempt, rule)) is not None:
             telling.add_window(window, pause)
@@ -338,13 +348,15 @@ def _released_lock(event: Event) -> str | None:
     return owner if method == "release" and owner.endswith(("Lock", "Semaphore")) else None
 
 
-def _sentence(conflict: Conflict) -> str:
+def _sentence(conflict: Conflict, *, is_begun: bool) -> str:
     (first, earlier), (second, later) = conflict.first, conflict.second
     for event, other, way in ((first, second, "before"), (second, first, "after")):
         if (lock := _released_lock(event)) is not None:
             return f"{event.actor} releases the {lock} {way} {other.actor} comes to it"
     if (ranks := between_ranks.ranks(first, second)) is not None:
         first, second = first._replace(actor=ranks[0]), second._replace(actor=ranks[1])
+    if later.verb is Verb.WRITES_FILE and is_begun:
+        return f"{first.actor} reads {earlier.label} while {second.actor} is still writing it"
     if later.verb is Verb.ENDS:
         return f"{first.actor} {_verb(earlier)} {second.actor} while that is still running"
     sentence = (

@@ -48,6 +48,20 @@ def publish(rank, barrier, folder, names):
 def test_file(tmp_path):
     launch(publish, tmp_path, FORK.RawArray("l", 2))
 
+def fill(rank, barrier, path):
+    barrier.wait()
+    if rank == 1:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+        os.write(descriptor, b"shard")
+    else:
+        while not os.access(path, os.F_OK):
+            pass
+        compute()
+        assert path.read_text() == "shard"
+
+def test_half_written(tmp_path):
+    launch(fill, tmp_path / "shard")
+
 def count(rank, barrier, counter):
     barrier.wait()
     if rank == 1:
@@ -74,6 +88,18 @@ def test_a_file_that_has_a_new_name_in_each_run_is_named_with_the_call_that_writ
         ("shards.py", "shards.save(folder, rank, names, barrier)"),
     ]
     assert finding["fix"].startswith("rank0 has returned from save() while rank1 is still in it")
+
+
+def test_a_file_that_is_open_but_unwritten_is_named(project):
+    project.write(LIBRARY, "shards.py")
+    pause = """Pause(actor="rank1", at='test_it::fill::os.write(descriptor, b"shard")', ms=900)"""
+    source = TESTS.replace(
+        "def test_half_written",
+        f"@pytest.mark.raceprobe(1, pauses=[{pause}])\ndef test_half_written",
+    )
+    source = f"import pytest\nfrom pytest_raceprobe import Pause\n{source}"
+    findings = project.run(source, "-k", "half_written").entry["findings"]
+    assert findings[0]["cause"].endswith("shard while rank1 is still writing it")
 
 
 def test_a_rank_that_is_killed_while_held_is_moved_to_the_line_that_matters(project):
