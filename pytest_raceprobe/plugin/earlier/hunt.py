@@ -25,7 +25,7 @@ Tests = Sequence[pytest.Item]
 
 _FIRST_TRIALS, _FIRST_SECONDS = 100, 10.0  # for a failure whose rate isn't known yet
 # A failure has gone if it doesn't come in this many times the trials that it took before.
-_PATIENCE, _LEAST_TRIALS, _LEAST_SECONDS = 7, 5, 0.2
+_PATIENCE, _LEAST_TRIALS, _LEAST_SECONDS = 7, 5, 1.0
 _MOST_TRIED_SINGLY = 20
 _CONFIRMING_SECONDS = 5.0  # after this, two processes that failed are enough
 
