@@ -95,6 +95,7 @@ class Holding:
         is_delay = pause is not None and pause.on != "host"
         if is_delay and not self._start_delay(kind, seconds or 0.0):
             return lambda: None
+        self._clock.begin_pause()
         is_logged = is_first or self._waits < _MOST_WAITS
         log = self._probe.log
         self._waits += 1

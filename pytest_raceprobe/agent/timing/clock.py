@@ -46,6 +46,7 @@ _EDGES = min(-now() + max(now() for _ in range(_EDGE_READINGS)) for _ in range(5
 _STALE_SECONDS = 0.02
 # A pinned pause waits out a line's first sleep, and for a while its later ones that are long.
 LONG_SLEEP, LONGEST_SLEEP = 0.1, 2.0
+APART = "in its processes that outlive a trial"
 
 
 class TrialClock:
@@ -55,6 +56,8 @@ class TrialClock:
         """A clock that `is_real` only measures what it would have stood still for."""
         self._probe, self._shared, self._times = probe, probe.shared, probe.shared.times
         self.is_real = is_real or not (in_place.IS_POSSIBLE and kernel.IS_AVAILABLE)
+        # An older process has set timers in real time, and its clock would go back after the trial.
+        self.is_apart = not (probe.supervises or probe.is_new)
         self._idleness = Idleness(probe, self.keep_real)
         self._latest = self._checked = 0.0
         self._reasons: set[str] = set()
@@ -97,12 +100,18 @@ class TrialClock:
         return self._shared.prepaid(self.read()) > 0 or bool(self._shared.first_turn())
 
     def keep_real(self, reason: str, *, is_lasting: bool = True) -> None:
-        """Skip no more time in this trial. If the reason isn't lasting, only say it."""
+        """Skip no more time in this test. If the reason isn't lasting, only say it."""
         if is_lasting:
             self._shared.counters[KEEPS_REAL_TIME] = 1
         if reason not in self._reasons and not self.is_real:
             self._reasons.add(reason)
             self._probe.log.write(KeptRealTime(reason, is_lasting))
+
+    def begin_pause(self) -> None:
+        """An older process reads real time, so it would see a skipped pause as none at all."""
+        if self.is_apart:
+            self._shared.counters[KEEPS_REAL_TIME] = 1
+            self.keep_real(APART, is_lasting=False)
 
     def wait(
         self,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pytest_raceprobe.agent.accesses.strands import Strand
 from pytest_raceprobe.agent.session.actors import Actor
 from pytest_raceprobe.agent.session.participant import Participant, call_as_test
-from pytest_raceprobe.agent.timing.clock import LONG_SLEEP, LONGEST_SLEEP, TrialClock
+from pytest_raceprobe.agent.timing.clock import APART, LONG_SLEEP, LONGEST_SLEEP, TrialClock
 from pytest_raceprobe.model.records import TimerEnded, TimerSet
 from pytest_raceprobe.model.trace import Line, TimerKind
 from pytest_raceprobe.system import source
@@ -86,8 +86,6 @@ class Timers:
     ) -> None:
         self.probe, self.clock, self._strand_of, self._eased = probe, clock, strand_of, eased
         self.sleeps: dict[int, tuple[float, float]] = {}  # pending: deadline, and a pin's patience
-        # An older process has set timers in real time, and its clock would go back after the trial.
-        self._is_apart = not (probe.supervises or probe.is_new)
         self._roles: dict[str, _Role] = {}
         self._counts: dict[tuple[str, str], int] = {}  # by actor and key
         self._read_after: dict[tuple[str, str], float] = {}  # how much of our time, likewise
@@ -98,7 +96,7 @@ class Timers:
 
     def read(self) -> float:
         """Return the time that this process's code sees."""
-        return now() if self._is_apart else self.clock.read()
+        return now() if self.clock.is_apart else self.clock.read()
 
     def _role(self, filename: str) -> _Role:
         file, plan = source.real_file(filename), self.probe.plan
@@ -200,9 +198,9 @@ class Timers:
             self._rounds.pop(get_ident(), None)
 
     def _wait(self, attempt: Callable[[float], bool], seconds: float, running: Running) -> bool:
-        if not self._is_apart:
+        if not self.clock.is_apart:
             return self.clock.wait(attempt, seconds, self._patience(running))
-        self.clock.keep_real("in its processes that outlive a trial", is_lasting=False)
+        self.clock.keep_real(APART, is_lasting=False)
         return attempt(seconds)
 
     def _patience(self, running: Running) -> float:
@@ -213,7 +211,7 @@ class Timers:
 
     def _slowing(self) -> float:
         """Count a round of polling, and return by how much it's to be longer."""
-        if self.clock.is_real or self._is_apart or not self.clock.is_pausing():
+        if self.clock.is_real or self.clock.is_apart or not self.clock.is_pausing():
             self._rounds.pop(get_ident(), None)
             return 0.0
         rounds, since = self._rounds.get(get_ident()) or (0, self.clock.read())
@@ -226,7 +224,7 @@ class Timers:
         """Make a round of a loop that changes nothing take a while, so that time can be skipped."""
         clock, thread = self.clock, get_ident()
         first = min((one for one, _ in self.probe.shared.deadlines().values()), default=inf)
-        if self._is_apart or clock.is_real or (first == inf and not clock.is_pausing()):
+        if self.clock.is_apart or clock.is_real or (first == inf and not clock.is_pausing()):
             return
         time = clock.read()
         cause = (first, self.probe.shared.first_turn())
@@ -248,7 +246,7 @@ class Timers:
         if is_direct:
             self._note_reading(kind, actor, frame)
         is_eased = role is not _Role.LOOP and actor.name in self._eased
-        offset = 0.0 if clock.is_real or self._is_apart else clock.read(real := now()) - real
+        offset = 0.0 if clock.is_real or self.clock.is_apart else clock.read(real := now()) - real
         return offset - (clock.ours() if is_eased else 0.0), is_direct
 
     def _is_for_us(self, frame: FrameType | None) -> bool:

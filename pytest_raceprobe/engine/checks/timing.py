@@ -75,6 +75,9 @@ class Timing:
         if is_native:
             return replace(outcome, is_timing=True)
         suspects = giving_up.suspects(trace, control, failure)
+        if not suspects and any(one.kind == "limit" for one in unfiltered):
+            self._control = None  # on a busy machine, a limit may run out in one passing run too
+            suspects = giving_up.suspects(trace, self._passing_control(outcome) or control, failure)
         schedule = outcome.attempt().seeded_schedule
         ways = list(_ways_to_ease(failure, suspects, readings, trace))
         # If time on all of them doesn't help, time on some won't, and that saves several runs.
@@ -93,9 +96,18 @@ class Timing:
         names += [one.key for one in given_up if not one.is_reading]
         eased = replace(schedule, eased=tuple(dict.fromkeys(names)))
         is_known = _id(failed) in self._timing
-        for _ in range(1 if is_known else 2):
+        # A busy machine can outlast a limit just as our pause plainly did, but seldom twice.
+        excuses = int(any(_is_used_up(one, failed.evidence.trace) for one in given_up))
+        needed = 1 if is_known else 2
+        while needed:
             outcome = self._run(eased)
-            if not outcome.ran or _id(outcome) == _id(failed):
+            if outcome.ran and _id(outcome) != _id(failed):
+                needed -= 1
+            elif excuses and any(
+                one.has_expired and one.key in names for one in outcome.evidence.trace.timers
+            ):
+                excuses -= 1
+            else:
                 return None
         return outcome
 
