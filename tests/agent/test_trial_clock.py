@@ -81,6 +81,24 @@ def test_every_kind_of_wait_is_skipped_and_every_clock_agrees(project):
     assert [one["real_time"] for one in probed.report["tests"]] == [None] * 12
 
 
+def test_a_monotonic_clock_never_goes_back_while_it_stands_still(project):
+    source = """
+import operator
+
+@pytest.mark.raceprobe(4, explain=0, max_pause=0)
+@pytest.mark.parametrize("read", [monotonic, time.perf_counter_ns])
+def test_it(read):
+    timers = state.probe.timers()
+    stop = timers.clock.stop if timers else float  # as another thread's recording would
+    readings = list(map(operator.call, [stop, read] * 300))[1::2]
+    assert readings == sorted(readings)
+"""
+    probed = project.run(PRELUDE + source, "--race-seed=1")
+    assert [(one["failures"], one["real_time"]) for one in probed.report["tests"]] == [
+        (0, None)
+    ] * 2
+
+
 def test_recording_uses_up_no_timer(project):
     source = """
 from pytest_raceprobe.agent.accesses.recording import Recorder

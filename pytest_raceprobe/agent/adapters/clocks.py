@@ -71,11 +71,12 @@ def _after(prepare: Callable[[], None], start: Original, /, *args: Any, **kwargs
 
 
 def _seconds(read: Original, offset: Offset) -> Any:
-    return offset() + read()
+    return (seconds := read()) + offset(seconds)
 
 
 def _nanoseconds(read: Original, offset: Offset) -> Any:
-    return round(1e9 * offset()) + read()
+    seconds = (nanoseconds := read()) / 1e9
+    return round(1e9 * (seconds + ahead)) if (ahead := offset(seconds)) else nanoseconds
 
 
 def _date(offset: Offset) -> float:
@@ -89,7 +90,7 @@ def _date_in_nanoseconds(read: Original, offset: Offset) -> Any:
 
 
 def _named_clock(read: Original, offset: Offset, clock: int, /) -> Any:
-    return (offset() if clock == CLOCK_MONOTONIC else 0.0) + read(clock)
+    return _seconds(partial(read, clock), offset) if clock == CLOCK_MONOTONIC else read(clock)
 
 
 def _calendar(convert: Original, offset: Offset, seconds: float | None = None, /) -> Any:

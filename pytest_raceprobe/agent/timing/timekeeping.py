@@ -100,8 +100,7 @@ def _undo(is_meant: Callable[[Around], bool]) -> None:
             _arounds.pop(key, None)
 
 
-def _floor_offset() -> float:
-    time = now()
+def _floor_offset(time: float) -> float:
     if _floors and max(_floors.values()) < time and not (state.probe and state.probe.timers()):
         restore_clocks()
     return max(0.0, _floors.get(get_native_id(), 0.0) - time)
@@ -149,16 +148,17 @@ class Reading:
         __tracebackhide__ = True
         return self._shifted(original, self._offset, *args, **kwargs)
 
-    def _offset(self, wall: float = 0.0) -> float:
-        """`wall` is the reading to be shifted, so that no delay can carry it across a turn."""
+    def _offset(self, reading: float = 0.0) -> float:
+        """Given the reading to be shifted, no delay can make it go back, or cross a turn."""
+        wall, real = (reading, 0.0) if self._kind == "date" else (0.0, reading)
         probe = state.probe_of_this_thread()
         if probe is None or (timers := probe.timers()) is None:
-            return _floor_offset()
+            return _floor_offset(real or now())
         frame: Any = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(source.AGENT_DIRS):
             frame = frame.f_back
         try:
-            offset, is_asked = timers.offset(self._kind, frame)
+            offset, is_asked = timers.offset(self._kind, frame, real)
         except RecursionError:
             return 0.0  # the test's own next call will raise it
         date = unpatched.time.time()

@@ -233,8 +233,11 @@ class Timers:
         self._spins[thread] = (cause, since)
         clock.wait(_doze, max(_LEAST_SPIN, min(_SPIN_SLOWING * (time - since), first - time)))
 
-    def offset(self, kind: TimerKind, frame: FrameType) -> tuple[float, bool]:
-        """Return what to add to a real clock that `frame` reads, and whether the test asked."""
+    def offset(self, kind: TimerKind, frame: FrameType, real: float) -> tuple[float, bool]:
+        """Return what to add to a real clock that `frame` reads, and whether the test asked.
+
+        `real` is the monotonic reading that is to be shifted, or 0 for one made now.
+        """
         clock, actor = self.clock, self.probe.actors[get_ident()]
         # A loop's own reading is the test's only if the test has asked the loop for the time.
         while self._role_of(frame) is _Role.LOOP and frame.f_code.co_name.endswith("time"):
@@ -246,7 +249,8 @@ class Timers:
         if is_direct:
             self._note_reading(kind, actor, frame)
         is_eased = role is not _Role.LOOP and actor.name in self._eased
-        offset = 0.0 if clock.is_real or self.clock.is_apart else clock.read(real := now()) - real
+        is_real = clock.is_real or clock.is_apart
+        offset = 0.0 if is_real else clock.read(fresh := now()) - (real or fresh)
         return offset - (clock.ours() if is_eased else 0.0), is_direct
 
     def _is_for_us(self, frame: FrameType | None) -> bool:

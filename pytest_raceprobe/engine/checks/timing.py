@@ -75,9 +75,6 @@ class Timing:
         if is_native:
             return replace(outcome, is_timing=True)
         suspects = giving_up.suspects(trace, control, failure)
-        if not suspects and any(one.kind == "limit" for one in unfiltered):
-            self._control = None  # on a busy machine, a limit may run out in one passing run too
-            suspects = giving_up.suspects(trace, self._passing_control(outcome) or control, failure)
         schedule = outcome.attempt().seeded_schedule
         ways = list(_ways_to_ease(failure, suspects, readings, trace))
         # If time on all of them doesn't help, time on some won't, and that saves several runs.
