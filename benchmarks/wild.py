@@ -25,7 +25,7 @@ COLUMNS = """
 Each case and seed gets a row:
 
   whole    the next three columns are all good
-  failure  a failure had the manifest's symptom. A timing finding fails no test, so it is none
+  failure  a failure had the manifest's symptom. A timing finding counts only for a short-timeout
   cause    a step, its via or the timer is on a blame line and no step is in mock.py, or the
            condition is the right one
   replay   trials of the printed replay that have the symptom, in a new process; 4 of 5 is good
@@ -69,8 +69,9 @@ def run_options(case, label, options):
     return {"limit": options.limit, "keep": options.keep and options.keep / f"{case.name}-{label}"}
 
 
-def fails_the_test(finding):
-    return finding["kind"] != "timing" or finding["is_target"]
+def is_rightly_classed(finding, case):
+    """A timing finding only warns, which is the right answer only where a limit is too short."""
+    return finding["kind"] != "timing" or finding["is_target"] or case.kind == "short-timeout"
 
 
 def printed_replay(finding):
@@ -103,9 +104,9 @@ def fill_score(score, case, seed, options):
     if not findings:
         score.remark = troubles(run.test)
         return
-    finding = max(findings, key=lambda one: (fails_the_test(one), case.is_right(one)))
-    score.found, score.right = fails_the_test(finding), case.is_right(finding)
-    score.remark = ("" if score.found else "only as timing: ") + blamed(finding)
+    finding = max(findings, key=lambda one: (is_rightly_classed(one, case), case.is_right(one)))
+    score.found, score.right = is_rightly_classed(finding, case), case.is_right(finding)
+    score.remark = ("as timing: " if finding["kind"] == "timing" else "") + blamed(finding)
     if command := printed_replay(finding):
         score.replay_failures = replay(case, command, seed, options)
 

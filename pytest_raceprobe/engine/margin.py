@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.engine import wording
 from pytest_raceprobe.engine.counting import Counting
@@ -34,6 +35,7 @@ class Margins:
         self._run_seconds = 0.0
         self._latest = Trace()
         self.least: Margin | None = None
+        self.failing_runs: list[Outcome] = []
 
     @property
     def _locator(self) -> Locator:
@@ -55,6 +57,7 @@ class Margins:
             if any(wait.ending == "budget" for wait in outcome.evidence.trace.waits):
                 raise OutOfTime  # time couldn't be skipped, so the answer would be slow to come
             self._latest = outcome.evidence.trace
+            self.failing_runs += [outcome] if outcome.finding and finding is None else []
             return outcome.finding is not None and finding in (None, outcome.finding.id)
 
         return fails

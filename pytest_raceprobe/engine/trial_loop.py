@@ -11,10 +11,10 @@ from typing import NoReturn
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import causes
-from pytest_raceprobe.engine.checks import late_target
 from pytest_raceprobe.engine.counting import Counting, FixtureWedged
 from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.explaining import Explaining
+from pytest_raceprobe.engine.lateness_search import LatenessSearch
 from pytest_raceprobe.engine.margin import Margins
 from pytest_raceprobe.engine.natural_share import NaturalShare
 from pytest_raceprobe.engine.pace import Pace, Plan
@@ -27,9 +27,8 @@ from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
-from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.processes.janitor import ISOLATE_ADVICE
-from pytest_raceprobe.report.model import Counts, Entry, Finding, Pairs, Sites, StoppedBy
+from pytest_raceprobe.report.model import Entry, Finding, Pairs, Sites, StoppedBy
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
@@ -124,8 +123,7 @@ class TrialLoop:
             with contextlib.closing(self._executor), contextlib.closing(self._seeding):
                 self._recheck()
                 self._run_and_explain()
-                self._try_lateness_for_target()
-                self._probe_margin()
+                self._search_lateness()
         except _Stop:
             pass
         except FixtureWedged as wedged:
@@ -191,34 +189,23 @@ class TrialLoop:
     def _is_short_of_time(self) -> bool:
         return self._entry.requested is None or self._entry.stopped_by == "time"
 
-    def _probe_margin(self) -> None:
-        if self._may_probe_margin() and not self._tally.groups:
-            self._margins.probe(self._knowledge.surveys[0], self._margin_deadline())
+    def _search_lateness(self) -> None:
+        if not self._may_probe_margin():
+            return
+        settings, request, survey = self._settings, self._request, self._knowledge.surveys[0]
+        seconds = settings.explain if settings.explains else 0.0
+        search = LatenessSearch(
+            settings, self._counting, self._tally, lambda: self._explain(seconds)
+        )
+        self._late = search.for_target(
+            survey, self._margin_deadline(), request.test, request.command
+        )
+        if self._may_probe_margin():  # the test may have gone over to real time meanwhile
+            search.for_margin(self._margins, survey, self._margin_deadline())
 
     def _margin_deadline(self) -> float:
         seconds = max(_LEAST_MARGIN_SECONDS, _MARGIN_SHARE * self._spent_seconds)
         return self._executor.now() + min(seconds, self._seconds_left(1.0))
-
-    def _try_lateness_for_target(self) -> None:
-        settings, request = self._settings, self._request
-        tally, counting = self._tally, self._counting
-        has_come = any(group.finding.is_target for group in tally.groups.values())
-        if settings.target is None or has_come or not self._may_probe_margin():
-            return
-        runs = self._aim.late = list[Outcome]()
-        Margins(counting).probe(self._knowledge.surveys[0], self._margin_deadline())
-        run, self._aim.late = late_target.least_late(runs), None
-        if run is None or run.finding is None or run.finding.id in tally.groups:
-            return
-        if late_target.seconds_late(run) > settings.max_pause:
-            token, control = Token(request.test, isolate=settings.isolate), Counts(tally.natural)
-            self._late = late_target.as_finding(
-                run, counting.run, self._executor.locator, token, request.command, control
-            )
-        else:  # the trials could have had it, so it counts as any other
-            tally.add_uncounted(counting.judged(run), run.finding)
-            self._explain(settings.explain if settings.explains else 0.0)
-            counting.drop_shortcut_failures()
 
     def _has_failed_enough(self) -> bool:
         failures = self._tally.hits if self._settings.target else self._tally.failures

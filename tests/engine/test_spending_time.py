@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 
+import pytest
 from programs import late_store, lost_update
 from simulator import Simulator, read, sleep
 
@@ -86,3 +87,10 @@ def test_a_failure_that_mostly_comes_by_itself_is_soon_told_from_a_seeds():
         is_blamed, runs = follows_seeds(lambda seed, luck=luck: luck.random() < 0.8)
         assert not is_blamed
         assert runs <= 20
+
+
+@pytest.mark.parametrize(("max_pause", "findings"), [(1.0, 1), (0.005, 0)])
+def test_what_the_search_for_a_margin_finds_within_max_pause_is_a_finding(max_pause, findings):
+    entry = Simulator(late_store()).probe(trials=2, max_pause=max_pause, explains=True)
+    assert (entry.failures, len(entry.findings)) == (0, findings)
+    assert 15 < entry.margin.ms < 30
