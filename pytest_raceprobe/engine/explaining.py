@@ -23,6 +23,7 @@ from pytest_raceprobe.explain.passes import trimmed
 from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Scatter, Schedule
 from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.model.trace import Trace
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.search.knowledge import Knowledge
@@ -198,7 +199,8 @@ class Explaining:
             if result.failures == result.runs:
                 return f"its schedule {again}, and no time was left to confirm that: {more}"
             return f"{_NO_ORDER}: the best schedule {again}"
-        self._conclude(group, result, confirming[0])
+        surveys = [*self.knowledge.surveys, *filter(None, [experiments.passing_trace])]
+        self._conclude(group, result, confirming[0], surveys)
         group.has_margin = True
         deadline = max(deadline, self._now() + _TIMER_SECONDS)
         self.margins.name_timer(group, result.attempt, deadline, experiments.least_lateness)
@@ -321,7 +323,9 @@ class Explaining:
         timeout = float(f"{seconds:.2g}") if group.hung else None
         return Token(self.test, schedule, timeout, self.settings.isolate, group.is_timing)
 
-    def _conclude(self, group: Group, result: Confirmation, outcome: Outcome) -> None:
+    def _conclude(
+        self, group: Group, result: Confirmation, outcome: Outcome, surveys: Sequence[Trace]
+    ) -> None:
         token = self._token(group, result.schedule)
         text, pinned = token.encode(), ""
         if token.pauses and result.schedule.scatter is None and not result.schedule.conditions:
@@ -340,9 +344,7 @@ class Explaining:
             timeline=drawn.timeline or group.finding.timeline,
         )
         locator = self.runner.executor.locator
-        group.finding = wording.with_cause(
-            finding, result, outcome.cause, locator, self.knowledge.surveys
-        )
+        group.finding = wording.with_cause(finding, result, outcome.cause, locator, surveys)
         if not result.control_failures:
             self._join_twins(group)
 

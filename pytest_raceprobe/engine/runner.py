@@ -49,6 +49,9 @@ class Runner:
         limited = self._seeding.seeded(schedule.tracing_at_most(self.most_tracing))
         is_real = schedule.real_time or self.real_time_reason is not None
         is_replay = self._settings.jitter == "pinned" or errand.purpose is Purpose.RECHECK
+        # A confirming run is traced as the printed replay will be, since that changes who is first.
+        is_pinned = schedule.patience is None and schedule.scatter is None
+        is_replay |= is_pinned and errand.purpose in (Purpose.CONFIRM, Purpose.CONTROL)
         is_narrow = is_replay or self._knowledge.has_much_own_code
         if errand.trial is not None and self._knowledge.is_recording_dear:
             is_narrow |= errand.trial % _FULL_RECORD_EVERY > 0

@@ -10,6 +10,7 @@ from pytest_raceprobe.model.trace import Timer, Trace
 # A schedule is believed once luck alone would give its run of failures less often than this.
 _LUCK = 0.02
 _MOST_REPEATS = 12
+_OFTEN = 0.5
 # Runs this quick are repeated anyway, to turn away schedules that fail only now and then.
 _REPEAT_SECONDS = 0.15
 _LONGEST_SECONDS = 1.0  # slow runs are believed sooner: confirming will show if that was wrong
@@ -40,12 +41,17 @@ class Experiments:
         self.latest_trace: Trace | None = None  # of the runs that recorded and had no pause
         self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
-        self.unpaused_failures = 0
+        self.passing_trace: Trace | None = None  # of the latest run with no pause that passed
+        self._unpaused_failures, self._natural_rate = 0, natural_rate
         self.unpaused_pass: Attempt | None = None  # the latest
         self.seeds_decide_nothing = False  # the same seeds have passed and failed
         self.reserve = 0.0  # the runs that are kept back for later
         rate = min(0.9, max(natural_rate, _LUCK))
         self.repeats = min(_MOST_REPEATS, math.ceil(math.log(_LUCK) / math.log(rate)))
+
+    @property
+    def comes_often_unpaused(self) -> bool:
+        return self._natural_rate >= _OFTEN or self._unpaused_failures > 1
 
     def begin(self, name: str, purpose: Purpose = Purpose.SIMPLIFY, *, reserve: float = 0) -> None:
         """Say what the next runs are for, and how many runs' time to keep back for later."""
@@ -61,8 +67,10 @@ class Experiments:
             self.latest_trace = attempt.trace
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt
+        if not (attempt.failure or attempt.trace.waits) and schedule.records != "nothing":
+            self.passing_trace = attempt.trace
         if schedule.records == "nothing" and not (schedule.pauses or schedule.conditions):
-            self.unpaused_failures += self.shows(attempt)
+            self._unpaused_failures += self.shows(attempt)
             self.unpaused_pass = self.unpaused_pass if attempt.failure else attempt
         return attempt
 

@@ -23,6 +23,7 @@ _LUCK = 0.01
 _LEAST_CONTROLS = 3
 _HOPELESS = 7  # fresh seeds that all fail too
 _MOST_WITH_SEEDS = 2
+_RUNS_OF_PASSING_SEEDS = 2
 
 
 def has_seeds(schedule: Schedule) -> bool:
@@ -50,10 +51,11 @@ def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Sch
         return
     experiments.begin("seeds_alone")
     # Where it often fails anyway, the seeds of a run that passed are the quickest to tell.
-    passed = experiments.unpaused_pass if experiments.unpaused_failures > 1 else None
+    passed = experiments.unpaused_pass if experiments.comes_often_unpaused else None
     if passed is not None and passed.seeds.keys() >= sample.seeds.keys():
-        again = experiments.run(Schedule(records="nothing", conditions=passed.seeds))
-        experiments.seeds_decide_nothing = experiments.shows(again)
+        again = Schedule(records="nothing", conditions=passed.seeds)
+        runs = (experiments.run(again) for _ in range(_RUNS_OF_PASSING_SEEDS))
+        experiments.seeds_decide_nothing = any(map(experiments.shows, runs))
         if experiments.seeds_decide_nothing:
             return
     together = Schedule(records="nothing", conditions=sample.seeds)
