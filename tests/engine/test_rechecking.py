@@ -45,7 +45,7 @@ def rechecked(fixed, **settings):
         ({"wait": "join", "name": "keep", "variable": "result"}, {}, "fixed"),
         ({"wait": "join"}, {"jitter": "off"}, "fixed"),
         ({"wait": "join"}, {"trials": 2}, "unknown"),
-        ({"name": "keep"}, {"trials": 2}, "unknown"),
+        ({"name": "keep"}, {"trials": 2}, "still_fails"),
         ({"name": "keep"}, {"jitter": "off"}, "still_fails"),
         ({"variable": "result"}, {"jitter": "off"}, "still_fails"),
         ({"seconds": 3}, {}, "still_fails"),

@@ -101,7 +101,10 @@ def read_target(
 
 def _exception(trouble: Trouble) -> Printed | None:
     shown = tracebacks.as_pytest_shows(trouble.text)
-    for quoting in (trouble.message, shown.message if shown else ""):
+    # pytest cuts a long message short in the attribute, so the text's own comes first.
+    first_line, _, more = trouble.message.partition("\n")
+    as_native = trouble.text.partition(f"\n{first_line}\n")[2] if more else ""
+    for quoting in (shown.message if shown else as_native, trouble.message):
         if inner := tracebacks.passed_on(quoting):
             return inner
     printed = tracebacks.passed_on(trouble.text)

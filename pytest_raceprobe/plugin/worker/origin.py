@@ -50,6 +50,8 @@ class Origin:
     def __init__(self, config: pytest.Config, carry_out: Callable[[], None]) -> None:
         """`carry_out` takes the assignment from the environment, and runs it."""
         self._line, theirs = multiprocessing.Pipe()
+        for end in (self._line, theirs):
+            os.set_blocking(end.fileno(), True)  # gevent's sockets aren't
         owner = psutil.Process()
 
         def serve() -> None:

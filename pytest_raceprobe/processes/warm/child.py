@@ -36,7 +36,8 @@ def run(request: Fork, descriptors: list[int]) -> None:
     except SystemExit as stop:
         if type(stop.code) is int and real_os.getpid() == pid and not _has_company():
             _exit_quickly(stop.code, inherited)
-        raise  # with the template's objects still frozen: to collect them would take seconds
+        gc.unfreeze()  # or what the template's modules refer to would never be finalized
+        raise
 
 
 def _renumber(received: list[int], numbers: list[int]) -> None:

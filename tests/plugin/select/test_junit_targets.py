@@ -33,6 +33,7 @@ FAILING = """
         except KeyError:
             text = traceback.format_exc()
         echo = 'Traceback (most recent call last):\\n  File "a.py", line 1\\nEOFError'
+        echo += ": " + "so long that pytest cuts the message short " * 20
         raise RuntimeError(f"Process 0 exited:\\n{echo}\\n\\nProcess 1 exited:\\n{text}")
 
     def test_pool():

@@ -65,6 +65,7 @@ def test_what_pytest_wrote_selects_what_failed_under_xdist_too(project, monkeypa
     project.write("<coverage/>", "ci/coverage.xml")
     project.write(suite(case("tests.test_removed", "test_old")), "more.xml")
     options = ("--race-from=ci", "--race-from=more.xml", "--race-trials=2", "--race-jitter=off")
+    options += ("--race-explain=1ms",)  # which leaves no time to run the earlier tests
     for workers in ([], ["-n1"]):
         probed = project.run(None, *options, *workers, plugins=["xdist"])
         assert {one["nodeid"] for one in probed.report["tests"]} == {
