@@ -71,6 +71,8 @@ class Counting:
         self._deaths, self._presence = Deaths(self.run), Presence(runner, self.run)
         self._timing, self.aim = Timing(self.run), Aim(settings)
         self._seen_plainly: set[str] = set()  # ids of findings that have come with no shortcut
+        self._seen: set[str] = set()  # ids of all findings
+        self.passed_since: set[str] = set()  # those after which some run has passed
         self._replays: dict[str, bool] = {}  # whether each has failed in real time
         self._warm_only: dict[str, str] = {}  # their summaries
         self._shortcut_trials = self._natural_passes = 0
@@ -128,6 +130,10 @@ class Counting:
 
         outcome = self.aim.marked(self._deaths.judged(schedule, past_echoes), errand)
         self._presence.note(outcome)
+        if outcome.finding is not None:
+            self._seen.add(outcome.finding.id)
+        elif outcome.ran:
+            self.passed_since |= self._seen
         if outcome.finding is not None and not _has_shortcut(outcome):
             self._seen_plainly.add(outcome.finding.id)
         elif outcome.finding is None and outcome.ran and not schedule.provoked:

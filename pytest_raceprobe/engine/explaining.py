@@ -283,7 +283,10 @@ class Explaining:
 
     def _without_pauses(self, group: Group) -> str:
         """What to say of a failure that no order prevents."""
-        if group.first == 1 or not self._is_unbroken(group) or self.settings.isolate:
+        is_unbroken = (
+            self._is_unbroken(group) and group.finding.id not in self.counting.passed_since
+        )
+        if group.first == 1 or not is_unbroken or self.settings.isolate:
             return (
                 self._if_always(group) or "it fails as often without pauses: run it again to see it"
             )
