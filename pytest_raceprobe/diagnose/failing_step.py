@@ -25,22 +25,28 @@ def up_to_failure(trace: Trace, failure: Incident) -> Trace:
 def _failing(trace: Trace, failure: Incident) -> Event | None:
     """The innermost line of the user's own in its traceback, in a call that never returned."""
     own = {(one.file, one.line): site for site, one in trace.points.items() if _is_line(site, one)}
-    lines = (frame[:2] for frame in reversed(failure.frames))
-    site = next((own[line] for line in lines if line in own), None)
     returned = {
         (event.strand, event.frame)
         for event in trace.events
         if event.site.endswith(sites.RETURN_TEXT)
     }
-    events = [
+    starts = [
         event
         for event in trace.events
-        if event.site == site and event.phase == "start"
-        if (event.strand, event.frame) not in returned
+        if event.phase == "start" and (event.strand, event.frame) not in returned
     ]
-    # A pool raises its worker's exception again in another actor.
-    event = max(events, key=lambda one: (one.actor == failure.actor, one.time), default=None)
-    return event if event is not None and event.visit < STEADY_VISITS else None
+    found: Event | None = None
+    for site in (own[frame[:2]] for frame in failure.frames if frame[:2] in own):
+        # An earlier call may have raised there too, and been caught.
+        events = [
+            one
+            for one in starts
+            if one.site == site
+            if found is None or one.strand != found.strand or one.time >= found.time
+        ]
+        # A pool raises its worker's exception again in another actor.
+        found = max(events, key=lambda one: (one.actor == failure.actor, one.time), default=found)
+    return found if found is not None and found.visit < STEADY_VISITS else None
 
 
 def _is_line(site: str, point: Point) -> bool:
