@@ -154,7 +154,8 @@ class Runner:
         command = [sys.executable, "-m", "pytest", "-q", "--color=no", "-poutside_plugin"]
         command += ["-pno:cacheprovider", "--continue-on-collection-errors"]
         command += [f"--rootdir={self.root}", *self.suite.options, *options]
-        command += [f"--race-json={self.folder}/reports/{time.time_ns()}.json"] if options else []
+        if mode == "probed":
+            command.append(f"--race-json={self.folder}/reports/{time.time_ns()}.json")
         command += [] if self.suite.release else ["--assert=plain", f"-c{os.devnull}"]
         command += [str(self.root / path) for path in paths or self.suite.paths.split()]
         with (

@@ -63,6 +63,8 @@ def has_acted(given_up: Sequence[Timer], failure: Incident, failed: Trace, passe
         return True
     if failure.actor in threads:
         return False
+    if any(_ends_at_a_lock(one, failed) for one in given_up):
+        return True
     # Another actor that gives up can only report by leaving something for a check to find.
     goes_on = changes and any(
         (one.strand, one.key) == (timer.strand, timer.key) and one.began > changes[0][0].time
@@ -70,6 +72,14 @@ def has_acted(given_up: Sequence[Timer], failure: Incident, failed: Trace, passe
         for one in failed.timers
     )
     return bool(goes_on) or failure.name not in _CHECKS
+
+
+def _ends_at_a_lock(timer: Timer, trace: Trace) -> bool:
+    """Whether its strand went on to ask for a lock that it never got, as in a deadlock."""
+    own = (one for one in reversed(trace.events) if one.strand == timer.strand and one.site)
+    if (last := next(own, None)) is None:
+        return False
+    return last.time > timer.began and any(one.mode == "lock" for one in last.accesses)
 
 
 def _is_machinery(event: Event, trace: Trace) -> bool:

@@ -268,6 +268,23 @@ def test_bug_of_sending_again_on_a_socket(start):
         thread.join()
     assert len(served) == 1
 
+def test_bug_of_a_deadlock_with_a_thread_that_ticks():
+    lock, done = threading.Lock(), threading.Event()
+    def tick():
+        while not done.wait(LIMIT):
+            with lock:
+                pass
+    def stop():
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        with lock:
+            work(done.set)
+            ticker.join()
+    job = threading.Thread(target=stop, daemon=True)
+    job.start()
+    job.join(5 * LIMIT)
+    assert not job.is_alive()
+
 def test_bug_of_deleting_after_giving_up(start, tmp_path):
     (path := tmp_path / "input").touch()
     found = []
@@ -289,5 +306,5 @@ def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     project.write("LIMIT = 0.1", "limits.py")
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
-    assert len(kinds) == 24
+    assert len(kinds) == 25
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}
