@@ -93,7 +93,7 @@ def state(git):
     return git("status", "--porcelain", "--branch"), git("for-each-ref"), in_progress
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
     project, git, commit, bisect, monkeypatch
 ):

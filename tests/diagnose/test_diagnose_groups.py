@@ -104,7 +104,7 @@ def story(entry):
     return "\n".join([finding["summary"], *finding["notes"]])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_disagreements_and_echoes(project):
     run = project.run(SOURCE)
     crossed = "ranks issued all_reduce and barrier at the same turn"

@@ -70,7 +70,7 @@ def run_logged(project, source, *args):
     return run, runs
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_only_what_also_fails_cold_is_reported(project):
     run, runs = run_logged(project, TESTS)
     run.result.assert_outcomes(passed=4, failed=1)
@@ -119,7 +119,7 @@ def test_forkserver_children_start_warm_and_leave_the_programs_server_alone(proj
 
 
 @pytest.mark.torch
-@pytest.mark.slow
+@pytest.mark.long
 def test_warm_ranks_of_mp_spawn_draw_their_own_numbers(project):
     source = """
         import random, numpy.random, pytest, torch

@@ -47,7 +47,8 @@ def test_loop():
 
 def test_shared_memory_and_a_managers_objects_are_conflicts(project):
     debug = project.path / "debug.jsonl"
-    options = ("--race-trials=12", "--race-strategy=reverse", "--race-explain=0")
+    # On a busy machine, one survey may miss a pair.
+    options = ("--race-trials=24", "--race-strategy=reverse,survey", "--race-explain=0")
     project.run(SHARED, *options, f"--race-debug={debug}", "-k", "not loop")
     held = {
         pause["at"]

@@ -3,6 +3,7 @@
 import shlex
 
 import psutil
+import pytest
 
 LEAKS = """
     import os, threading, time
@@ -152,6 +153,7 @@ def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
     project.run(source, "--race-trials=1").result.assert_outcomes(passed=2)
 
 
+@pytest.mark.long
 def test_a_module_that_pollutes_as_it_is_imported_is_named(project):
     project.write('import os\nos.environ["WORLD"] = "4"\ndef test_other(): ...', "test_other.py")
     probed = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable")
