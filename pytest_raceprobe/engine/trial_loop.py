@@ -40,6 +40,7 @@ _TRIALS_SHARE = 0.75
 _RUNS_TO_EXPLAIN = 12  # the fewest in which a cause is cut down and confirmed
 # Under a budget, a test that has started nothing in this many trials hands its time on.
 _TRIALS_IF_ALONE = 10
+_PROVOKED_IF_ALONE = 8  # enough to make one actor late for each of its few timers
 # Of a test's time, for the search for its margin, if it has timers and no finding.
 _MARGIN_SHARE, _LEAST_MARGIN_SECONDS = 0.15, 3.0
 SERIAL_NOTE = "nothing ran concurrently: the test started no thread and no process"
@@ -247,10 +248,12 @@ class TrialLoop:
         return not self._runner.is_concurrent and not self._executor.has_older_actors
 
     def _needs_only_seeds(self) -> bool:
-        """Whether no pause could make a difference: there's one actor, and it reads no clock."""
+        """Whether pauses can do no more: there's one actor, and any timers have had their turn."""
         surveys, settings = self._knowledge.surveys, self._settings
         is_searching = settings.jitter == "auto" and not (self._aim.faults or settings.strategy)
-        return is_searching and self._is_alone() and bool(surveys) and not surveys[0].timers
+        if not (is_searching and self._is_alone() and surveys):
+            return False
+        return not surveys[0].timers or self._tally.provoked >= _PROVOKED_IF_ALONE
 
     def _is_too_late_to_explain(self) -> bool:
         """The end of a test's time is kept for explaining what the search has just found."""

@@ -62,7 +62,7 @@ def test_the_first_limit_stops_the_trials(limits, stopped_by, trials):
 @pytest.mark.parametrize("jitter", ["auto", "random"])
 def test_one_trial_in_five_is_natural_and_the_seed_says_which(jitter):
     first, again, other = (
-        Simulator(correct(), seed).probe(trials=40, jitter=jitter, max_pause=0.001).strip
+        Simulator(late_store(joined=True), seed).probe(trials=40, jitter=jitter).strip
         for seed in (1, 1, 2)
     )
     assert first == again != other

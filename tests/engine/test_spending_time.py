@@ -16,9 +16,10 @@ from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Trace
 
 
-def test_a_test_with_one_actor_gets_natural_trials():
+@pytest.mark.parametrize("step", [read("value"), sleep(0.01)])
+def test_a_test_with_one_actor_gets_natural_trials(step):
     def main():
-        yield read("value")
+        yield step
 
     entry = Simulator(main).probe(trials=200)
     assert entry.natural.trials > 170
