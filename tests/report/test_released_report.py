@@ -1,6 +1,7 @@
 """Reports that earlier releases wrote in real runs."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,11 @@ from pytest_raceprobe.report.formats import FORMATS
 
 RELEASED = Path(__file__).parents[1] / "released" / "7e01217" / "report.json"
 OLD = json.loads(RELEASED.read_bytes())
+CDE53DC = RELEASED.parents[1] / "cde53dc"
+REPLAYS = {
+    test["nodeid"].partition("::")[2]: test["findings"][0]["replay"]
+    for test in json.loads((CDE53DC / "report.json").read_bytes())["tests"]
+}
 
 
 def as_far_as(new, old):
@@ -22,7 +28,7 @@ def as_far_as(new, old):
     return pytest.approx(new) if isinstance(old, float) else new
 
 
-@pytest.mark.parametrize("release", ["7e01217", "a214170"])
+@pytest.mark.parametrize("release", ["7e01217", "a214170", "cde53dc"])
 def test_it_opens_whole(release):
     path = RELEASED.parents[1] / release / "report.json"
     old = json.loads(path.read_bytes())
@@ -53,3 +59,31 @@ def test_it_merges_and_compares(tmp_path, capsys):
         assert new["findings"][0]["replay"] == old["findings"][0]["replay"]
     assert main(["compare", str(RELEASED), str(merged)]) == 0
     assert capsys.readouterr().out.endswith("3 earlier findings: 3 still fails\n")
+
+
+@pytest.fixture
+def unmarked():
+    """The release's tests without their markers, so that a token or a pin must bring all."""
+    lines = (CDE53DC / "racy_programs.py").read_text().splitlines(keepends=True)
+    return "".join(one for one in lines if not one.startswith(("@probed", "@pytest.mark.racep")))
+
+
+@pytest.mark.parametrize("name", REPLAYS)
+def test_a_replay_command_of_cde53dc_still_fails_its_test(project, unmarked, name):
+    project.write(unmarked, "test_released.py")
+    arguments = shlex.split(REPLAYS[name]["command"])[1:]
+    replayed = project.run(None, *arguments, "--race-stop-after=1")
+    assert (replayed.result.ret, replayed[name]["failures"]) == (1, 1), replayed.out
+    kind = {"test_hang": "hang", "test_timing": "timing"}.get(name, "error")
+    assert [finding["kind"] for finding in replayed[name]["findings"]] == [kind]
+
+
+def test_the_pins_of_cde53dc_still_fail_their_tests(project, unmarked):
+    source = unmarked.replace("import jitter", "import Pause, jitter")
+    pins = {name: replay["pinned"] for name, replay in REPLAYS.items() if replay["pinned"]}
+    for name, pin in pins.items():
+        mark = f"@pytest.mark.raceprobe(stop_after=1, explain=0, {pin})"
+        source = source.replace(f"def {name}(", f"{mark}\ndef {name}(")
+    project.write(source, "test_released.py")
+    pinned = project.run(None, "test_released.py", "-k", " or ".join(pins))
+    assert [entry["failures"] for entry in pinned.report["tests"]] == [1] * 5, pinned.out
