@@ -10,9 +10,13 @@ Each project is a folder with a `test_it.py` and an `expect.json`. It's copied, 
   trials, kinds  for each test in the report, its count of trials and the kinds of its findings
   says, never    patterns that the output must and must not hold, in any letter case
   seconds        when to give up
+
+A project that has a `run.sh` is judged by that script instead. It gets the `bin` folder of this
+Python as its argument, and exits 0 if all is right. Only `needs` and `seconds` apply to it.
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import re
@@ -39,9 +43,12 @@ def is_installed(requirement):
 
 
 def run_pytest(folder, args, env, seconds):
-    """The exit status, or None if it ran out of time, and the output."""
     command = [sys.executable, "-m", "pytest", "test_it.py", "--race-seed=1"]
-    command += ["--race-json=report.json", *args]
+    return run([*command, "--race-json=report.json", *args], folder, env, seconds)
+
+
+def run(command, folder, env, seconds):
+    """The exit status, or None if it ran out of time, and the output."""
     # A file, because a leaked child would hold a pipe open.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         options = {"cwd": folder, "env": env, "stdin": subprocess.DEVNULL, "stdout": log}
@@ -79,10 +86,20 @@ def faults(expect, status, output, report):
                 yield f"it {'never says' if is_wanted else 'says'} `{pattern}`"
 
 
+def check_by_script(folder, env, seconds):
+    # The scripts don't remove the folders that they make.
+    scratch = folder.with_name("tmp")
+    scratch.mkdir()
+    command = ["bash", folder / "run.sh", Path(sys.executable).parent]
+    began = time.perf_counter()
+    status, output = run(command, folder, {**env, "TMPDIR": str(scratch)}, seconds)
+    return list(faults({"exit": 0}, status, output, {})), time.perf_counter() - began, output
+
+
 def check(project):
     """The faults, the seconds that the run took, and its output."""
     expect = json.loads((project / "expect.json").read_text())
-    with tempfile.TemporaryDirectory(prefix="raceprobe-known-") as name:
+    with tempfile.TemporaryDirectory(prefix="rp-known-", ignore_cleanup_errors=True) as name:
         folder = shutil.copytree(project, Path(name, "project"))
         packages = Path(name, "site-packages")
         env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -91,6 +108,8 @@ def check(project):
             subprocess.run([*pip, *missing], check=True)
             env["PYTHONPATH"] = str(packages)
         seconds, report = expect.get("seconds", DEFAULT_SECONDS), folder / "report.json"
+        if (folder / "run.sh").exists():
+            return check_by_script(folder, env, seconds)
         if "before" in expect:
             run_pytest(folder, expect["before"], env, seconds)
         written = report.stat().st_mtime_ns if report.exists() else None
@@ -107,16 +126,17 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path, help="holds a folder for each project")
-    parser.add_argument("names", nargs="*", help="the projects to run; default: all")
+    parser.add_argument("names", nargs="*", help="projects, or globs of them; default: all")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each run's output")
     options = parser.parse_args()
     projects = {path.parent.name: path.parent for path in options.folder.glob("*/expect.json")}
     if not projects:
         parser.error(f"no folder in {options.folder} has an expect.json")
-    if unknown := sorted(set(options.names) - set(projects)):
+    chosen = {pattern: fnmatch.filter(projects, pattern) for pattern in options.names or ["*"]}
+    if unknown := [pattern for pattern, names in chosen.items() if not names]:
         parser.error(f"no such project: {', '.join(unknown)}")
 
-    names, right = options.names or sorted(projects), 0
+    names, right = sorted(set().union(*chosen.values())), 0
     print_header("project", "seconds", "verdict")
     for name in names:
         found, seconds, output = check(projects[name])
