@@ -16,6 +16,7 @@ from statistics import median
 
 import psutil
 from harness import BENCHMARKS, TORCHRUN, WORKLOADS, Unfinished, kill_tree
+from manifests import installed, python_that_imports
 
 # How long pytest gets to exit once its session is over. A test's leftover threads can hold it.
 EXIT_SECONDS = 5
@@ -41,11 +42,19 @@ class Probe:
         return median(provoked) / median(natural) if provoked and natural else None
 
 
+def pytest_script(case):
+    """The `pytest` command of this Python, or of the release of pytest that the case pins."""
+    if pins := [pin for pin in case.needs_alone if pin.startswith("pytest==")]:
+        return installed([], pins) / "bin" / "pytest"
+    return Path(sys.executable).with_name("pytest")
+
+
 def invocation(case, args):
     """The command, the folder and the variables that run pytest with these arguments."""
     root, import_path = case.prepare()
     # Not `python -m pytest`, which would import the sdist's unbuilt package from the folder.
-    command = [Path(sys.executable).with_name("pytest"), *args, *case.args]
+    python = python_that_imports(import_path) if case.in_site_packages else sys.executable
+    command = [python, pytest_script(case), *args, *case.args]
     if case.torchrun:
         command = [*TORCHRUN, *command]
     folders = filter(None, [*import_path, BENCHMARKS, WORKLOADS, os.environ.get("PYTHONPATH")])
@@ -76,6 +85,16 @@ def run_session(command, limit, end_marker, **options):
             kill_tree(tree)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # children whose parent has gone
+
+
+def write_red_run(case, junit, *, limit):
+    """Run the test plainly after its earlier tests, as CI would, and keep the JUnit file."""
+    args = [*case.before, case.test, "-pno:cacheprovider", f"--junitxml={junit}"]
+    command, root, variables = invocation(case, args)
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    run_session(command, limit, junit, cwd=root, env=os.environ | variables, **streams)
+    if not junit.exists():
+        raise Unfinished("", "the plain run with its earlier tests didn't finish")
 
 
 def probe(case, args, *, limit, env=None, keep=None):

@@ -8,11 +8,14 @@ import hashlib
 import importlib.metadata
 import re
 import shutil
+import site
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import tomllib
+import venv
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
@@ -25,6 +28,7 @@ CONDITIONS = {
     "hash-order": "hash_seed",
     "clock": "wall_clock",
     "resource": "port_taken",
+    "second-run": "earlier_trial",
 }
 
 
@@ -47,6 +51,8 @@ class Manifest:
     needs_alone: list[str] = field(default_factory=list)
     path: list[str] = field(default_factory=list)
     args: list[str] = field(default_factory=list)
+    before: list[str] = field(default_factory=list)
+    in_site_packages: bool = False
     env: dict[str, str] = field(default_factory=dict)
     stale: list[str] = field(default_factory=list)
     faults: str = ""
@@ -86,6 +92,9 @@ class Manifest:
     def is_right(self, finding):
         if self.kind in CONDITIONS:
             return any(one["kind"] == CONDITIONS[self.kind] for one in finding["conditions"])
+        if self.before:
+            earlier = [one for one in finding["conditions"] if one["kind"] == "earlier_test"]
+            return any(one["value"] == self.before for one in earlier)
         if any(PurePath(step["file"]).name == "mock.py" for step in finding["order"]):
             return False
         places = [*finding["order"], *filter(None, [finding["timer"]])]
@@ -165,6 +174,19 @@ def installed(needs, needs_alone):
             pip("install", "--target", folder, "--no-deps", *needs_alone)
 
     return cached(f"site-{digest((needs, needs_alone))}", build)
+
+
+def python_that_imports(folders):
+    """A Python that has this one's packages, and finds these folders without PYTHONPATH."""
+    lines = [*map(str, folders)]
+    lines += [f"import site; site.addsitedir({path!r})" for path in site.getsitepackages()]
+
+    def build(folder):
+        venv.create(folder, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        (packages / "case.pth").write_text("\n".join(lines) + "\n")
+
+    return cached(f"python-{digest(lines)}", build) / "bin" / "python"
 
 
 def mutated(root, place):

@@ -9,13 +9,14 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from statistics import median
 
 from harness import BENCHMARKS, Unfinished, print_header, print_row, verdict
-from manifest_runs import invocation, probe
+from manifest_runs import invocation, probe, write_red_run
 from manifests import read_manifest
 
 WHOLE_SHARE_TARGET = 11 / 12
@@ -28,7 +29,8 @@ Each case and seed gets a row:
   failure  a failure had the manifest's symptom. A timing finding counts only for a short-timeout
   cause    a step, its via or the timer is on a blame line and no step is in mock.py, or the
            condition is the right one
-  replay   trials of the printed replay that have the symptom, in a new process; 4 of 5 is good
+  replay   trials of the printed replay that have the symptom, in a new process; 4 of 5 is good.
+           A test that can't run twice needs none
   trials   the trials that the search ran
   s        seconds from the command to the end of pytest's session
   cost     the median provoked trial's time over the median natural one's
@@ -44,6 +46,7 @@ class Score:
 
     found: bool = False
     right: bool = False
+    needs_replay: bool = True
     replay_failures: int | None = None
     trials: int = 0
     seconds: float = math.inf
@@ -52,7 +55,8 @@ class Score:
 
     @property
     def whole(self):
-        return self.found and self.right and (self.replay_failures or 0) >= REPLAY_FAILURES_TARGET
+        is_replayed = (self.replay_failures or 0) >= REPLAY_FAILURES_TARGET
+        return self.found and self.right and (is_replayed or not self.needs_replay)
 
 
 def search(case, seed, label, options):
@@ -62,7 +66,12 @@ def search(case, seed, label, options):
         args.append(f"--race-faults={case.faults}")
     if options.match:
         args.append(f"--race-match={case.symptom}")
-    return probe(case, args, **run_options(case, f"{label}-{seed}", options))
+    with tempfile.TemporaryDirectory(prefix="raceprobe-") as folder:
+        if case.before:
+            junit = Path(folder, "red.xml")
+            write_red_run(case, junit, limit=options.limit)
+            args = [*case.before, *args, f"--race-from={junit}"]
+        return probe(case, args, **run_options(case, f"{label}-{seed}", options))
 
 
 def run_options(case, label, options):
@@ -118,7 +127,7 @@ def troubles(test):
 
 def score_case(case, seed, options):
     """Search once, and print the row."""
-    score = Score()
+    score = Score(needs_replay=case.kind != "second-run")
     try:
         fill_score(score, case, seed, options)
     except Unfinished as error:
@@ -180,7 +189,7 @@ def run_by_hand(options):
     case = options.cases[0].corrected() if options.fixed else options.cases[0]
     if case is None:
         sys.exit("No release has this case's fix")
-    command, root, variables = invocation(case, [case.test, *options.pytest_args])
+    command, root, variables = invocation(case, [*case.before, case.test, *options.pytest_args])
     settings = [f"{name}={value}" for name, value in variables.items()]
     print(f"cd {shlex.quote(str(root))} && {shlex.join(settings + command)}", flush=True)
     return subprocess.run(command, cwd=root, env=os.environ | variables).returncode

@@ -100,6 +100,16 @@ def test_a_draw_needs_its_condition_and_no_line(manifest):
     assert not draw.is_right({"conditions": [], "order": [place("pool.py", 7)]})
 
 
+def test_an_earlier_test_must_be_the_labelled_one_and_no_other(manifest):
+    def is_right(*tests):
+        finding = {"conditions": [{"kind": "earlier_test", "value": list(tests)}]}
+        return replace(manifest, before=["t.py::a"]).is_right(finding)
+
+    assert is_right("t.py::a")
+    assert not is_right("t.py::b")
+    assert not is_right("t.py::a", "t.py::b")
+
+
 @pytest.mark.parametrize(
     ("told", "alike"),
     [
