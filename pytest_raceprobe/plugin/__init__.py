@@ -31,12 +31,18 @@ _MARKERS = {
 # These are of one finding or one job, so none belongs in a file.
 _NOT_IN_INI = ("replay", "shard", "from", "changed")
 _ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.session.environ, which most runs never import
+_SIDE_SESSION = "raceprobe-side-session"
+ASSIGNMENT_VARIABLE = "RACEPROBE_ASSIGNMENT"
 _RUN = pytest.StashKey["Run"]()
 # The environment and sys.path, before any of the project's code has changed them.
 AT_START = pytest.StashKey[tuple[dict[str, str], list[str]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    if (folder := os.environ.get(ASSIGNMENT_VARIABLE)) is not None:
+        from pytest_raceprobe.plugin.worker import file_guard
+
+        file_guard.of(folder).put_up()  # in our first hook, before any conftest or output is opened
     add_grouped_options(lambda heading: parser.getgroup(f"raceprobe, {heading}").addoption)
     for option in (*PER_TEST, *PER_RUN):
         if option.name not in _NOT_IN_INI:
@@ -85,6 +91,7 @@ def _activate(config: pytest.Config) -> "Run":
             from pytest_raceprobe.plugin.earlier import elsewhere, watching
             from pytest_raceprobe.plugin.run import Run
             from pytest_raceprobe.plugin.worker import assignment
+            from pytest_raceprobe.plugin.worker.side_session import SideSession
 
         assigned = assignment.peek()
         run = config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
@@ -93,7 +100,9 @@ def _activate(config: pytest.Config) -> "Run":
         if assigned is None:
             elsewhere.install(config, _carry_out_assignment)
         else:
-            watching.prepare(config, assigned)
+            config.pluginmanager.register(SideSession(config, assigned, run._close), _SIDE_SESSION)
+            if assigned.watch is not None:
+                config.pluginmanager.register(watching.Watcher(assigned))
     return config.stash[_RUN]
 
 
@@ -105,18 +114,21 @@ def _select(session: pytest.Session) -> None:
     run.select(session)
 
 
-def _carry_out_assignment(session: pytest.Session) -> None:
+def _carry_out_assignment(session: pytest.Session, is_collected: bool) -> None:
     """In a fork of a session that has run no test yet, do as a new interpreter would."""
     from pytest_raceprobe.plugin.earlier import elsewhere
 
     config = session.config
     del config.stash[_RUN]
-    with elsewhere.starting_over(session):
+    with elsewhere.starting_over(config):
         run = _activate(config)
     try:
-        _select(session)
-        for item, following in zip(session.items, [*session.items[1:], None], strict=True):
-            config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        if is_collected:
+            _select(session)
+            config.pluginmanager.get_plugin(_SIDE_SESSION).pytest_runtestloop(session)  # type: ignore[union-attr]
+        else:
+            config.hook.pytest_collection(session=session)
+            config.hook.pytest_runtestloop(session=session)
     finally:
         run._close()
 

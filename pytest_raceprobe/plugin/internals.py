@@ -225,11 +225,15 @@ def restart_capture(config: pytest.Config) -> None:
         capture.suspend_global_capture()
 
 
-def fall_silent(config: Any) -> None:
-    """In a fork that will run tests of its own: let nothing of theirs reach this run's reports."""
+def _stop_reporting(config: Any) -> None:
     for name in _REPORTING_HOOKS:
         getattr(config.hook, f"pytest_{name}")._hookimpls.clear()
     config.option.usepdb = config.option.trace = False
+
+
+def fall_silent(config: Any) -> None:
+    """In a fork that will run tests of its own: let nothing of theirs reach this run's reports."""
+    _stop_reporting(config)
     capture = config.pluginmanager.getplugin("capturemanager")
     if capture is not None:
         capture.stop_global_capturing()
@@ -240,10 +244,22 @@ def fall_silent(config: Any) -> None:
 
 
 def begin_apart(config: Any, basetemp: Path) -> None:
-    """In a fork of that fork: capture output again, and keep `tmp_path` out of the run's folder."""
-    restart_capture(config)
+    """Before another process's first test: keep it out of the run's reports, cache and folder."""
+    _stop_reporting(config)
+    if (cache := getattr(config, "cache", None)) is not None:
+        values: dict[str, object] = {}
+        read = cache.get
+        cache.get = lambda key, default: values[key] if key in values else read(key, default)
+        cache.set = lambda key, value: values.update({key: value})
     if (factory := getattr(config, "_tmp_path_factory", None)) is not None:
         factory._given_basetemp, factory._basetemp = basetemp, None
+
+
+def forget_last_failures(config: pytest.Config) -> None:
+    """Keep --lf and --stepwise from leaving tests out. What they omit, no user has ruled out."""
+    for name in ("lfplugin", "lfplugin-collwrapper", "stepwiseplugin"):
+        if config.pluginmanager.has_plugin(name):
+            config.pluginmanager.unregister(name=name)
 
 
 def redirect_terminal(config: pytest.Config, file: Any) -> None:

@@ -28,8 +28,8 @@ from pytest_raceprobe.plugin.compat.lightning import Relaunch
 from pytest_raceprobe.plugin.compat.torchrun import copies, stand_in
 from pytest_raceprobe.plugin.compat.torchrun.leader import Leader
 from pytest_raceprobe.plugin.earlier import elsewhere
-from pytest_raceprobe.plugin.earlier.inquiry import Inquiry
 from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
+from pytest_raceprobe.plugin.late.follow_up import FollowUp
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.ranks import parameters
 from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
@@ -37,14 +37,13 @@ from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.trial.recorder import TrialTimeout
 from pytest_raceprobe.plugin.trial.trials import ItemTrials
-from pytest_raceprobe.plugin.worker import hash_seeds
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry, Finding
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.system import source
 from pytest_raceprobe.system.clock import now
 
-# Of a test's budget, where the tests that ran before its failure may have to be run too.
+# Of a test's time, where the tests that ran before its failure may have to be run too.
 _SHARE_ALONE = 0.6
 
 
@@ -95,7 +94,8 @@ class Probing:
         self._use(settings)
         self.interrupt: BaseException | None = None
         self._is_brief = False
-        self._loop: TrialLoop | hash_seeds.Interpreters | Inquiry
+        self._loop: TrialLoop
+        self.follow_up: FollowUp | None = None  # if its result isn't whole yet
         entry = Entry(
             item.nodeid,
             settings=settings.for_report(),
@@ -134,89 +134,37 @@ class Probing:
             return self._probe_in_lockstep(peers)
         if self._context.is_assigned:
             return self._wrap(self._probe_alone())
-        return self._probe_with_hash_seeds()
+        return self._probe_among_others()
 
-    def _probe_with_hash_seeds(self) -> ProbeResult:
-        """Run in this process, or in new interpreters if a hash seed is needed."""
-        context, settings = self._context, self._probed.settings
-        others = self._loop = hash_seeds.Interpreters(
-            self._probed,
-            self.blank,
-            context.run.seed,
-            self._part,
-            context.open_workspace,
-            self._replay_command,
-            context.on_progress,
-        )
-        here, rechecked = others.recheck(context.rechecks)
-        notes = hash_seeds.objections() if settings.interpreters > 1 else ()
-        after = settings.replay.after if settings.replay else ()
-        # Its command runs them first. Anything else, such as --lf or xdist, may not have.
-        lacks_earlier = after and not collection.of(self._probed.item.config).has_just_run(after)
-        shares_out = settings.interpreters > 1 and not notes
-        if hash_seeds.seed_in(settings.replay) or lacks_earlier or shares_out:
-            result = others.run(context.budget, here)
-            self.interrupt = others.interrupt
-        else:
-            self._context = replace(context, rechecks=here)
-            result = self._wrap(self._probe_among_others())
-        entry, seen = result.entry, self._probed.sighting
-        if seen is None and (target := entry.target) and not target.reproduced:
-            step = "run the tests that came before it: give --race-from its JUnit file too"
-            entry = replace(entry, target=replace(target, next_steps=(*target.next_steps, step)))
-        notes = tuple(dict.fromkeys((*entry.notes, *notes, *(seen.notes if seen else ()))))
-        return replace(
-            result, entry=replace(entry, notes=notes, rechecks=(*rechecked, *entry.rechecks))
-        )
-
-    def _probe_among_others(self) -> Entry:
-        """Run the test's own trials, and see what other tests have to do with their result."""
+    def _probe_among_others(self) -> ProbeResult:
+        """Run the trials that belong in this session, and leave the rest to a follow-up."""
         context, probed = self._context, self._probed
-        # One part of the trials is enough to run the earlier tests, and it keeps time for that.
-        seen = probed.sighting if self._part.number == 0 and probed.settings.target else None
-        self._is_brief = bool(seen and seen.position and probed.settings.jitter != "pinned")
-        share = _Time(context, _SHARE_ALONE if self._is_brief else 1.0)
-        self._context = share.for_trials()
-        entry = self._probe_alone()
-        if (inquiry := self._inquire(entry, share.left())) is None:
-            return entry
-        try:
-            inquiry.check_findings()
-            if seen is not None:
-                inquiry.look_for_target(seen)
-            was_brief = entry.stopped_by == "trials" and entry.trials != entry.requested
-            if self._is_brief and was_brief and not inquiry.entry.findings:
-                inquiry.start_again(self._probe_in_full(share.left()))
-                if self.interrupt is None:
-                    inquiry.check_findings()
-        except KeyboardInterrupt as interrupt:
-            self.interrupt = interrupt
-        entry = inquiry.so_far()
-        is_cut_short = self.interrupt is not None and not entry.findings
-        return replace(entry, stopped_by="interrupt") if is_cut_short else entry
-
-    def _inquire(self, entry: Entry, seconds: float | None) -> Inquiry | None:
-        context, others = self._context, elsewhere.of(self._probed.item.config)
-        is_over = self.interrupt or entry.error or not entry.trials
-        if others is None or is_over or self._probed.settings.jitter == "pinned":
-            return None
-        doing = "explaining" if entry.findings else "running earlier tests"
-        progress = Progress(entry.trials, entry.requested, entry.failures, None, doing=doing)
-        inquiry = self._loop = Inquiry(
-            *(self._probed, entry, others),
-            workspace=context.open_workspace(),
+        others = elsewhere.of(probed.item.config)
+        assert others is not None
+        follow_up = FollowUp(
+            *(probed, self.blank, others),
+            part=self._part,
             seed=context.run.seed,
-            budget=seconds,
+            rechecks=context.rechecks,
+            open_workspace=context.open_workspace,
             command=self._replay_command,
-            on_progress=lambda: context.on_progress(lambda: progress),
+            on_progress=context.on_progress,
         )
-        return inquiry
-
-    def _probe_in_full(self, seconds: float | None) -> Entry:
-        self._is_brief = False
-        self._context = replace(self._context, budget=seconds, plan=None, rechecks=())
-        self._use(self._probed.settings)
-        return self._probe_alone()
+        share = _SHARE_ALONE if follow_up.needs_a_share else 1.0
+        time_kept, result = _Time(context, share), self.blank
+        if follow_up.has_all_trials:
+            collection.of(probed.item.config).had_no_trial.add(probed.item)
+        else:
+            self._is_brief = follow_up.may_run_earlier_tests
+            self._context = replace(time_kept.for_trials(), rechecks=follow_up.rechecks_with_trials)
+            if share < 1 and (duration := probed.settings.duration):
+                self._use(replace(probed.settings, duration=share * duration))
+            result = self._wrap(self._probe_alone())
+        follow_up.add(result, time_kept.left())
+        if not follow_up.needs_processes:
+            return follow_up.run(None)
+        self.follow_up = follow_up if self.interrupt is None else None
+        return follow_up.so_far()
 
     def _probe_alone(self) -> Entry:
         item, settings = self._probed.item, self._probed.settings
@@ -315,7 +263,8 @@ class Probing:
         item = self._probed.item
         after = Token.decode(token).after
         tests = {one.nodeid: one for one in collection.of(item.config).items} if after else {}
-        earlier = [tests[nodeid] for nodeid in after]
+        # A file among them is only to be imported, which the replay sees to by itself.
+        earlier = [tests[nodeid] for nodeid in after if nodeid in tests]
         words = ["pytest", *map(_as_argument, (*earlier, item)), f"--race-replay={token}"]
         if (peers := copies.of(item.config)) is not None:
             return ["torchrun", f"--nproc-per-node={peers.place.size}", "-m", *words]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -15,6 +15,9 @@ from pytest_raceprobe.config.settings import read_run
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import internals, last_resort
 from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
+from pytest_raceprobe.plugin.earlier import elsewhere
+from pytest_raceprobe.plugin.late.follow_up import FollowUp
+from pytest_raceprobe.plugin.late.held_results import HeldResults
 from pytest_raceprobe.plugin.output.missing import note_what_is_missing
 from pytest_raceprobe.plugin.output.partial_report import PartialReport
 from pytest_raceprobe.plugin.output.result import ProbeResult, as_reports, join
@@ -63,8 +66,6 @@ class Run:
         # A trial has started this pytest, as Lightning and `raceprobe run` do.
         self._is_nested = state.was_started_by_a_trial()
         self._assignment = assignment.take()
-        if self._assignment is not None:
-            config.args[:] = [self._assignment.file]
         with _as_pytest_usage_error():
             ini = functools.partial(internals.ini_value, config)
             ini_folder = config.inipath.parent if config.inipath else config.rootpath
@@ -73,7 +74,7 @@ class Run:
             if self._assignment is not None:
                 self._settings = replace(
                     self._settings,
-                    budget=self._assignment.budget,
+                    budget=None,
                     junit=(),
                     changed=None,
                     baseline=None,
@@ -102,6 +103,7 @@ class Run:
         self._results: list[tuple[int, Entry]] = []
         self._workspace: Workspace | None = None
         self._probing: Probing | None = None
+        self._so_far: Callable[[], ProbeResult] | None = None  # of the test that is running
         self._write_error: str | None = None
         self.ranks = RankHooks(
             self._open_workspace, lambda: self._probing, require_gpu=self._settings.require_gpu
@@ -110,13 +112,17 @@ class Run:
             lambda: self._probing.trials if self._probing else None, is_nested=self._is_nested
         )
         config.pluginmanager.register(hooks, "raceprobe-trials")
+        self._held = HeldResults(
+            config, self._worker, follow_up=self._follow_up, deliver=self._deliver_held
+        )
+        config.pluginmanager.register(self._held, "raceprobe-held")
         self._pid = os.getpid()
         config.add_cleanup(self._close)
 
     def _gather_inputs(self) -> RunInputs:
         if (assigned := self._assignment) is not None:
             replays = {assigned.nodeid: list(assigned.rechecks)}
-            return RunInputs(self._settings.seed, replays, last_failed.recall(self._config))
+            return RunInputs(self._settings.seed, replays, {})
         if self._worker is not None and self._worker.briefing:
             return RunInputs.from_text(self._worker.briefing["run"])
         replays, findings = self._publisher.replays(), last_failed.recall(self._config)
@@ -138,14 +144,20 @@ class Run:
     def _screen(self) -> Screen:
         return Screen(self._config)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """Before -k and -m, so that what they leave out isn't listed as matching no test."""
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Choose before -k and -m, so that what they leave out isn't listed as matching no test.
+        Narrow after them, to learn which of the other tests the user has selected."""
         if self._choice is not None:
             with _as_pytest_usage_error():
-                self._choice.narrow(items)
+                self._choice.choose(items)
             if self._worker is not None:
                 self._worker.tell_choice(self._choice.lines)
+        result = yield
+        if self._choice is not None:
+            collection.of(self._config).selected.update(items)
+            self._choice.narrow(items)
+        return result
 
     def select(self, session: pytest.Session) -> None:
         config, worker = self._config, self._worker
@@ -155,7 +167,8 @@ class Run:
             return
         with _as_pytest_usage_error():
             # One plain pass would look like the proof of a fix.
-            to_prove = self._inputs.replays if config.getoption("race_baseline") else ()
+            is_asked = self._assignment is not None or config.getoption("race_baseline")
+            to_prove = self._inputs.replays if is_asked else ()
             probed = selection.find_probed(
                 session, self._settings, has_repeat_alias=self._has_repeat_alias, also=to_prove
             )
@@ -248,7 +261,10 @@ class Run:
         self._began = self._began or now()
         self._saving.begin()
         seconds, plan = self._budgeting.take(item) if self._budgeting else (None, None)
-        is_left_out = self._budgeting is not None and seconds is None
+        if is_left_out := self._budgeting is not None and seconds is None:
+            collection.of(self._config).had_no_trial.add(item)
+        if self._assignment is not None:
+            probed, seconds = self._assignment.within_deadline(probed)
         context = RunContext(
             self._settings,
             functools.partial(self._open_workspace_for, probed),
@@ -261,6 +277,7 @@ class Run:
             plan=plan,
         )
         probing = self._probing = Probing(probed, context)
+        self._so_far = probing.so_far
         if worker is not None:
             worker.announce(probing.blank)
         else:
@@ -268,13 +285,31 @@ class Run:
         try:
             result = left_out(probing.blank) if is_left_out else probing.run()
         finally:
-            self._probing = None
+            self._probing = self._so_far = None
         if self._budgeting is not None:
             self._budgeting.settle(item, result.entry)
-        if test.nodeid in self._last_failed:
-            result = replace(result, entry=last_failed.concluded(result.entry))
-        self._conclude(test, nextitem, result, probing.interrupt)
+            self._budgeting.keep(probing.follow_up.budget_to_keep if probing.follow_up else 0.0)
+        self._conclude(test, nextitem, result, probing)
         return True
+
+    def _follow_up(self, test: pytest.Item, follow_up: FollowUp) -> ProbeResult:
+        if self._worker is not None:
+            self._worker.announce(follow_up.so_far())
+        else:
+            self._screen.resume(test)
+        budget = self._budgeting.take_kept(follow_up.budget_to_keep) if self._budgeting else None
+        self._saving.begin()
+        self._so_far = follow_up.so_far
+        try:
+            return follow_up.run(budget)
+        finally:
+            self._so_far = None
+
+    def _deliver_held(self, test: pytest.Item, result: ProbeResult, *, is_last: bool) -> None:
+        self._saving.save(result, is_whole=True)
+        if self._worker is None:
+            self._screen.resume(test)
+        self._deliver(test, result, is_last=is_last)
 
     def _open_workspace_for(self, probed: Probed) -> Workspace:
         workspace = self._open_workspace()
@@ -286,20 +321,19 @@ class Run:
             self._worker.progress(progress)
         else:
             self._screen.display.update(test.nodeid, progress)
-        if self._probing is not None:
-            self._saving.save_if_due(progress().failures, self._probing.so_far)
+        if self._so_far is not None:
+            self._saving.save_if_due(progress().failures, self._so_far)
+        if self._assignment is not None:
+            self._assignment.stop_if_asked()
 
     def _conclude(
-        self,
-        test: pytest.Item,
-        nextitem: pytest.Item | None,
-        result: ProbeResult,
-        interrupt: BaseException | None,
+        self, test: pytest.Item, nextitem: pytest.Item | None, result: ProbeResult, probing: Probing
     ) -> None:
+        interrupt = probing.interrupt
         self._saving.save(result, is_whole=True)  # the teardown of a wide fixture may crash
         if self._worker is not None:
             self._worker.heed_maxfail(test.session, result)
-        elif self._reaches_maxfail(test.session, result.entry):
+        elif self._held.ends_the_run(test.session, result):
             nextitem = None  # so that errors in tearing everything down are this test's to report
         try:
             if interrupt is None:
@@ -308,17 +342,22 @@ class Run:
         except (KeyboardInterrupt, pytest.exit.Exception) as in_teardown:
             interrupt = in_teardown
         finally:
-            self._deliver(test, result, is_last=interrupt is not None)
+            if probing.follow_up is not None and interrupt is None:
+                self._held.add(test, probing.follow_up, result)
+            else:
+                self._deliver(test, result, is_last=interrupt is not None)
         if isinstance(interrupt, pytest.exit.Exception) and self._worker is not None:
             interrupt.returncode = None  # xdist survives no other status from a test cut short
         if interrupt is not None:
             raise interrupt
-
-    def _reaches_maxfail(self, session: pytest.Session, entry: Entry) -> bool:
-        most = self._config.getoption("maxfail", 0) or 0
-        return 0 < most <= session.testsfailed + (verdict.judge(entry).outcome == "failed")
+        if nextitem is None and self._worker is None:
+            self._held.settle()  # nothing is up any more
+        elif probing.follow_up is not None and self._worker is None:
+            self._screen.leave()
 
     def _deliver(self, test: pytest.Item, result: ProbeResult, *, is_last: bool = False) -> None:
+        if test.nodeid in self._last_failed:
+            result = replace(result, entry=last_failed.concluded(result.entry))
         if self._assignment is not None:
             self._assignment.answer(result, is_last=True)
             return
@@ -348,7 +387,10 @@ class Run:
         return [entry for _, entry in sorted(self._results, key=lambda result: result[0])]
 
     def _end_wedged_run(self, test: pytest.Item, result: ProbeResult) -> NoReturn:
-        deliver = functools.partial(self._deliver, test, result, is_last=True)
+        def deliver() -> None:
+            self._deliver(test, result, is_last=True)
+            self._held.give_up()
+
         last_resort.end_from_another_thread(test.session, deliver, self._close)
 
     @pytest.hookimpl(tryfirst=True)
@@ -356,6 +398,8 @@ class Run:
         if self._controller is not None:
             was_cut_short = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldstop)
             self._controller.finish(exitstatus, was_cut_short=was_cut_short)
+        if (others := elsewhere.of(self._config)) is not None:
+            others.close()  # its copies hold open all that the session is about to close
         self._saving.partial = None
         if self._writes:
             last_failed.remember(self._config, self._entries, self._inputs.last_failed)

@@ -41,3 +41,13 @@ def by_name(probed, read=counts):
 
 def logged(project, name):
     return (project.path / name).read_text().splitlines()
+
+
+def junit(*names, failed, message):
+    cases = [
+        f'<testcase classname="test_it" name="{name}">'
+        + (f'<failure message="{message}"/>' if name == failed else "")
+        + "</testcase>"
+        for name in names
+    ]
+    return f"<testsuite>{''.join(cases)}</testsuite>"

@@ -9,7 +9,7 @@ import json
 import os
 import queue
 import signal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from pytest_raceprobe.report.text.progress import Display, Progress
 from pytest_raceprobe.system.clock import now
 
 _ADDRESS = "raceprobe:"
+_GO_ON = f"{_ADDRESS}go on"
 _SPREADING_MODES = ("load", "worksteal", "loadgroup")
 # What the other modes keep together on one worker.
 _BATCHES: dict[str | None, Callable[[pytest.Item], Hashable]] = {
@@ -41,6 +42,28 @@ def is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
 
 
+def _interactor(config: pytest.Config) -> Any:
+    plugins = config.pluginmanager.get_plugins()
+    return next((one for one in plugins if type(one).__name__ == "WorkerInteractor"), None)
+
+
+@contextlib.contextmanager
+def leaving_the_workers_place(config: pytest.Config) -> Iterator[None]:
+    """In a fork of a worker, which must not speak for it. After the block, the tests' `worker_id`
+    is the worker's again."""
+    if (interactor := _interactor(config)) is not None:
+        config.pluginmanager.unregister(interactor)
+    worker = vars(config).pop("workerinput", None)
+    yield
+    vars(config).update({} if worker is None else {"workerinput": worker})
+
+
+def _has_surely_failed(entry: Entry) -> bool:
+    """Whether the test fails, whatever its other shares come to."""
+    is_sure = entry.failures and entry.settings.get("max_rate") is None
+    return bool(is_sure or entry.error) and verdict.judge(entry).outcome == "failed"
+
+
 class Worker:
     """The end of the line to the controller, in an xdist worker."""
 
@@ -50,12 +73,14 @@ class Worker:
         self._count: int = config.workerinput["workercount"]
         self._mode: str | None = self.briefing.get("dist")
         self._progress_due = 0.0
+        self._may_go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._failed: set[int] = set()
 
     def share_out(
         self, items: list[pytest.Item], probed: Sequence[Probed]
     ) -> dict[pytest.Item, Probed]:
         """What each item is to run. Adds to `items` where the mode lets a test be spread."""
+        self._listen()
         self._send("planned", json.dumps([one.item.nodeid for one in probed]))
         if self._mode == "each":
             return {one.item: self._in_full(one) for one in probed}
@@ -76,8 +101,7 @@ class Worker:
         return Budget(seconds, claims, workers, _BATCHES.get(self._mode, id))
 
     def _send(self, kind: str, text: str) -> None:
-        plugins = self._config.pluginmanager.get_plugins()
-        interactor = next(one for one in plugins if type(one).__name__ == "WorkerInteractor")
+        interactor = _interactor(self._config)
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
 
     def tell_choice(self, lines: Sequence[str]) -> None:
@@ -102,11 +126,33 @@ class Worker:
     def deliver(self, result: ProbeResult, *, is_last: bool = False) -> None:
         self._send("last" if is_last else "result", result.to_text())
 
+    def hold(self, so_far: ProbeResult) -> None:
+        """Say that the rest of this test waits for the end of the session."""
+        self._send("held", so_far.to_text())
+
+    def wait_for_the_others(self, session: pytest.Session) -> None:
+        """Return once no worker has a test to run, or a fixture up."""
+        self._send("waiting", str(session.shouldfail or session.shouldstop or ""))
+        if not self._may_go_on.get():
+            raise KeyboardInterrupt  # the controller has gone
+
+    def _listen(self) -> None:
+        """Take our one command out of those that the controller sends."""
+        interactor = _interactor(self._config)
+        handle = interactor.handle_command
+
+        def handle_command(command: Any) -> None:
+            is_end_of_line = not isinstance(command, tuple)
+            if is_end_of_line or command[0] == _GO_ON:
+                self._may_go_on.put(not is_end_of_line)
+            handle(command)  # which passes over one that it doesn't know
+
+        interactor.handle_command = handle_command
+
     def heed_maxfail(self, session: pytest.Session, result: ProbeResult) -> None:
         """A worker's pytest sees no report of ours, so -x wouldn't stop it."""
-        entry, most = result.entry, self._config.getoption("maxfail", 0)
-        is_sure = entry.failures and entry.settings.get("max_rate") is None
-        if (is_sure or entry.error) and verdict.judge(entry).outcome == "failed":
+        most = self._config.getoption("maxfail", 0)
+        if _has_surely_failed(result.entry):
             self._failed.add(result.key)
             if most and (failures := session.testsfailed + len(self._failed)) >= most:
                 session.shouldfail = f"stopping after {failures} failures"
@@ -134,11 +180,14 @@ class Controller:
         self._nodes: dict[int, Any] = {}
         self._published: set[int] = set()
         self._leaving: set[Any] = set()
+        self._held: dict[tuple[int, int], tuple[Any, ProbeResult]] = {}  # by key and share
+        self._waiting: set[Any] = set()  # for the other workers to run out of tests
         # It looks these up by name for each event.
         self._logstart, dsession.worker_logstart = dsession.worker_logstart, self._on_logstart
         self._crashed, dsession.handle_crashitem = dsession.handle_crashitem, self._on_crash
         self._collected = dsession.worker_collectionfinish
         dsession.worker_collectionfinish = self._on_collected
+        self._handle_event, dsession.loop_once = dsession.loop_once, self._on_event
 
     def brief(self, node: Any, briefing: dict[str, Any]) -> None:
         """A crashed worker's replacement has its spec, and so takes its seat."""
@@ -148,6 +197,25 @@ class Controller:
             seats.append(id(node.gateway.spec))
         seat = seats.index(id(node.gateway.spec))
         node.workerinput["raceprobe"] = briefing | {"dist": self._mode, "seat": seat}
+
+    def _on_event(self) -> None:
+        """After each of xdist's events, see to the results that workers hold back."""
+        self._handle_event()
+        dsession = self._dsession
+        active = dsession._active_nodes
+        for node, so_far in list(self._held.values()):
+            if node not in active:
+                is_unfinished = so_far.entry.stopped_by == "interrupt"
+                (self._lose if is_unfinished else self._receive)(node, so_far)
+        failed = {one.key for _, one in self._held.values() if _has_surely_failed(one.entry)}
+        failures = dsession.countfailures + len(failed)
+        if failed and 0 < (dsession.maxfail or 0) <= failures:
+            dsession.shouldstop = dsession.shouldstop or f"stopping after {failures} failures"
+        if self._waiting and self._waiting >= active:
+            for node in self._waiting & active:
+                with contextlib.suppress(OSError):  # it has just died
+                    node.sendcommand(_GO_ON)
+            self._waiting = set()
 
     def _on_collected(self, **details: Any) -> None:
         self._collected(**details)
@@ -174,6 +242,14 @@ class Controller:
             self.began = self.began or now()
             shutdown.install()
             self._running[node] = (ProbeResult.from_text(text), pid)
+        elif kind == "held":
+            result = ProbeResult.from_text(text)
+            self._held[result.key, result.share] = (node, result)
+            self._forget_test_of(node)
+        elif kind == "waiting":
+            self._waiting.add(node)
+            # It may have stopped early, and would say so only once it had finished.
+            self._dsession.shouldstop = self._dsession.shouldstop or text or False
         elif kind == "so far":
             self._so_far[node] = ProbeResult.from_text(text)
         elif kind == "progress":
@@ -200,21 +276,29 @@ class Controller:
 
     def _on_crash(self, nodeid: str, worker: Any) -> None:
         if worker in self._running:
-            last = self._so_far.get(worker, self._running[worker][0])
-            note = (
-                f"worker {worker.gateway.id} crashed while running this test. If the test did "
-                "that, isolate=True makes it a finding"
-            )
-            missing = max(0, (last.entry.requested or 0) - last.entry.trials)
-            entry = replace(last.entry, missing=missing, lost=True, notes=(*last.entry.notes, note))
-            self._receive(worker, replace(last, entry=entry))
+            self._lose(worker, self._so_far.get(worker, self._running[worker][0]))
         elif worker not in self._leaving:
             self._crashed(nodeid, worker)
 
+    def _lose(self, worker: Any, last: ProbeResult) -> None:
+        """Report a test whose worker has died."""
+        is_running = worker in self._running and self._running[worker][0].key == last.key
+        note = f"worker {worker.gateway.id} crashed " + (
+            "while running this test. If the test did that, isolate=True makes it a finding"
+            if is_running
+            else "before it had come back to finish this test"
+        )
+        missing = max(0, (last.entry.requested or 0) - last.entry.trials)
+        entry = replace(last.entry, missing=missing, lost=True, notes=(*last.entry.notes, note))
+        self._receive(worker, replace(last, entry=entry))
+
+    def _forget_test_of(self, node: Any) -> None:
+        for by_node in (self._running, self._progress, self._so_far):
+            by_node.pop(node, None)
+
     def _receive(self, node: Any, result: ProbeResult) -> None:
-        self._running.pop(node, None)
-        self._progress.pop(node, None)
-        self._so_far.pop(node, None)
+        self._forget_test_of(node)
+        self._held.pop((result.key, result.share), None)
         # Some --dist modes run a crashed item again. It has been reported as lost by then.
         if result.key not in self._published:
             shares = self._shares.setdefault(result.key, [])
@@ -242,6 +326,8 @@ class Controller:
         for node, (blank, _) in list(self._running.items()):
             last = self._so_far.get(node, blank)  # no signal of ours reaches a remote worker
             self._receive(node, replace(last, entry=replace(last.entry, stopped_by="interrupt")))
+        for node, so_far in list(self._held.values()):
+            self._receive(node, so_far)
         for key, shares in list(self._shares.items()):
             first = shares[0]
             received = sum(share.entry.requested or 0 for share in shares)

@@ -1,30 +1,38 @@
-"""Probes a test in a process that has run no tests but the chosen ones."""
+"""Probes a test in a process that has run no tests but the chosen ones.
+
+That process is a fork of the session, taken before its first test, or else a new interpreter. It
+may be started only once the session's fixtures are down, since it sets up its own.
+"""
 
 import contextlib
-import inspect
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 
 import pytest
 
 from pytest_raceprobe.agent.conditions import hash_seed
-from pytest_raceprobe.config.settings import Settings
+from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.kept import rebuilding, registry
+from pytest_raceprobe.plugin.compat import xdist
+from pytest_raceprobe.plugin.kept import registry
+from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.select import collection
-from pytest_raceprobe.plugin.worker import assignment, new_interpreter, origin
+from pytest_raceprobe.plugin.select.collection import Absent
+from pytest_raceprobe.plugin.worker import assignment, file_guard, mailbox, new_interpreter, origin
 from pytest_raceprobe.plugin.worker.assignment import Assignment
-from pytest_raceprobe.plugin.worker.watch import Left, Watch
+from pytest_raceprobe.plugin.worker.supervising import Process, supervise
+from pytest_raceprobe.plugin.worker.watch import Left
+from pytest_raceprobe.processes.child import last_words
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry, Finding
+from pytest_raceprobe.system import source
 
 _KEY = pytest.StashKey["Elsewhere"]()
+_SESSION_HOOKS = ("pytest_sessionstart", "pytest_sessionfinish", "pytest_unconfigure")
 
 
 class StoppedIn(OutOfTime):
@@ -33,10 +41,13 @@ class StoppedIn(OutOfTime):
 
 @dataclass(frozen=True)
 class Visit:
-    """What came of it."""
+    """What came of an assignment."""
 
-    entry: Entry
+    entry: Entry  # with an error, if the process ended before its last answer
     left: Left
+    absent: Absent
+    result: ProbeResult | None  # its latest answer
+    is_complete: bool
 
     @property
     def found(self) -> Finding | None:
@@ -45,102 +56,140 @@ class Visit:
 
 
 class Elsewhere:
-    """A plugin that keeps a copy of the session from before its first test."""
+    """A plugin that keeps copies of the session from before its first test."""
 
-    def __init__(self, config: pytest.Config, carry_out: Callable[[pytest.Session], None]) -> None:
+    def __init__(self, config: pytest.Config, carry_out: Callable[..., None]) -> None:
         self._config, self._carry_out = config, carry_out
         self._collection = collection.of(config)
-        self._origin: origin.Origin | None = None
-        self._with_teardown: dict[Any, None] = {}  # the wide fixtures that have been set up
+        self._uncollected: origin.Origin | None = None  # from before the collection
+        self._collected: origin.Origin | None = None
         self._pid = os.getpid()
         # The same for every interpreter, or a test might be blamed for what a seed does.
         is_users = hash_seed.is_users(os.environ)
         self._hash_seed = int(os.environ[hash_seed.VARIABLE]) if is_users else hash_seed.draw()
+        self.killed_with_fixtures_up = 0  # how many processes
 
     @property
     def forks(self) -> bool:
-        return self._origin is not None
+        """Whether a process that needn't be fresh has every test module imported."""
+        return self._collected is not None
+
+    def _has_session_hooks(self) -> bool:
+        """Whether the project's own code starts or ends the session. A fork doesn't repeat that."""
+        hooks = (getattr(self._config.hook, name) for name in _SESSION_HOOKS)
+        functions = (one.function for hook in hooks for one in hook.get_hookimpls())
+        files = (one.__code__.co_filename for one in functions if hasattr(one, "__code__"))
+        return any(source.classify(file, (), ()) == source.OWN for file in files)
+
+    def _fork(self, session: pytest.Session, *, is_collected: bool) -> origin.Origin | None:
+        if not origin.can_fork(may_share_children=self._has_session_hooks()):
+            return None
+        return origin.Origin(self._config, lambda: self._carry_out(session, is_collected))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        config = self._config
+        runs_tests = config.getoption("dist", "no") == "no" and not config.getoption("collectonly")
+        if runs_tests and not state.was_started_by_a_trial() and self._has_session_hooks():
+            self._uncollected = self._fork(session, is_collected=False)
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         tests = self._collection
-        if not tests.has_run and tests.may_need_others and origin.can_fork():
-            self._origin = origin.Origin(self._config, lambda: self._carry_out(item.session))
+        if not tests.has_begun and tests.may_need_others:
+            self._collected = self._fork(item.session, is_collected=True)
         try:
             return (yield)
         finally:
-            tests.has_run.append(item)
-
-    def pytest_fixture_setup(self, fixturedef: Any) -> None:
-        if fixturedef.scope != "function" and inspect.isgeneratorfunction(fixturedef.func):
-            self._with_teardown[fixturedef] = None
+            tests.has_begun.append(item)
 
     def close(self) -> None:
-        if self._origin is not None and self._pid == os.getpid():
-            self._origin.close()
+        # The later copy holds the line to the earlier one open.
+        for copy in (self._collected, self._uncollected):
+            if copy is not None and self._pid == os.getpid():
+                copy.close()
+        self._collected = self._uncollected = None
 
     def run(
         self,
-        item: pytest.Item,
-        settings: Settings,
-        earlier: Sequence[pytest.Item],
-        watch: Watch | None,
-        *,
+        job: Assignment,
         workspace: Workspace,
-        seed: int,
-        meanwhile: Callable[[], None],
+        meanwhile: Callable[[Assignment], None],
+        *,
         afresh: bool,
+        hash_seed: int | None = None,
     ) -> Visit:
-        """With `afresh`, it's a new interpreter that imports no other tests, and no fork."""
-        # The other process would meet their ports and files, and its teardown would remove them.
-        rebuilding.tear_down(reversed(self._with_teardown), item)
-        self._with_teardown.clear()
+        """Carry a job out. With `afresh`, the process imports no test modules but the job's.
+
+        `meanwhile` is given the job in its folder, and may raise OutOfTime.
+        """
+        selected = {one.nodeid for one in self._collection.selected}.intersection(job.earlier)
         folder = tempfile.mkdtemp(dir=workspace.scratch(""))
-        ids = tuple(one.nodeid for one in earlier)
-        job = Assignment(
-            folder, str(item.path), item.nodeid, settings, earlier=ids, watch=watch, seed=seed
-        )
+        job = replace(job, folder=folder, selected=frozenset(selected))
+        mailbox.post(job.output, b"")
         try:
-            if self._origin is None or afresh:
-                new_interpreter.run(
-                    self._config, workspace, job, self._hash_seed, meanwhile=meanwhile
-                )
-            else:
-                self._origin.run(job, meanwhile)
+            copy = self._copy_for(job, afresh=afresh) if hash_seed is None else None
+            seed = self._hash_seed if hash_seed is None else hash_seed
+            process: Process = (
+                copy.start(job)
+                if copy is not None
+                else new_interpreter.start(self._config, workspace, job, seed)
+            )
+            status = supervise(job, process, lambda: meanwhile(job), self._count_killed)
             result, is_last = job.latest_answer()
-            ended = Entry(item.nodeid, error="the process ended before the test had been run")
-            return Visit(result.entry if result and is_last else ended, job.left())
+            entry = result.entry if result else Entry(job.nodeid)
+            if not is_last:
+                who = "its process" if copy else f"the interpreter with hash seed {seed}"
+                error = f"{who} ended with status {status} before it had run its trials"
+                error += f"\n\n{last_words(job.output)}"
+                entry = replace(entry, error=error, stopped_by="failures")
+            return Visit(entry, job.left(), job.absent(), result, is_last)
         except OutOfTime:
             raise StoppedIn(job.left().running) from None
         finally:
+            file_guard.remove_what_was_made(folder)
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _count_killed(self) -> None:
+        self.killed_with_fixtures_up += 1
 
-def install(config: pytest.Config, carry_out: Callable[[pytest.Session], None]) -> None:
-    """`carry_out` runs the environment's assignment, in a fork of the session."""
+    def _copy_for(self, job: Assignment, *, afresh: bool) -> origin.Origin | None:
+        """Choose the copy to fork, or None for a new interpreter."""
+        if not afresh:
+            return self._collected or self._uncollected
+        if self._uncollected is None and self._has_session_hooks():
+            # Better to miss what an import does than to start such a session twice.
+            return self._collected if job.selected.issuperset(job.earlier) else None
+        return self._uncollected
+
+
+def install(config: pytest.Config, carry_out: Callable[[pytest.Session, bool], None]) -> None:
+    """`carry_out` runs the environment's assignment in a fork, which may have collected."""
     elsewhere = config.stash[_KEY] = Elsewhere(config, carry_out)
     config.pluginmanager.register(elsewhere, "raceprobe-elsewhere")
     config.add_cleanup(elsewhere.close)
 
 
 @contextlib.contextmanager
-def starting_over(session: pytest.Session) -> Iterator[None]:
+def starting_over(config: pytest.Config) -> Iterator[None]:
     """In a fork: take this run's plugins away, for the block to make an assignment's."""
-    config, assigned = session.config, assignment.peek()
+    assigned = assignment.peek()
     assert assigned is not None
+    with open(assigned.output, "ab") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    internals.restart_capture(config)
+    file_guard.of(assigned.folder).put_up()
     for name, plugin in config.pluginmanager.list_name_plugin():
         if name.startswith("raceprobe-") and plugin is not registry.of(config):
             config.pluginmanager.unregister(plugin)
-    internals.begin_apart(config, Path(assigned.folder, "tmp"))
+    del config.stash[_KEY]
     config.option.race_seed = assigned.seed
-    tests = collection.of(config).items
-    session.items[:] = [item for item in tests if item.nodeid == assigned.nodeid][:1]
-    # Under xdist it must not speak for the worker, but its tests' `worker_id` stays the same.
-    worker = vars(config).pop("workerinput", None)
     users_seed = os.environ.get(hash_seed.VARIABLE)
-    yield
+    with xdist.leaving_the_workers_place(config):
+        yield
     os.environ.update({} if users_seed is None else {hash_seed.VARIABLE: users_seed})
-    vars(config).update({} if worker is None else {"workerinput": worker})
 
 
 def of(config: pytest.Config) -> Elsewhere | None:

@@ -21,7 +21,8 @@ from pytest_raceprobe.plugin.worker.watch import Leftover, Watch
 from pytest_raceprobe.report.model import Counts, Entry, Finding
 from pytest_raceprobe.system.clock import now
 
-Tests = Sequence[pytest.Item]
+# A module among them is only imported.
+Tests = Sequence[pytest.Item | pytest.Module]
 
 _FIRST_TRIALS, _FIRST_SECONDS = 100, 10.0  # for a failure whose rate isn't known yet
 # A failure has gone if it doesn't come in this many times the trials that it took before.
@@ -74,7 +75,7 @@ class Hunt:
 
     run: RunAfter
     settings: Settings  # with that failure as the target
-    afresh: bool = False  # what is suspected is the import of the tests' modules
+    afresh: bool = False  # each process is to import only the modules that it's given
     culprits: Tests = ()  # the fewest tests so far after which it has come
     visit: Visit | None = None  # in which it did
     is_narrowed: bool = False
@@ -92,11 +93,15 @@ class Hunt:
         seconds = min(_FIRST_SECONDS, self.settings.duration or math.inf)
         self._effort = until_it_fails(self.settings, _FIRST_TRIALS, seconds)
         # By the tests that ran first: whether the first trial had it, in each such process.
-        self._at_once: defaultdict[tuple[pytest.Item, ...], list[bool]] = defaultdict(list)
+        self._at_once: defaultdict[tuple[object, ...], list[bool]] = defaultdict(list)
 
     @property
     def found(self) -> Finding | None:
         return self.visit.found if self.visit else None
+
+    @property
+    def blames_imports(self) -> bool:
+        return any(isinstance(one, pytest.Module) for one in self.culprits)
 
     def pursue(self, sequences: Iterable[Tests], guesses: Iterable[Tests]) -> None:
         """Each guess gets one natural trial, before the sequences get a search each."""
@@ -138,7 +143,7 @@ class Hunt:
 
     def _bring_on(self, sequences: Iterable[Tests]) -> bool:
         """Try each sequence, then singly its tests that left anything, which others may undo."""
-        untidy: dict[pytest.Item, None] = {}
+        untidy: dict[pytest.Item | pytest.Module, None] = {}
         for sequence in sequences:
             earlier, visit = self._survive(sequence)
             self.tried.append((earlier, visit.entry))
@@ -181,7 +186,7 @@ class Hunt:
         fewest(self.culprits, self._is_enough)
         self.is_narrowed = True
 
-    def _likeliest(self, earlier: Tests, visit: Visit) -> list[pytest.Item]:
+    def _likeliest(self, earlier: Tests, visit: Visit) -> Tests:
         """Rank the tests that left anything: first if the failure mentions it, or few touch it."""
         untidy, found = visit.left.untidy, visit.found
         said = set(re.findall(r"\w+", f"{found.traceback} {found.message}" if found else ""))
@@ -195,7 +200,7 @@ class Hunt:
 
     def _explain(self) -> None:
         self.token = self._plain_token()
-        watch = self._blame() if self.culprits and not self.afresh else None
+        watch = self._blame() if self.culprits and not self.blames_imports else None
         is_plain = self._effort.jitter == "off"
         settings = replace(self._effort, explains=not is_plain, duration=None)
         if watch or not is_plain:

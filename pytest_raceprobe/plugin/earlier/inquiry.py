@@ -1,9 +1,12 @@
 """Asks, once a test's own trials are over, what other tests have to do with its result."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import pytest
 
 from pytest_raceprobe.config.settings import PINNED_TRIALS, Settings
 from pytest_raceprobe.diagnose.stacks import Locator
@@ -24,14 +27,13 @@ from pytest_raceprobe.plugin.earlier.wording import left_outside, with_earlier_t
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.select.sightings import Sighting
+from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.plugin.worker.watch import Watch
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding, Target
 from pytest_raceprobe.system.clock import now
 
-# A replay is tried in a new process for up to this long, even when the time is up.
-_CHECK_SECONDS = 60.0
 # A failure with no replay is looked for there only if this is enough to tell that it has gone.
 _SEARCH_SECONDS = 5.0
 
@@ -45,26 +47,58 @@ class Inquiry:
         entry: Entry,
         elsewhere: Elsewhere,
         *,
-        workspace: Workspace,
+        seen: Sighting | None,
+        open_workspace: Callable[[], Workspace],
         seed: int,
-        budget: float | None,
         command: Callable[[str], Sequence[str]],
         on_progress: Callable[[], None],
     ) -> None:
         self.entry, self._item, self._settings = entry, probed.item, probed.settings
-        self._elsewhere, self._workspace, self._seed = elsewhere, workspace, seed
-        self._command, self._on_progress = command, on_progress
+        self._elsewhere, self._open_workspace, self._seed = elsewhere, open_workspace, seed
+        self._share, self._shares = probed.share, probed.shares
+        self._seen, self._command, self._on_progress = seen, command, on_progress
         tests = collection.of(self._item.config)
-        self._collected = tests.items
-        known = set(self._collected)  # under xdist, a further share of a test is another item
+        known = set(tests.items)  # under xdist, a further share of a test is another item
         self._has_run = [one for one in tests.has_run if one in known and one is not self._item]
-        self._other_modules = suspects.one_of_each_other_module(self._item, self._collected)
         self._locator = Locator([str(self._item.path)], str(self._item.config.rootpath))
-        self._began, self._first_seconds = now(), entry.seconds
         self._attempts: tuple[Sequence[str], Sequence[str]] = ((), ())
-        seconds = self._settings.explain or Settings.explain
-        self._seconds = min(seconds, math.inf if budget is None else budget)
-        self._deadline = self._began + self._seconds
+        self._checked_ids: set[str] = set()
+        self._deadline = self._last_deadline = 0.0
+
+    @functools.cached_property
+    def _other_modules(self) -> list[pytest.Module]:
+        return suspects.other_modules(self._item, collection.of(self._item.config).items)
+
+    @property
+    def unchecked(self) -> list[Finding]:
+        """The findings that are still to be tried in a new process."""
+        findings = [one for one in self.entry.findings if one.id not in self._checked_ids]
+        findings = [one for one in findings if self._settings.explains and self._check_for(one)]
+        return findings if findings and (self._has_run or self._other_modules) else []
+
+    @property
+    def lacks_target(self) -> bool:
+        """Whether the JUnit file's failure hasn't come."""
+        entry = self.entry
+        has_come = any(
+            one.is_target and not verdict.only_warns(entry, one) for one in entry.findings
+        )
+        return self._seen is not None and entry.target is not None and not has_come
+
+    def pursue(self, seconds: float, *, was_brief: bool) -> None:
+        """Do all that there is to do, within these seconds and the test's `explain`.
+
+        With `was_brief`, the test has had only a few of its trials. It gets the rest if no earlier
+        test brings the target on.
+        """
+        explain = min(self._settings.explain or Settings.explain, seconds)
+        self._deadline, self._last_deadline = now() + explain, now() + seconds
+        self._check_findings()
+        if self._seen is not None and self.lacks_target:
+            self._look_for_target(self._seen, explain)
+        if was_brief and not self.entry.findings:
+            self._run_in_full()
+            self._check_findings()
 
     def _run(
         self,
@@ -73,52 +107,52 @@ class Inquiry:
         watch: Watch | None = None,
         *,
         afresh: bool = False,
-        deadline: float | None = None,
     ) -> Visit:
-        deadline = deadline or self._deadline
-
-        def meanwhile() -> None:
+        def meanwhile(_: object = None) -> None:
             self._on_progress()
-            if now() > deadline:
+            if now() >= self._deadline:
                 raise OutOfTime
 
         meanwhile()
-        explain = min(settings.explain or Settings.explain, (deadline - now()) / 2)
-        return self._elsewhere.run(
-            *(self._item, replace(settings, explain=explain), earlier, watch),
-            workspace=self._workspace,
-            seed=self._seed,
-            meanwhile=meanwhile,
-            # With no other module collected, a fork is the same thing.
-            afresh=afresh and bool(self._other_modules),
-        )
+        explain = min(settings.explain or Settings.explain, (self._deadline - now()) / 2)
+        job = self._job(replace(settings, explain=explain))
+        job = replace(job, earlier=tuple(one.nodeid for one in earlier), watch=watch)
+        # With no other module collected, a fork is the same thing.
+        afresh = afresh and bool(self._other_modules)
+        visit = self._elsewhere.run(job, self._open_workspace(), meanwhile, afresh=afresh)
+        if visit.is_complete:
+            return visit
+        return replace(visit, entry=Entry(job.nodeid, error=visit.entry.error))
 
-    def check_findings(self) -> None:
+    def _job(self, settings: Settings) -> Assignment:
+        return Assignment(str(self._item.path), self._item.nodeid, settings, seed=self._seed)
+
+    def _check_findings(self) -> None:
         """See that each finding also comes in a new process. If one doesn't, find what it needs."""
-        if not (self._settings.explains and (self._has_run or self._other_modules)):
-            return
-        for number, finding in enumerate(self.entry.findings):
-            with contextlib.suppress(OutOfTime):
-                findings = list(self.entry.findings)
-                findings[number] = self._checked(finding)
-                self.entry = replace(self.entry, findings=tuple(findings))
+        for finding in self.unchecked:
+            try:
+                checked = self._checked(finding)
+            except OutOfTime:
+                checked = not_tried(finding, "the time ran out")
+            findings = tuple(checked if one is finding else one for one in self.entry.findings)
+            self.entry = replace(self.entry, findings=findings)
+            self._checked_ids.add(finding.id)
 
     def _checked(self, finding: Finding) -> Finding:
-        if (check := self._check_for(finding)) is None:
-            return finding
-        deadline = max(self._deadline, now() + _CHECK_SECONDS * bool(finding.confirmed))
-        alone = self._run((), check, afresh=True, deadline=deadline).entry
+        check = self._check_for(finding)
+        assert check is not None
+        alone = self._run((), check, afresh=True).entry
         if alone.failures:
             return finding
         if alone.trials != check.trials:
-            return _unchecked(finding, alone)
+            return not_tried(finding, alone.error or alone.skipped or "it ran too few trials")
         sought = replace(self._settings, target=SameFinding(finding.summary, finding.id))
         hunt = Hunt(self._run, sought)
         with contextlib.suppress(OutOfTime):
             # A fork has imported all the modules, so if it fails there, no test needs to have run.
             may_be_import = self._other_modules and self._elsewhere.forks
             hunt.afresh = bool(may_be_import and self._run((), check).entry.failures)
-        ran = [] if hunt.afresh else [self._has_run]
+        ran: list[Tests] = [] if hunt.afresh else [self._has_run]
         imported = [self._other_modules] if hunt.afresh or not self._elsewhere.forks else []
         likely = [] if hunt.afresh else hunches.likeliest(self._item, self._has_run)
         hunt.pursue(filter(None, (*ran, *imported)), suspects.guesses(likely, self._has_run))
@@ -150,22 +184,19 @@ class Inquiry:
             return None
         return replace(until_it_fails(settings, trials, None), target=SameFinding("", finding.id))
 
-    def look_for_target(self, seen: Sighting) -> None:
-        """Run the tests that came before it in the JUnit file, if the target hasn't come alone."""
+    def _look_for_target(self, seen: Sighting, seconds: float) -> None:
+        """Run the tests that came before it in the JUnit file."""
         entry, target = self.entry, self.entry.target
-        if target is None or any(
-            one.is_target and not verdict.only_warns(entry, one) for one in entry.findings
-        ):
-            return
+        assert target is not None
         hunt = Hunt(self._run, self._settings)
         item, before = self._item, suspects.ran_before(self._item, seen)
         likely = hunches.likeliest(item, before)
         hunt.pursue(
-            suspects.in_that_run(item, seen, self._collected, likely, self._seconds),
+            suspects.in_that_run(item, seen, likely, seconds),
             suspects.guesses(likely, before),
         )
         if hunt.found is None:
-            self._attempts = _attempts(hunt, seen)
+            self._attempts = _attempts(hunt, item, seen)
             self.entry = replace(entry, target=self._with_attempts(target))
             return
         assert hunt.visit is not None
@@ -175,13 +206,25 @@ class Inquiry:
         if not hunt.culprits and hunt.visit.entry.natural.failures:
             finding = replace(finding, notes=(*finding.notes, left_outside(hunt, self._locator)))
         self.entry = _with_trials(entry, hunt.visit.entry, finding)
+        self._checked_ids.add(finding.id)
 
-    def start_again(self, entry: Entry) -> None:
+    def _run_in_full(self) -> None:
         """Take the result of the test's full trials in place of the few that came first."""
+        if (began := now()) >= self._last_deadline:
+            self.entry = replace(self.entry, stopped_by="time")
+            return
+        job = replace(self._job(self._settings), deadline=self._last_deadline)
+        job = replace(job, share=self._share, shares=self._shares)
+        entry = self._elsewhere.run(
+            job, self._open_workspace(), lambda _: self._on_progress(), afresh=False
+        ).entry
         if entry.target is not None and not entry.target.reproduced:
             entry = replace(entry, target=self._with_attempts(entry.target))
-        self.entry = replace(entry, rechecks=self.entry.rechecks)
-        self._deadline += entry.seconds
+        if entry.error or entry.findings or entry.trials >= self.entry.trials:
+            self.entry = replace(entry, rechecks=self.entry.rechecks)
+        else:
+            self.entry = replace(self.entry, stopped_by=entry.stopped_by)
+        self._deadline = min(self._deadline + now() - began, self._last_deadline)
 
     def _with_attempts(self, target: Target) -> Target:
         tried, steps = self._attempts
@@ -189,17 +232,15 @@ class Inquiry:
             target, tried=(*target.tried, *tried), next_steps=(*steps, *target.next_steps)
         )
 
-    def so_far(self) -> Entry:
-        return replace(self.entry, seconds=round(self._first_seconds + now() - self._began, 3))
 
-
-def _unchecked(finding: Finding, alone: Entry) -> Finding:
-    why = words.one_line((alone.error or alone.skipped or "it ran too few trials").split("\n")[0])
-    note = f"its replay couldn't be tried in a new process: {why}"
+def not_tried(finding: Finding, why: str) -> Finding:
+    """Say that a finding's replay may need what earlier tests left, for all that is known."""
+    first_line = words.one_line(why.partition("\n")[0])
+    note = f"its replay couldn't be tried in a new process: {first_line}"
     return replace(finding, notes=(*finding.notes, note)) if finding.confirmed else finding
 
 
-def _attempts(hunt: Hunt, seen: Sighting) -> tuple[list[str], list[str]]:
+def _attempts(hunt: Hunt, item: pytest.Item, seen: Sighting) -> tuple[list[str], list[str]]:
     """Say what a hunt tried in vain, and what would let it try more."""
     tried = [
         f"{words.count(entry.trials, 'trial')} after {words.count(len(tests), 'other test')}"
@@ -215,10 +256,15 @@ def _attempts(hunt: Hunt, seen: Sighting) -> tuple[list[str], list[str]]:
             f"give pytest the same paths as in that run: {absent} of the tests before this one "
             "weren't collected"
         )
+    if deselected := suspects.deselected_before(item, seen):
+        steps.append(
+            f"select the same tests as in that run: {deselected} of the tests before this one are "
+            "deselected, so they weren't run"
+        )
     if hunt.has_run_out:
         seconds = max(2 * Settings.explain, 4 * suspects.seconds_before(seen))
         steps.append(
-            "give the tests that ran before it more time, within any budget: "
+            "give the tests that ran before it more time, within any duration or budget: "
             f"--race-explain={math.ceil(seconds / 60)}m"
         )
     return tried, steps

@@ -1,9 +1,13 @@
-"""Chooses the tests to run before one whose failure doesn't come alone."""
+"""Chooses the tests to run before one whose failure doesn't come alone.
+
+They run for real, so each must be one that ran before that failure, and that this run has selected.
+"""
 
 from collections.abc import Iterator, Sequence
 
 import pytest
 
+from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.sightings import Sighting
 
 # The recorded order goes first if running it takes no more than this share of the time.
@@ -11,29 +15,17 @@ _AFFORDABLE = 0.3
 
 
 def in_that_run(
-    item: pytest.Item,
-    seen: Sighting,
-    collected: Sequence[pytest.Item],
-    hunches: Sequence[pytest.Item],
-    seconds: float,
+    item: pytest.Item, seen: Sighting, hunches: Sequence[pytest.Item], seconds: float
 ) -> Iterator[list[pytest.Item]]:
-    """Yield sequences to try. A file from xdist or from several jobs may not tell the order."""
+    """Yield sequences to try. In a file from xdist, other workers' tests lie among those that
+    matter, and may undo what they left. So the test's own module is tried by itself too."""
     before = ran_before(item, seen)
-    listed = _others(item, [test for test, _ in seen.suite])
-    known, marks = set(listed), {"parametrize", *(mark.name for mark in item.iter_markers())}
-
-    def is_allowed(test: pytest.Item) -> bool:
-        """One that the file doesn't list may be one that -m is there to keep from running."""
-        is_unmarked = all(mark.name in marks for mark in test.iter_markers())
-        return test in known or is_unmarked or not item.config.getoption("markexpr", "")
-
-    module = _others(item, [one for one in collected if one.path == item.path and is_allowed(one)])
-    module.sort(key=lambda test: test.parent is item.parent)
+    module = [test for test in before if test.path == item.path]
     is_affordable = seconds_before(seen) <= _AFFORDABLE * seconds
     likely = [test for test in before if test in hunches]
     tried: list[list[pytest.Item]] = []
-    for tests in (*((before, module) if is_affordable else (likely, module, before)), listed):
-        if tests and set(tests) not in map(set, tried):
+    for tests in (before, module) if is_affordable else (likely, module, before):
+        if tests and tests not in tried:
             tried.append(tests)
             yield tests
 
@@ -45,20 +37,23 @@ def guesses(hunches: Sequence[pytest.Item], ran: Sequence[pytest.Item]) -> list[
 
 
 def ran_before(item: pytest.Item, seen: Sighting) -> list[pytest.Item]:
-    return _others(item, [test for test, _ in seen.suite[: seen.position]])
+    selected = collection.of(item.config).selected
+    return [test for test in _listed_before(item, seen) if test in selected]
+
+
+def deselected_before(item: pytest.Item, seen: Sighting) -> int:
+    return len(_listed_before(item, seen)) - len(ran_before(item, seen))
 
 
 def seconds_before(seen: Sighting) -> float:
     return sum(seconds for _, seconds in seen.suite[: seen.position])
 
 
-def one_of_each_other_module(
-    item: pytest.Item, collected: Sequence[pytest.Item]
-) -> list[pytest.Item]:
-    return list({one.path: one for one in reversed(collected) if one.path != item.path}.values())[
-        ::-1
-    ]
+def other_modules(item: pytest.Item, collected: Sequence[pytest.Item]) -> list[pytest.Module]:
+    modules = (one.getparent(pytest.Module) for one in collected if one.path != item.path)
+    return list({module.path: module for module in modules if module is not None}.values())
 
 
-def _others(item: pytest.Item, tests: Sequence[pytest.Item | None]) -> list[pytest.Item]:
+def _listed_before(item: pytest.Item, seen: Sighting) -> list[pytest.Item]:
+    tests = (test for test, _ in seen.suite[: seen.position])
     return list(dict.fromkeys(test for test in tests if test is not None and test is not item))

@@ -5,7 +5,6 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -13,7 +12,6 @@ import pytest
 
 from pytest_raceprobe.plugin.earlier import state, walk
 from pytest_raceprobe.plugin.earlier.state import Change, Part
-from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.plugin.worker.watch import Left, Leftover, Place
 from pytest_raceprobe.system import source
@@ -21,18 +19,6 @@ from pytest_raceprobe.system import source
 # So many parts can be looked at after every test of a suite, at little cost.
 _MOST_AFTER_EACH, _MOST_OF_A_FIXTURE = 2000, 200
 _MOST_TRACED_LINES = 200_000
-
-
-def prepare(config: pytest.Config, assignment: Assignment) -> None:
-    """Have an assignment's earlier tests collected, run first and watched."""
-    collection.of(config).run_first = assignment.earlier
-    files = dict.fromkeys(config.rootpath / test.partition("::")[0] for test in assignment.earlier)
-    ours = [os.path.abspath(file) for file in files if file.is_file()]
-    # A token may come from anybody's report, so it names no file outside the project.
-    ours = [file for file in ours if Path(file).is_relative_to(config.rootpath)]
-    config.args[:] = dict.fromkeys([*ours, *config.args])
-    if assignment.watch is not None:
-        config.pluginmanager.register(Watcher(assignment))
 
 
 class Watcher:
@@ -57,7 +43,6 @@ class Watcher:
         if item.nodeid == self._assignment.nodeid:
             self._end()
             return (yield)
-        self._assignment.tell_running(item.nodeid)
         self._running = item.nodeid
         with self._tracing(item) if self._watch.trace else contextlib.nullcontext():
             result = yield

@@ -90,9 +90,8 @@ def _sentence(hunt: Hunt) -> str:
     if not hunt.is_narrowed:
         return f"it fails only after other tests: some of {words.count(len(hunt.culprits), 'test')}"
     names = [one.nodeid for one in hunt.culprits]
-    if hunt.afresh:
-        files = dict.fromkeys(name.partition("::")[0] for name in names)
-        return f"it fails once {_listed(list(files))} has been imported, with no test of it run"
+    if hunt.blames_imports:
+        return f"it fails once {_listed(names)} has been imported, with no test of it run"
     leftovers = hunt.leftovers[:_MOST_NAMED]
     if not leftovers:
         unseen = ". What is left behind may be in a file, a server or native code"

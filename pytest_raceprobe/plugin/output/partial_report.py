@@ -14,6 +14,14 @@ _TAIL = "\n]}\n"
 _STUCK = "a trial hung beyond reach in native code, and pytest was killed"
 
 
+def _as_text(entry: Entry) -> str:
+    return json.dumps(codec.entry_to_json(entry))  # ASCII, so a byte a character
+
+
+def _separator(entries_before: int) -> str:
+    return ",\n" if entries_before else "\n"
+
+
 class PartialReport:
     """A report file that is valid after every test, for the cost of writing that test alone.
 
@@ -23,8 +31,8 @@ class PartialReport:
 
     def __init__(self, path: Path, header: Report) -> None:
         self._path = str(path)
-        self._last_key: int | None = None
-        self._last_began = self._end = self._size = self._entries = 0
+        self._texts: dict[int, str] = {}  # of the entries, by key, in the file's order
+        self._end = self._size = 0
         # A pipe or a terminal can't be written twice.
         is_stream = files.standard_stream(path) is not None
         self._is_usable = not is_stream and (path.is_file() or not path.exists())
@@ -34,11 +42,11 @@ class PartialReport:
         self._is_usable = self._write(0, opening, os.O_CREAT | os.O_TRUNC)
 
     def put(self, key: int, entry: Entry) -> None:
-        """Adds a test, or replaces the last one if it has the same key."""
-        offset, text = self._place(key, entry)
-        if self._write(offset, text):
-            self._entries += key != self._last_key
-            self._last_key, self._last_began = key, offset
+        """Adds a test at the end, in place of any that has the same key."""
+        text = _as_text(entry)
+        if self._write(*self._place(key, text)):
+            self._texts.pop(key, None)
+            self._texts[key] = text
 
     def leave_will(self, root: str, key: int, so_far: Entry) -> None:
         """How the running test is to be reported if it gets stuck where no Python can run."""
@@ -46,14 +54,21 @@ class PartialReport:
             hang = Finding("stuck", "hang", 1, "hang in native code", traceback=stuck_report.STACKS)
             error, findings = f"{_STUCK}. {ISOLATE_ADVICE}", (*so_far.findings, hang)
             entry = replace(so_far, outcome="failed", error=error, findings=findings)
-            offset, text = self._place(key, entry)
+            offset, text = self._place(key, _as_text(entry))
             stuck_report.leave(root, self._path, offset, text + _TAIL)
 
-    def _place(self, key: int, entry: Entry) -> tuple[int, str]:
-        is_new = key != self._last_key
-        separator = ",\n" if self._entries + is_new > 1 else "\n"
-        text = separator + json.dumps(codec.entry_to_json(entry))  # ASCII, so a byte a character
-        return self._end if is_new else self._last_began, text
+    def _place(self, key: int, text: str) -> tuple[int, str]:
+        """Return where to write, and what: any entries after this key's, and then its own."""
+        moved: list[str] = []
+        offset, staying = self._end, len(self._texts)
+        for other in reversed(self._texts) if key in self._texts else ():
+            staying -= 1
+            offset -= len(self._texts[other]) + len(_separator(staying))
+            if other == key:
+                break
+            moved.append(self._texts[other])
+        texts = enumerate([*reversed(moved), text], staying)
+        return offset, "".join(_separator(number) + one for number, one in texts)
 
     def _write(self, offset: int, text: str, flags: int = 0) -> bool:
         if not self._is_usable:

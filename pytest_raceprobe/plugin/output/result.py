@@ -115,6 +115,8 @@ def as_reports(result: ProbeResult) -> list[pytest.TestReport]:
     reason = verdict.reason(entry)
     definition = (result.location[0], (result.location[1] or 0) + 1)
     failure = _FailureText(_failure_text(entry), _Crash(*definition, reason))
+    error = result.teardown_error
+    teardown = report("teardown", "failed", error) if error else report("teardown")
     if entry.outcome == "failed":
         main = report(when, "failed", failure)
     elif entry.outcome == "xfailed":
@@ -127,9 +129,8 @@ def as_reports(result: ProbeResult) -> list[pytest.TestReport]:
     elif entry.outcome == "passed":
         main = report(when)
     else:
-        return []  # interrupted, as pytest leaves any test that Ctrl-C cuts short
-    error = result.teardown_error
-    teardown = report("teardown", "failed", error) if error else report("teardown")
+        # Interrupted. pytest too has no report of a test that Ctrl-C cuts short.
+        return [teardown] if error else []
     return [main, teardown] if when == "setup" else [report("setup"), main, teardown]
 
 

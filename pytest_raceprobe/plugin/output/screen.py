@@ -17,6 +17,7 @@ class Screen:
         self._plugins = config.pluginmanager
         reporter = self._reporter = self._plugins.getplugin("terminalreporter")
         self._has_cut_in = self._holds_heading = False
+        self._latest: pytest.Item | None = None  # the probed test whose heading came last
         if reporter is None:
             self.display = Display(len, len, None)
             return
@@ -40,11 +41,27 @@ class Screen:
         if self._holds_heading:
             logstart = self._plugins.subset_hook_caller(logstart.name, [self._reporter])
         logstart(nodeid=test.nodeid, location=test.location)
-        self._has_cut_in = False
+        self._has_cut_in, self._latest = False, test
         self.display.restart()
+
+    def resume(self, test: pytest.Item) -> None:
+        """Come back to a test whose result has waited, unless no other has run meanwhile."""
+        if test is self._latest:
+            return
+        self.display.clear()
+        if self._reporter is not None and not self._holds_heading:
+            self._reporter.pytest_runtest_logstart(nodeid=test.nodeid, location=test.location)
+        self._has_cut_in, self._latest = False, test
+        self.display.restart()
+
+    def leave(self) -> None:
+        """Make way for the next test, while the last one's result waits."""
+        self.display.clear()
+        self._latest = None
 
     def make_way_for_result(self, test: pytest.Item) -> None:
         self.display.clear()
+        self._latest = None
         if self._has_cut_in:
             internals.write_heading_again(self._reporter, test)
         elif self._holds_heading:

@@ -126,7 +126,7 @@ class Budget:
             self._expect(item, 1 / workers)
         self._most_caution = _MOST_CAUTION * self._kinds[True].weight_left
         self._ends: float | None = None
-        self._began = 0.0
+        self._began = self._kept = 0.0
 
     def _expect(self, item: pytest.Item, count: float) -> None:
         """Add an item to those that are still to come, or take it from them."""
@@ -191,7 +191,7 @@ class Budget:
 
     def _available(self) -> tuple[float, float]:
         """The seconds that no later test must have, and those that no later test needs at all."""
-        available = max(0.0, (self._ends or 0.0) - now() - self._set_aside)
+        available = max(0.0, self.unclaimed - self._set_aside)
         optional = min(_MOST_FOR_OPTIONAL * available, self._estimates.seconds(self._optional))
         return available, available - optional
 
@@ -212,6 +212,15 @@ class Budget:
         caution = min(_CAUTION * sequential.weight_left, self._most_caution)
         rivals += max(hidden_rivals, caution) + unexpected
         return max(even, (left - seconds - more_seconds) * weight / (weight + rivals))
+
+    def keep(self, seconds: float) -> None:
+        """Keep time from the tests that are still to come, or with a negative time give it back."""
+        self._kept += seconds
+
+    @property
+    def unclaimed(self) -> float:
+        """The seconds that are left, and aren't kept for anything."""
+        return max(0.0, (self._ends or 0.0) - now() - self._kept)
 
     def settle(self, item: pytest.Item, *, used_it_all: bool) -> None:
         kind = self._kinds[self._claims[item].is_concurrent]

@@ -47,6 +47,15 @@ class Budgeting:
     def settle(self, item: pytest.Item, entry: Entry) -> None:
         self._budget.settle(item, used_it_all=entry.stopped_by == "time")
 
+    def keep(self, seconds: float) -> None:
+        """Keep time for what a test has left to do at the end of the session."""
+        self._budget.keep(seconds)
+
+    def take_kept(self, seconds: float) -> float:
+        """Return the time for which that much was kept, with any that others have left unused."""
+        self._budget.keep(-seconds)
+        return self._budget.unclaimed
+
     def _warn_if_short(self) -> None:
         budget = self._budget
         least, measured = budget.least_in_all, budget.measured

@@ -24,6 +24,7 @@ class Choice:
         self._config, self._run, self._cases = config, run, inputs.cases
         self._changes = Changes(run.changed, config.rootpath, inputs.ran) if run.changed else None
         self.lines: list[str] = []
+        self._chosen: set[pytest.Item] = set()
         # Those that only run edited code, with their remoteness. A budget may leave some out.
         self.optional: dict[pytest.Item, int] = {}
 
@@ -41,8 +42,8 @@ class Choice:
             "With --race-budget=TIME, the time goes to the likeliest"
         )
 
-    def narrow(self, items: list[pytest.Item]) -> None:
-        """Keep the chosen items, with the likeliest to be affected first."""
+    def choose(self, items: list[pytest.Item]) -> None:
+        """Choose among all the items, and put the likeliest to be affected first."""
         chosen: set[pytest.Item] = set()
         total = words.count(len(items), "test")
         if self._run.junit:
@@ -62,10 +63,18 @@ class Choice:
             for item, steps in remoteness.items()
             if steps and not item.get_closest_marker("raceprobe")
         }
-        self._config.hook.pytest_deselected(items=[one for one in items if one not in remoteness])
-        items[:] = [item for item in items if item in remoteness]
-        surplus = _later_parameters([one for one in items if one in self.optional])
-        items.sort(key=lambda item: (remoteness[item], bool(self._run.budget) and item in surplus))
+        self._chosen = set(remoteness)
+        kept = [item for item in items if item in remoteness]
+        surplus = _later_parameters([one for one in kept if one in self.optional])
+        kept.sort(key=lambda item: (remoteness[item], bool(self._run.budget) and item in surplus))
+        in_order = iter(kept)
+        items[:] = [next(in_order) if item in remoteness else item for item in items]
+
+    def narrow(self, items: list[pytest.Item]) -> None:
+        """Keep only the chosen items."""
+        ids = {item.nodeid for item in self._chosen}
+        self._config.hook.pytest_deselected(items=[one for one in items if one.nodeid not in ids])
+        items[:] = [item for item in items if item.nodeid in ids]
 
     def _tell_reasons(self, reasons: dict[pytest.Item, Reason], total: str) -> None:
         ordered = sorted(reasons.items(), key=lambda pair: pair[1].remoteness)

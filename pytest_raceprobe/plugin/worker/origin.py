@@ -5,10 +5,12 @@ A fork of it is as good as a new pytest that has collected the same files, and p
 
 import contextlib
 import ctypes
+import fcntl
 import inspect
 import multiprocessing
 import os
 import signal
+import stat
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -27,16 +29,19 @@ from pytest_raceprobe.system import kernel
 
 _SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.002, 0.2
-# For a fork that has been told to stop, to clean up.
+# For a fork whose pytest has died, to clean up.
 _EXIT_SECONDS = 5.0
 
 
-def can_fork() -> bool:
+def can_fork(*, may_share_children: bool) -> bool:
     """A fork would lack the threads that imports started, and share their children and ports."""
     others = [one for one in threading.enumerate() if one is not threading.main_thread()]
     if threading.current_thread() in others or any(map(live.may_serve_the_test, others)):
         return False
-    return not (psutil.Process().children() or _holds_a_port() or fork_breaks_cuda())
+    children = psutil.Process().children()
+    if may_share_children:  # but not one that waits for a pipe to close, which a fork holds open
+        children = [one for one in children if by_id.has_lifeline(one.pid)]
+    return not (children or _holds_a_port() or fork_breaks_cuda())
 
 
 def _holds_a_port() -> bool:
@@ -66,17 +71,9 @@ class Origin:
         theirs.close()
         self._process = psutil.Process(self._line.recv())
 
-    def run(self, assignment: Assignment, meanwhile: Callable[[], None]) -> None:
-        """Return once the fork and all that it started have ended. `meanwhile` may raise."""
+    def start(self, assignment: Assignment) -> "Fork":
         self._line.send(assignment.give())
-        try:
-            while not self._line.poll(_IDLE_LOOK_SECONDS):
-                meanwhile()
-        except BaseException:
-            self._line.send(None)
-            raise
-        finally:
-            self._line.recv()
+        return Fork(self._line)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -85,6 +82,36 @@ class Origin:
         by_id.kill(by_id.wait_gone([self._process], 2 * _EXIT_SECONDS))
         with contextlib.suppress(ChildProcessError):  # as pid 1, pytest has become its parent
             os.waitpid(self._process.pid, os.WNOHANG)
+
+
+class Fork:
+    """pytest's handle on the fork that carries out one assignment."""
+
+    def __init__(self, line: Connection) -> None:
+        self._line = line
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._line.poll(seconds)
+
+    def ask_to_stop(self) -> None:
+        self._line.send(signal.SIGTERM)
+
+    def stop(self) -> int:
+        """Kill it, and all that it started. Return its status."""
+        self._line.send(signal.SIGKILL)
+        status: int = self._line.recv()
+        return status
+
+
+def _let_go_of_outputs() -> None:
+    """Point each file that is open only to be written, such as a log, at nothing."""
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # the listing's own has been closed
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                is_output = flags & (os.O_WRONLY | os.O_APPEND)
+                if is_output and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    os.dup2(nowhere.fileno(), descriptor, os.get_inheritable(descriptor))
 
 
 class _Server:
@@ -100,6 +127,7 @@ class _Server:
         self._config, self._line, self._owner, self._carry_out = config, line, owner, carry_out
 
     def serve(self) -> None:
+        _let_go_of_outputs()
         internals.fall_silent(self._config)
         with contextlib.suppress(AttributeError):  # only Linux has it
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that no daemon gets away
@@ -108,13 +136,14 @@ class _Server:
             while by_id.is_running(self._owner):
                 if not self._line.poll(_IDLE_LOOK_SECONDS):
                     continue
-                if (variables := self._line.recv()) is False:
+                if (message := self._line.recv()) is False:
                     return
-                if variables is not None:  # or it's a late request to stop
-                    self._fork(variables)
-                    self._line.send(None)
+                if isinstance(message, dict):  # or it's a signal for a fork that has ended
+                    self._line.send(self._fork(message))
 
-    def _fork(self, variables: dict[str, str]) -> None:
+    def _fork(self, variables: dict[str, str]) -> int:
+        """Return the fork's status, once all that it started has ended too."""
+
         def work() -> None:
             self._line.close()
             os.environ.update(variables)
@@ -125,20 +154,24 @@ class _Server:
         adapters.installed()
         child = Child.fork(work)
         try:
-            while not self._has_reaped(child.pid):
-                if self._line.poll(_LOOK_SECONDS) or not by_id.is_running(self._owner):
-                    os.kill(child.pid, signal.SIGINT)
-                    child.stop(_EXIT_SECONDS)
-                    break
+            while (status := self._reap(child.pid)) is None:
+                if not by_id.is_running(self._owner):
+                    child.ask_to_stop()
+                    return child.stop(_EXIT_SECONDS)
+                if self._line.poll(_LOOK_SECONDS):
+                    if self._line.recv() != signal.SIGTERM:
+                        return child.stop()
+                    child.ask_to_stop()
+            return status
         finally:
             by_id.kill(psutil.Process().children())
-            self._has_reaped(child.pid)
+            self._reap(child.pid)
 
     @staticmethod
-    def _has_reaped(pid: int) -> bool:
-        """Reap the orphans too, since a test may be waiting for one to be gone."""
-        reaped = set()
+    def _reap(pid: int) -> int | None:
+        """Return its status if it has ended. Reap orphans too, since a test may wait for that."""
+        statuses = {}
         with contextlib.suppress(ChildProcessError):
-            while ended := os.waitpid(-1, os.WNOHANG)[0]:
-                reaped.add(ended)
-        return pid in reaped
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        return statuses.get(pid)

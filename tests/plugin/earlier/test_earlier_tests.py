@@ -4,6 +4,7 @@ import shlex
 
 import psutil
 import pytest
+from plugin_support import junit
 
 LEAKS = """
     import os, threading, time
@@ -32,16 +33,7 @@ LEAKS = """
         METRICS.append(1)
         assert METRICS == [1]
 """
-
-
-def junit(*names, failed, message):
-    cases = [
-        f'<testcase classname="test_it" name="{name}">'
-        + (f'<failure message="{message}"/>' if name == failed else "")
-        + "</testcase>"
-        for name in names
-    ]
-    return f"<testsuite>{''.join(cases)}</testsuite>"
+HOOKS = "def pytest_sessionstart(): ..."
 
 
 def earlier(finding):
@@ -72,14 +64,18 @@ def test_a_whole_file_names_the_polluter_and_its_replay_fails_until_that_is_fixe
     # Neither of these selects the polluter.
     victim = ("test_it.py::test_reads_variable", "--race-trials=1")
     project.run(None, *victim, pasted(finding)[-1]).result.assert_outcomes(failed=1)
+    refused = project.run(None, "-k", "reads_variable", pasted(finding)[-1]).entry["error"]
+    assert refused == "it runs after test_it.py::test_sets_variable, which this run deselects"
+    renamed = LEAKS.replace("test_sets_variable", "test_renamed")
     fixed = LEAKS.replace('os.environ["WORLD"] = "4"', "pass")
-    for source, verdict in ((LEAKS, "still_fails"), (fixed, "fixed")):
+    for source, verdict in ((LEAKS, "still_fails"), (renamed, "unknown"), (fixed, "fixed")):
         [recheck] = project.run(source, *victim, f"--race-baseline={baseline}").entry["rechecks"]
         assert recheck["verdict"] == verdict
 
 
-def test_a_leaked_thread_is_found_with_its_pause_from_a_file_that_tells_no_order(project):
-    project.write(junit("test_counts", failed="test_counts", message="assert [] == [1]"), "ci.xml")
+def test_a_leaked_thread_is_found_with_its_pause(project):
+    names = ("test_harmless", "test_leaks_thread", "test_counts")
+    project.write(junit(*names, failed="test_counts", message="assert [] == [1]"), "ci.xml")
     probed = project.run(LEAKS, "--race-from=ci.xml", "--race-trials=5", "--race-seed=1")
     finding = probed.finding
     assert (probed.result.ret, probed.entry["target"]["reproduced"]) == (1, True)
@@ -153,9 +149,46 @@ def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
     project.run(source, "--race-trials=1").result.assert_outcomes(passed=2)
 
 
-@pytest.mark.long
-def test_a_module_that_pollutes_as_it_is_imported_is_named(project):
-    project.write('import os\nos.environ["WORLD"] = "4"\ndef test_other(): ...', "test_other.py")
-    probed = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable")
-    assert earlier(probed.finding) == ["test_other"]
-    assert "test_other.py has been imported" in probed.finding["cause"]
+@pytest.mark.parametrize(
+    "conftest", [pytest.param("", marks=pytest.mark.long), HOOKS], ids=["new", "fork"]
+)
+def test_a_module_that_pollutes_as_it_is_imported_is_named_and_none_of_it_run(project, conftest):
+    project.write(conftest, "conftest.py")
+    other = 'import os\nos.environ["WORLD"] = "4"\ndef test_other(): open("ran", "w")'
+    project.write(other, "test_other.py")
+    finding = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable").finding
+    assert finding["conditions"] == [{"kind": "earlier_test", "value": ["test_other.py"]}]
+    assert "test_other.py has been imported" in finding["cause"]
+    project.run(None, *pasted(finding), "--race-trials=1").result.assert_outcomes(failed=1)
+    assert not (project.path / "ran").exists()
+
+
+def test_only_selected_tests_that_the_file_lists_before_the_failure_are_run(project):
+    source = """
+        import pytest
+
+        def ran(name): print(name, file=open("ran", "a"))
+
+        def test_before(): ran("before")
+        def test_deselected(): ran("deselected")
+        def test_dropped_by_conftest(): ran("dropped")
+        def test_skipped_by_conftest(): ran("skipped")
+        def test_unlisted(): ran("unlisted")
+        def test_victim(): ...
+        def test_after(): ran("after")
+    """
+    conftest = """
+        def pytest_collection_modifyitems(items):
+            items[:] = [item for item in items if "dropped" not in item.name]
+            for item in items:
+                if "skipped" in item.name:
+                    item.add_marker("skip")
+    """
+    project.write(conftest, "conftest.py")
+    before = ("test_before", "test_deselected", "test_dropped_by_conftest")
+    names = (*before, "test_skipped_by_conftest", "test_victim", "test_after")
+    project.write(junit(*names, failed="test_victim", message="KeyError: 1"), "ci.xml")
+    options = ("--race-from=ci.xml", "--race-trials=2", "--race-jitter=off", "-k", "not deselected")
+    target = project.run(source, *options).entry["target"]
+    assert set((project.path / "ran").read_text().split()) == {"before"}
+    assert "2 of the tests before this one are deselected" in target["next_steps"][0]

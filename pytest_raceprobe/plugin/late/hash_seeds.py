@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
+import math
 import os
 import shlex
-import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,12 +15,14 @@ from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.engine import causes
 from pytest_raceprobe.engine.rechecking import under_other_hash_seeds
 from pytest_raceprobe.errors import UsageError
+from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.schedule import ConditionValue, Schedule
 from pytest_raceprobe.model.seeds import Part, seed_for
 from pytest_raceprobe.model.token import Token
+from pytest_raceprobe.plugin.earlier.elsewhere import Elsewhere, Visit
 from pytest_raceprobe.plugin.output.result import ProbeResult, join
+from pytest_raceprobe.plugin.select.collection import Absent
 from pytest_raceprobe.plugin.select.selection import Probed
-from pytest_raceprobe.plugin.worker import new_interpreter
 from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay
@@ -48,11 +49,31 @@ def _token_of(finding: Finding) -> Token | None:
     return None
 
 
+def needs_other_process(finding: Finding) -> bool:
+    """Whether an earlier finding's replay needs earlier tests, or a hash seed."""
+    token = _token_of(finding)
+    return token is not None and (bool(token.after) or seed_in(token) is not None)
+
+
 def objections() -> tuple[str, ...]:
     """Why no interpreter can be given a seed of ours."""
     if sys.flags.ignore_environment:
         return ("under -E or -I an interpreter can't be given a hash seed, so none was started",)
     return (hash_seed.USERS_NOTE,) if hash_seed.is_users(os.environ) else ()
+
+
+def _undecided(finding: Finding, reason: str) -> Recheck:
+    assert finding.replay is not None
+    return Recheck(
+        finding.summary, finding.replay.token, 0, 0, reason=reason, symptom=finding.symptom
+    )
+
+
+def _lack(absent: Absent) -> str | None:
+    """Say which of the tests that a replay runs after couldn't be run."""
+    if absent.deselected:
+        return f"it runs after {', '.join(absent.deselected)}, which this run deselects"
+    return f"it ran after {', '.join(absent.gone)}, which no longer exists" if absent.gone else None
 
 
 @dataclass
@@ -63,64 +84,73 @@ class Interpreters:
     blank: ProbeResult
     seed: int
     part: Part
+    elsewhere: Elsewhere
     open_workspace: Callable[[], Workspace]
     command: Callable[[str], Sequence[str]]  # the words that replay a token
     on_progress: Callable[[Callable[[], Progress]], None]
-    interrupt: BaseException | None = None
+    deadline: float = math.inf
     _results: dict[int, ProbeResult] = field(default_factory=dict)  # by hash seed
     _began: float = field(default_factory=now)
+    _is_counting: bool = True
 
-    def run(self, budget: float | None, rechecks: Sequence[Finding]) -> ProbeResult:
-        """After a Ctrl-C too, which is then left in `interrupt`."""
-        is_counting = True
-        try:
-            self._run_trials(budget, rechecks)
-            is_counting = False
-            if self.probed.settings.explains:
-                self._explain(now() + self.probed.settings.explain)
-        except KeyboardInterrupt as interrupt:
-            self.interrupt = interrupt
+    def run(self, rechecks: Sequence[Finding]) -> None:
+        self._began = now()
+        self._run_trials(rechecks)
+        self._is_counting = False
+        if self.probed.settings.explains:
+            self._explain(min(self.deadline, now() + self.probed.settings.explain))
+
+    def result(self) -> ProbeResult:
+        """Return the result as it stands, after a Ctrl-C too."""
         result = self._joined()
-        entry = replace(result.entry, seconds=round(now() - self._began, 3))
-        return replace(
-            result, entry=replace(entry, stopped_by="interrupt") if is_counting else entry
-        )
+        entry = replace(result.entry, stopped_by="interrupt") if self._is_counting else result.entry
+        return replace(result, entry=entry)
 
-    def so_far(self) -> Entry:
-        return self._joined().entry
-
-    def recheck(self, findings: Sequence[Finding]) -> tuple[list[Finding], list[Recheck]]:
-        """Runs the replays that need an interpreter. Returns the others, and the results."""
-        others: list[Finding] = []
-        results: list[Recheck] = []
-        for finding in findings if self.part.number == 0 else ():
-            token = _token_of(finding)
-            if token is not None and token.after:
-                results += self._recheck_after(tuple(token.after), finding)
-            elif (seed := seed_in(token)) is None:
-                others.append(finding)
-            else:
-                settings = replace(self._plain(1), jitter="off")
-                replayed = self._run_one(seed, settings, rechecks=[finding]).entry.rechecks
-                results += [self._with_other_seeds(one, settings) for one in replayed]
-        return others, results
+    def recheck(self, finding: Finding) -> Sequence[Recheck]:
+        """Run the replay of an earlier finding that needs another process."""
+        token = _token_of(finding)
+        assert token is not None
+        if now() >= self.deadline:
+            return [_undecided(finding, "the time ran out before its replay")]
+        if token.after:
+            return self._recheck_after(tuple(token.after), finding)
+        settings = replace(self._plain(1), jitter="off")
+        replayed = self._run_one(seed_in(token), settings, rechecks=[finding]).entry.rechecks
+        return [self._with_other_seeds(one, settings) for one in replayed]
 
     def _recheck_after(self, earlier: tuple[str, ...], finding: Finding) -> Sequence[Recheck]:
         """The trials there aren't counted, but their number bounds the recheck's own search."""
         settings = replace(self._plain(_TRIALS_BESIDE_RECHECK), jitter="off", stop_after=1)
-        result = self._run_one(self._draw(0), settings, rechecks=[finding], earlier=earlier)
-        return result.entry.rechecks
+        seed = seed_in(_token_of(finding))
+        try:
+            visit = self._visit(seed, settings, rechecks=[finding], earlier=earlier)
+        except OutOfTime:
+            return [_undecided(finding, "the time ran out in the tests that it runs after")]
+        if (lack := _lack(visit.absent)) is None:
+            return visit.entry.rechecks
+        # Without the tests that brought the failure on, a pass shows nothing.
+        failed = [one for one in visit.entry.rechecks if one.verdict == "still_fails"]
+        return failed or [_undecided(finding, lack)]
 
     def _with_other_seeds(self, recheck: Recheck, settings: Settings) -> Recheck:
         """Any edit may make one hash seed pass, so a fix has to hold under others too."""
+
+        def runs() -> Iterator[tuple[int, Entry]]:
+            for seed in map(self._draw, itertools.count(-1, -1)):
+                if now() >= self.deadline:
+                    raise OutOfTime
+                yield seed, self._run_one(seed, settings).entry
+
         if recheck.failures:
             return recheck
-        seeds = (self._draw(-number) for number in itertools.count(1))
-        runs = ((seed, self._run_one(seed, settings).entry) for seed in seeds)
-        return under_other_hash_seeds(recheck, runs, self.probed.settings.trials)
+        try:
+            return under_other_hash_seeds(recheck, runs(), self.probed.settings.trials)
+        except OutOfTime:
+            reason = "the time ran out before enough other hash seeds were tried"
+            return replace(recheck, verdict="unknown", reason=reason)
 
     def _progress(self) -> Progress:
-        entry = self.so_far()
+        entry = self._joined().entry
         left = None
         if entry.trials and entry.requested:
             left = (entry.requested - entry.trials) * (now() - self._began) / entry.trials
@@ -137,14 +167,14 @@ class Interpreters:
         drawn = seed_for(self.seed, self.probed.item.nodeid, "hash", self.part.number, number)
         return 1 + drawn % (hash_seed.SEEDS - 1)
 
-    def _run_trials(self, budget: float | None, rechecks: Sequence[Finding]) -> None:
+    def _run_trials(self, rechecks: Sequence[Finding]) -> None:
         probed, settings = self.probed, self.probed.settings
         pinned = seed_in(settings.replay)
         count = 1 if pinned is not None else settings.interpreters
         count = max(1, min(count, self.blank.entry.requested or count))
-        deadline = now() + (budget or 0.0)
+        has_own_seeds = pinned is not None or count > 1 or not settings.replay
         for number in range(count):
-            so_far = self.so_far()
+            so_far = self._joined().entry
             hits = sum(one.count for one in so_far.findings if one.is_target)
             failures = hits if settings.target else so_far.failures
             stop_after = settings.stop_after and settings.stop_after - failures
@@ -152,18 +182,18 @@ class Interpreters:
             if is_over or (stop_after is not None and stop_after <= 0):
                 self._mark_last("failures" if not is_over else so_far.stopped_by)
                 return
-            if budget is not None and number and now() >= deadline:
+            if number and now() >= self.deadline:
                 self._mark_last("time")
                 return
             seed = self._draw(number) if pinned is None else pinned
             duration = settings.duration and settings.duration / count
             self._results[seed] = self._run_one(
-                seed,
+                seed if has_own_seeds else None,
                 replace(settings, stop_after=stop_after, duration=duration),
-                is_counted=True,
+                counted_as=seed,
+                parts=count - number,
                 share=probed.share * count + number,
                 shares=probed.shares * count,
-                budget=budget and max(0.001, deadline - now()) / (count - number),
                 rechecks=rechecks,
             )
 
@@ -171,33 +201,55 @@ class Interpreters:
         seed, last = [*self._results.items()][-1]
         self._results[seed] = replace(last, entry=replace(last.entry, stopped_by=stopped_by))
 
-    def _run_one(
-        self, seed: int, settings: Settings, *, is_counted: bool = False, **details: Any
-    ) -> ProbeResult:
-        item, workspace, latest = self.probed.item, self.open_workspace(), self.blank
-
-        def on_answer(result: ProbeResult) -> None:
-            nonlocal latest
-            latest = result
-            if is_counted:
-                self._results[seed] = result
-                self.on_progress(self._progress)
-
-        folder = tempfile.mkdtemp(dir=workspace.scratch(""))
+    def _run_one(self, seed: int | None, settings: Settings, **details: Any) -> ProbeResult:
         details.setdefault("earlier", tuple(settings.replay.after) if settings.replay else ())
-        assignment = Assignment(
-            folder, str(item.path), item.nodeid, settings, seed=self.seed, **details
-        )
         try:
-            error = new_interpreter.run(item.config, workspace, assignment, seed, on_answer)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-        if error is not None:
-            entry = replace(latest.entry, error=error, stopped_by="failures")
-            return replace(latest, entry=entry)
-        if latest.entry.stopped_by == "interrupt":
+            visit = self._visit(seed, settings, **details)
+        except OutOfTime:
+            return replace(self.blank, entry=replace(self.blank.entry, stopped_by="time"))
+        entry = visit.entry if visit.result else replace(self.blank.entry, error=visit.entry.error)
+        if visit.absent.deselected:
+            entry = replace(entry, error=_lack(visit.absent))
+        elif visit.absent.gone:
+            entry = replace(entry, notes=(*entry.notes, str(_lack(visit.absent))))
+        return replace(visit.result or self.blank, entry=entry)
+
+    def _visit(
+        self,
+        seed: int | None,
+        settings: Settings,
+        *,
+        counted_as: int | None = None,
+        parts: int = 1,
+        **details: Any,
+    ) -> Visit:
+        """Run in another process, for one of so many parts of the time that is left.
+
+        It keeps to that time by itself once its trials have begun. Raises OutOfTime before then.
+        """
+
+        def count(result: ProbeResult | None) -> None:
+            if result is not None and counted_as is not None:
+                self._results[counted_as] = result
+
+        def meanwhile(job: Assignment) -> None:
+            result, _ = job.latest_answer()
+            count(result)
+            self.on_progress(self._progress)
+            if now() > self.deadline and job.left().running:
+                raise OutOfTime
+
+        item, deadline = self.probed.item, now() + (self.deadline - now()) / parts
+        job = Assignment(
+            str(item.path), item.nodeid, settings, deadline=deadline, seed=self.seed, **details
+        )
+        visit = self.elsewhere.run(
+            job, self.open_workspace(), meanwhile, afresh=True, hash_seed=seed
+        )
+        count(visit.result)
+        if visit.entry.stopped_by == "interrupt":
             raise KeyboardInterrupt  # as the test has, or it has called pytest.exit
-        return latest
+        return visit
 
     def _plain(self, trials: int) -> Settings:
         settings = self.probed.settings
@@ -235,6 +287,8 @@ class Interpreters:
         token = Token(self.probed.item.nodeid, schedule, None, settings.isolate)
         runs: list[Counts] = []
         for left in range(_CONFIRMING_INTERPRETERS, 0, -1):
+            if now() > self.deadline:
+                return finding
             share = max(0.001, deadline - now()) / left
             replay = replace(self._plain(_CONFIRMING_TRIALS), jitter="pinned", duration=share)
             runs.append(counts(self._run_one(seed, replace(replay, replay=token))))
