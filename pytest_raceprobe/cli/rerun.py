@@ -64,7 +64,10 @@ def locate(entry: Entry, finding: Finding) -> str:
 
 
 def run_pytest(
-    test: str, options: Sequence[str], environment: Mapping[str, str] | None = None
+    test: str,
+    options: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
 ) -> Entry:
     """Probe one test, and return its result. Raises NotRun."""
     display, name = progress_display(), words.one_line(test.rpartition("::")[2])
@@ -75,7 +78,7 @@ def run_pytest(
         # All of them, or the project's own settings would have this run replace its files.
         command += [f"--race-{kind}={folder}/out.{kind}" for kind in ("json", "debug")]
         command += [f"--race-{kind}={os.devnull}" for kind in ("html", "markdown")]
-        child = Child.command(command, log=f"{folder}/log", env=environment)
+        child = Child.command(command, log=f"{folder}/log", env=environment, cwd=cwd)
         with child.kept_in(workspace), contextlib.closing(_Runs(folder / "out.debug")) as runs:
             try:
                 while not child.ends_within(_POLL_SECONDS):

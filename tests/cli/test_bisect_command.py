@@ -2,14 +2,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from repositories import commit as commit
 from repositories import git as git
+from repositories import install_editable, state
 
 from pytest_raceprobe import cli
 from pytest_raceprobe.cli.bisect.checkout import Checkout
-from pytest_raceprobe.cli.bisect.examining import Result
+from pytest_raceprobe.cli.bisect.examining import Examiner, Result
 from pytest_raceprobe.cli.bisect.narrowing import CannotTell, Narrowing
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
@@ -48,21 +51,6 @@ TEST = """
 
 
 @pytest.fixture
-def commit(project, git):
-    git("init", "-q", "-b", "main")
-    project.write("*.json\n__pycache__\nrunning", ".gitignore")
-
-    def commit(subject, written=()):
-        for name, text in dict(written).items():
-            project.write(text, name)
-        git("add", "-A")
-        git("commit", "-q", "--allow-empty", "-m", subject)
-        return git("rev-parse", "HEAD")
-
-    return commit
-
-
-@pytest.fixture
 def bisect(capsys):
     def bisect(*arguments):
         capsys.readouterr()
@@ -88,16 +76,14 @@ def write_report(*nodeids):
     files.write_json(report, "races.json")
 
 
-def state(git):
-    in_progress = sorted(Path(".git").glob("BISECT*"))
-    return git("status", "--porcelain", "--branch"), git("for-each-ref"), in_progress
-
-
 @pytest.mark.long
+@pytest.mark.parametrize("is_editable", [False, True])
 def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
-    project, git, commit, bisect, monkeypatch
+    project, git, commit, bisect, monkeypatch, tmp_path, is_editable
 ):
-    monkeypatch.setenv("PYTHONPATH", str(project.path / "src"))  # as an editable install does
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "src"))
+    if is_editable:
+        monkeypatch.syspath_prepend(install_editable(project.path, tmp_path))
     racy = LIBRARY.replace("        writer.join()\n", "").replace("return 1", "return 2")
     good = commit("Import", {"src/lib.py": LIBRARY})
     culprit = commit("Drop the join", {"src/lib.py": racy})
@@ -116,6 +102,7 @@ def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
     assert "skip: the test can't run: SyntaxError" in out
     assert "\n  -    writer.join()\n" in out
     assert "return 2" not in out
+    assert ("Moving the checkout itself" in out) == ("checkout:" in git("reflog")) == is_editable
     assert state(git) == before
 
 
@@ -158,14 +145,13 @@ class Scripted:
         ("obb", "If the fault is the test's own, see `git log"),
     ],
 )
-def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, history, answer):
+def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, tmp_path, history, answer):
     commits = [commit(letter) for letter in history]
     checkout, before = Checkout(), state(git)
     examiner = Scripted(checkout)
     try:
-        with checkout.borrowed():
-            narrowing = Narrowing(checkout, examiner, commits[0], print)
-            found = narrowing.run(is_in_the_test="o" not in history)
+        narrowing = Narrowing(checkout.lend_commits(tmp_path), examiner, commits[0], print)
+        found = narrowing.run(is_in_the_test="o" not in history)
     except CannotTell as why:
         found = str(why)
     if isinstance(answer, int):
@@ -180,7 +166,7 @@ def test_it_names_a_commit_only_if_that_is_confirmed(git, commit, history, answe
     assert state(git) == before
 
 
-def test_a_commit_on_a_merged_branch_is_found(git, commit):
+def test_a_commit_on_a_merged_branch_is_found(git, commit, tmp_path):
     good = commit("g")
     git("checkout", "-qb", "side")
     _, culprit, _ = map(commit, ("g side", "b side", "b more"))
@@ -188,30 +174,27 @@ def test_a_commit_on_a_merged_branch_is_found(git, commit):
     commit("g main")
     git("merge", "-q", "side", "-m", "b merge")
     checkout = Checkout()
-    with checkout.borrowed():
-        narrowing = Narrowing(checkout, Scripted(checkout), good, print)
-        assert narrowing.run(is_in_the_test=False) == culprit
+    narrowing = Narrowing(checkout.lend_commits(tmp_path), Scripted(checkout), good, print)
+    assert narrowing.run(is_in_the_test=False) == culprit
 
 
-def test_nothing_of_the_users_is_lost_on_the_way(project, git, commit):
-    tracked_once = commit("one", {"data.txt": "old", "lib.py": "1"})
-    git("rm", "-q", "data.txt")
-    plain = commit("two", {".gitignore": "data.txt"})
-    commit("three", {"lib.py": "3"})
-    project.write("mine", "data.txt")
-    git("checkout", "-q", "--detach")
-    checkout, before = Checkout(), state(git)
-    with checkout.borrowed():
-        checkout.go_to(plain)
-        project.write("edited meanwhile", "lib.py")
-        with pytest.raises(cli.UsageError, match=r"data\.txt"):
-            checkout.go_to(tracked_once)
-    assert (state(git), Path("data.txt").read_text(), Path("lib.py").read_text()) == (
-        before,
-        "mine",
-        "3",
-    )
-    assert [git("show", f"{one}:lib.py") for one in checkout.set_aside] == ["edited meanwhile"]
+def test_a_test_that_needs_an_ignored_file_is_searched_in_place(
+    project, git, commit, bisect, monkeypatch
+):
+    def examine(self, commit, *, thoroughly=False):
+        self._place.go_to(commit)
+        return Result(self._place.path(project.path / "mark").read_text(), "")
+
+    monkeypatch.setattr(Examiner, "examine", examine)
+    good = commit("one", {"mark": "good", "test_it.py": "def test_save(): open('built.json')"})
+    culprit = commit("two", {"mark": "bad"})
+    project.write("{}", "built.json")
+    write_report("test_it.py::test_save")
+    before = state(git)
+    status, out = bisect("races.json", "--good", good)
+    assert (status, state(git)) == (0, before), out
+    assert "the test never passes there. It may need untracked files.\nMoving the checkout" in out
+    assert f"\n{culprit} two\n" in out
 
 
 def test_bad_usage_is_refused_with_the_cure(project, git, commit, bisect, monkeypatch):
@@ -240,26 +223,44 @@ def test_bad_usage_is_refused_with_the_cure(project, git, commit, bisect, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_the_checkout_as_it_was_found(project, git, commit, number):
-    os.mkfifo(project.path / "running")
-    stuck = """
+@pytest.mark.parametrize(
+    ("number", "is_editable"),
+    [
+        (signal.SIGINT, True),
+        (signal.SIGTERM, True),
+        (signal.SIGINT, False),
+        (signal.SIGKILL, False),
+    ],
+)
+def test_a_signal_leaves_the_checkout_as_it_was_found(
+    project, git, commit, monkeypatch, tmp_path, number, is_editable
+):
+    os.mkfifo(running := tmp_path / "running")
+    stuck = f"""
         import os, time
 
-        with open("running", "w") as file:
-            file.write(str(os.getpid()))
+        with open("{running}", "w") as file:
+            file.write(f"{{os.getpid()}} {{os.getcwd()}}")
         time.sleep(600)
     """
     commit("one", {"test_it.py": stuck})
     commit("two")
     git("checkout", "-qb", "topic")
     write_report("test_it.py::test_save")
+    if is_editable:
+        monkeypatch.setenv("PYTHONPATH", str(install_editable(project.path, tmp_path)))
     before = state(git)
     command = [sys.executable, "-m", "pytest_raceprobe", "bisect", "races.json", "--good=HEAD~"]
+    is_killed = number == signal.SIGKILL
     with subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+        command, preexec_fn=lambda: is_killed or signal.signal(number, signal.SIG_DFL)
     ) as bisecting:
-        pid = int((project.path / "running").read_text())
-        assert git("branch", "--show-current") == ""
+        pid, folder = running.read_text().split(" ", 1)
+        branch = git("branch", "--show-current")
         bisecting.send_signal(number)
-    assert (bisecting.returncode, state(git), has_pid(pid)) == (130, before, False)
+    assert (branch, Path(folder) == project.path) == ("" if is_editable else "topic", is_editable)
+    assert (bisecting.returncode, state(git)) == (-number if is_killed else 130, before)
+    deadline = time.monotonic() + 60 * is_killed  # the janitor cleans up after the kill
+    while (has_pid(int(pid)) or Path(folder).exists()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert (has_pid(int(pid)), Path(folder).exists()) == (False, is_editable)

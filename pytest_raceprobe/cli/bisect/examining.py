@@ -6,7 +6,9 @@ from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
 from pytest_raceprobe.cli import rerun
-from pytest_raceprobe.cli.bisect.checkout import Checkout, GitError
+from pytest_raceprobe.cli.bisect.checkout import Checkout
+from pytest_raceprobe.cli.bisect.place import Place
+from pytest_raceprobe.cli.bisect.repository import GitError
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report import files, fixes, words
@@ -34,20 +36,26 @@ class Examiner:
     """Runs one finding's test at any commit."""
 
     def __init__(
-        self, checkout: Checkout, report: Report, entry: Entry, finding: Finding, folder: Path
+        self,
+        checkout: Checkout,
+        place: Place,
+        report: Report,
+        entry: Entry,
+        finding: Finding,
+        folder: Path,
     ) -> None:
         """`folder` is for its own files. Raises UsageError if the test isn't here."""
-        self._checkout, self._entry, self._finding = checkout, entry, finding
-        self._test = rerun.locate(entry, finding)
-        self.file = os.path.relpath(Path(self._test.partition("::")[0]).resolve(), checkout.top)
+        self._checkout, self._place = checkout, place
+        self._entry, self._finding = entry, finding
+        path, separator, name = rerun.locate(entry, finding).partition("::")
+        self._path, self._name = Path(os.path.normpath(path)), separator + name
+        self.file = os.path.relpath(self._path.resolve(), checkout.top)
         self._seed = report.seed
         self._baseline = folder / "finding.json"
         alone = replace(report, tests=(replace(entry, findings=(finding,)),))
         files.write_json(alone, self._baseline)
         self._options = [*self._as_it_ran(), f"--race-history={folder / 'none'}"]
         self._options += ["--race-explain=0", "-o", f"cache_dir={folder / 'cache'}"]
-        # A file that git changes twice within a second may keep its size, and so its bytecode.
-        self._environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
         self.may_carry = True  # or else a commit that lacks the test is good
 
     def _as_it_ran(self) -> list[str]:
@@ -59,19 +67,23 @@ class Examiner:
         options = [f"--race-timeout={timeout or max(_LEAST_TIMEOUT, _TIMES_SLOWEST * slowest)}"]
         if (settings.get("max_pause") or 0) > Settings.max_pause:
             options.append(f"--race-max-pause={settings['max_pause']}")
-        # An old commit may lack the ini file from which the test's id starts.
-        path, within = self._test.partition("::")[0], self._entry.nodeid.partition("::")[0]
-        options += [f"--rootdir={path.removesuffix(within)}"] if path.endswith(within) else []
         return options + ["--race-isolate"] * token.isolate
 
-    def examine(self, commit: str, *, thoroughly: bool = False) -> Result:
+    def can_pass_at_head(self) -> bool:
+        """Whether the test runs in this place at all. It may need a file that git doesn't track."""
+        self._place.go_to(self._checkout.head)
         try:
-            self._checkout.go_to(commit)
-        except GitError as error:
-            return Result("skip", f"it can't be checked out: {words.one_line(str(error))}")
+            runs = (self._run(trials, "--race-jitter=off") for trials in (1, _PLAIN_TRIALS))
+            return any(entry.failures < entry.trials for entry in runs)
+        except rerun.NotRun:
+            return False
+
+    def examine(self, commit: str, *, thoroughly: bool = False) -> Result:
         for paths in self._to_carry(commit):
-            if paths:
-                self._checkout.carry_back(paths)
+            try:
+                self._place.go_to(commit, paths)
+            except GitError as error:
+                return Result("skip", f"it can't be checked out: {words.one_line(str(error))}")
             try:
                 return self._probe(thoroughly)._replace(was_carried=bool(paths))
             except rerun.NotRun as error:
@@ -102,10 +114,13 @@ class Examiner:
         self._seed += 1
         limits = [f"--race-trials={trials}", f"--race-duration={_SECONDS_PER_TRIAL * trials}"]
         given = [*self._options, *limits, f"--race-seed={self._seed}", *options]
-        return rerun.run_pytest(self._test, given, self._environment)
+        # An old commit may lack the ini file from which the test's id starts.
+        path, within = str(self._place.path(self._path)), self._entry.nodeid.partition("::")[0]
+        given += [f"--rootdir={path.removesuffix(within)}"] if path.endswith(within) else []
+        return self._place.run_pytest(path + self._name, given)
 
     def _probe(self, thoroughly: bool) -> Result:
-        if not Path(self._test.partition("::")[0]).exists():
+        if not self._place.path(self._path).exists():
             raise rerun.NotRun("its file isn't there")
         for trials in _THOROUGH if thoroughly else _BRIEF:
             stop_after = f"--race-stop-after={3 if thoroughly else 1}"

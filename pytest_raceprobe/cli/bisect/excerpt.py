@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_raceprobe.cli.bisect.checkout import Checkout, GitError
+from pytest_raceprobe.cli.bisect.checkout import Checkout
+from pytest_raceprobe.cli.bisect.repository import GitError
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Finding

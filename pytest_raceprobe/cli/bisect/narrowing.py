@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Callable
 
-from pytest_raceprobe.cli.bisect.checkout import Checkout
 from pytest_raceprobe.cli.bisect.examining import Examiner, Result
+from pytest_raceprobe.cli.bisect.repository import Repository
 from pytest_raceprobe.report import words
 
 # git would go on to try every commit of a stretch at which the test can't run.
@@ -20,10 +20,11 @@ class Narrowing:
     """The search for the first commit that has one finding."""
 
     def __init__(
-        self, checkout: Checkout, examiner: Examiner, good: str, say: Callable[[str], None]
+        self, history: Repository, examiner: Examiner, good: str, say: Callable[[str], None]
     ) -> None:
-        self._checkout, self._examiner, self._say = checkout, examiner, say
-        self._oldest, self._bad = good, checkout.head
+        """git keeps the state of its bisect in `history`, which must be a repository of ours."""
+        self._history, self._examiner, self._say = history, examiner, say
+        self._oldest, self._bad = good, history.head
         self._results: dict[str, Result] = {}
         self._too_old: Result | None = None  # the oldest commit's, if it was skipped
 
@@ -40,7 +41,7 @@ class Narrowing:
             self._bad, is_thorough = parent, True
 
     def _examine(self, commit: str, label: str, *, thoroughly: bool = False) -> Result:
-        self._say(f"{label}: {self._checkout.name(commit)}")
+        self._say(f"{label}: {self._history.name(commit)}")
         result = self._results[commit] = self._examiner.examine(commit, thoroughly=thoroughly)
         carried = " (with HEAD's test)" if result.was_carried else ""
         self._say(f"  {result.mark}{carried}: {words.one_line(result.reason)}")
@@ -87,14 +88,14 @@ class Narrowing:
     def _suspects(self, *, surely: bool = False) -> list[str]:
         """List the commits that may be the first bad one, the latest first."""
         goods = self._goods(surely=surely)
-        return self._checkout.git("rev-list", self._bad, "--not", *goods, "--").split()
+        return self._history.git("rev-list", self._bad, "--not", *goods, "--").split()
 
     def _has_untried(self) -> bool:
         return any(commit not in self._results for commit in self._suspects())
 
     def _bisect(self, is_thorough: bool) -> None:
-        git, skips = self._checkout.git, 0
-        self._checkout.end_bisect()
+        git, skips = self._history.git, 0
+        git("bisect", "reset")
         git("bisect", "start", "--no-checkout", self._bad, *self._goods(), "--")
         while self._has_untried() and skips < _MOST_SKIPS_IN_A_ROW:
             commit = git("rev-parse", "BISECT_HEAD")
@@ -112,10 +113,10 @@ class Narrowing:
     def _confirm(self) -> str | None:
         """Examine the commit and its parents afresh. Return a parent that has the failure too."""
         if self._examine(self._bad, "confirming", thoroughly=True).mark != "bad":
-            unsteady, self._bad = self._bad, self._checkout.head
+            unsteady, self._bad = self._bad, self._history.head
             self._forget(lambda result: result.mark != "skip")
             raise self._undecided(f"it came at {self._short(unsteady)}, and then not again")
-        for parent in self._checkout.describe(self._bad, "%P").split():
+        for parent in self._history.describe(self._bad, "%P").split():
             result = self._examine(parent, "its parent", thoroughly=True)
             if result.mark == "bad" and parent == self._oldest:
                 raise self._is_older()
@@ -129,7 +130,7 @@ class Narrowing:
         return None
 
     def _short(self, commit: str) -> str:
-        return self._checkout.describe(commit, "%h")
+        return self._history.describe(commit, "%h")
 
     def _is_older(self) -> CannotTell:
         newer = ""
@@ -150,9 +151,9 @@ class Narrowing:
         for commit in suspects[:_MOST_LISTED]:
             result = self._results.get(commit)
             said = f"  ({result.mark}: {words.one_line(result.reason)})" if result else ""
-            lines.append(f"  {self._checkout.name(commit)}{said}")
+            lines.append(f"  {self._history.name(commit)}{said}")
         lines += ["  ..."] if len(suspects) > _MOST_LISTED else []
-        before = [*self._checkout.describe(suspects[-1], "%P").split(), self._oldest][0]
+        before = [*self._history.describe(suspects[-1], "%P").split(), self._oldest][0]
         span = f"{self._short(before)}..{self._short(self._bad)}"
         lines.append(f"The range is {span}, of {words.count(len(suspects), 'commit')}.")
         return CannotTell("\n".join(lines))
