@@ -13,7 +13,7 @@ from select import POLLIN, poll
 from stat import S_ISFIFO
 from termios import FIONREAD
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from pytest_raceprobe.agent.conditions.condition import Condition
 from pytest_raceprobe.agent.host import caller
@@ -38,7 +38,8 @@ class StreamReads:
         self._cut = ShortRead.from_plain(condition.value)
         self._reads: Counter[object] = Counter()  # that could have been cut, by actor
         self._cuts: Counter[object] = Counter()  # by actor and line
-        self._peeked: WeakSet[Any] = WeakSet()
+        # By id, since a subclass may have no hash.
+        self._peeked: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def attach(self) -> None:
         patches = self._probe.patches
@@ -49,23 +50,28 @@ class StreamReads:
 
         patches.when_imported("socket", patch_sockets)
         timekeeping.replace(patches, sys.modules["os"], "read", self._around_read)
-        timekeeping.replace(patches, FileIO, "read", self._around_read)
+        timekeeping.replace(patches, FileIO, "read", self._around_file_read)
         timekeeping.replace(patches, FileIO, "readinto", self._around_readinto)
 
-    def _around_recv(self, recv: Original, socket: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if len(args) in (1, 2) and not kwargs and (size := self._socket_size(socket, *args)):
-            return recv(socket, size)
-        return recv(socket, *args, **kwargs)
+    # Each of these leaves a call that it doesn't understand to the real one, which may refuse it.
 
-    def _around_recv_into(
-        self, recv_into: Original, socket: Any, /, buffer: Any, nbytes: Any = 0, flags: Any = 0
-    ) -> Any:
+    def _around_recv(self, recv: Original, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        room = _room(buffer)
-        fits = type(nbytes) is int and nbytes <= room
-        size = self._socket_size(socket, nbytes or room, flags) if fits else None
-        return recv_into(socket, buffer, size or nbytes, flags)
+        if len(args) in (2, 3) and not kwargs and (size := self._socket_size(*args)):
+            return recv(args[0], size)
+        return recv(*args, **kwargs)
+
+    def _around_recv_into(self, recv_into: Original, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        names = ("buffer", "nbytes", "flags")
+        if 1 <= len(args) <= 4 and kwargs.keys() <= set(names[len(args) - 1 :]):
+            given = dict(zip(names, args[1:], strict=False)) | kwargs
+            buffer, nbytes = given.get("buffer"), given.get("nbytes", 0)
+            room = _room(buffer)
+            fits = type(nbytes) is int and nbytes <= room
+            if fits and (size := self._socket_size(args[0], nbytes or room, given.get("flags", 0))):
+                return recv_into(args[0], buffer, size)
+        return recv_into(*args, **kwargs)
 
     def _around_read(self, read: Original, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -73,12 +79,20 @@ class StreamReads:
             return read(args[0], size)
         return read(*args, **kwargs)
 
-    def _around_readinto(self, readinto: Original, file: FileIO, buffer: Any, /) -> Any:
+    def _around_file_read(self, read: Original, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if size := self._pipe_size(file, _room(buffer)):
-            with memoryview(buffer) as view:
-                return readinto(file, view.cast("B")[:size])
-        return readinto(file, buffer)
+        is_plain = len(args) == 2 and not kwargs
+        if is_plain and (size := self._pipe_size(_descriptor_to_read(args[0]), args[1])):
+            return read(args[0], size)
+        return read(*args, **kwargs)
+
+    def _around_readinto(self, readinto: Original, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        is_plain = len(args) == 2 and not kwargs
+        if is_plain and (size := self._pipe_size(_descriptor_to_read(args[0]), _room(args[1]))):
+            with memoryview(args[1]) as view:
+                return readinto(args[0], view.cast("B")[:size])
+        return readinto(*args, **kwargs)
 
     def _may_cut(self, asked: object) -> bool:
         return type(asked) is int and asked > 1 and state.probe_of_this_thread() is self._probe
@@ -86,33 +100,39 @@ class StreamReads:
     def _socket_size(self, socket: Any, asked: Any, flags: Any = 0) -> int | None:
         """Wait as the read would. Return how many bytes it's to ask for, if it's to be cut."""
         __tracebackhide__ = True
+        native = _socket.socket  # a subclass's own methods play no part in a read
+        if not (issubclass(type(socket), native) and isinstance(flags, int)):
+            return None
         if flags:  # such as MSG_WAITALL
             if flags & _socket.MSG_PEEK:
-                self._peeked.add(socket)
+                self._peeked[id(socket)] = socket
             return None
-        if socket in self._peeked:  # the reader knows what is there
-            self._peeked.discard(socket)
+        if self._peeked.pop(id(socket), None) is not None:  # the reader knows what is there
             return None
-        if not self._may_cut(asked) or socket.type != _socket.SOCK_STREAM:
-            return None
-        ready = len(_socket.socket.recv(socket, asked, _socket.MSG_PEEK))
-        if socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_RCVLOWAT) > 1:
-            return None
-        return self._size(ready)
-
-    def _pipe_size(self, file: Any, asked: Any) -> int | None:
-        """Wait as the read would. Return how many bytes it's to ask for, if it's to be cut."""
-        __tracebackhide__ = True
-        if not self._may_cut(asked) or asked <= _ATOMIC_BYTES:
+        if not self._may_cut(asked):
             return None
         try:
-            descriptor = file if type(file) is int else FileIO.fileno(file)
+            kind = native.getsockopt(socket, _socket.SOL_SOCKET, _socket.SO_TYPE)
+            least = native.getsockopt(socket, _socket.SOL_SOCKET, _socket.SO_RCVLOWAT)
+        except OSError:
+            return None  # the read itself will say what is wrong
+        if kind != _socket.SOCK_STREAM or least > 1:
+            return None
+        return self._size(len(native.recv(socket, asked, _socket.MSG_PEEK)))
+
+    def _pipe_size(self, descriptor: Any, asked: Any) -> int | None:
+        """Wait as the read would. Return how many bytes it's to ask for, if it's to be cut."""
+        __tracebackhide__ = True
+        if type(descriptor) is not int or not self._may_cut(asked) or asked <= _ATOMIC_BYTES:
+            return None
+        try:
             mode, flags = os.fstat(descriptor).st_mode, fcntl(descriptor, F_GETFL)
-        except (OSError, TypeError, ValueError, OverflowError):
+        except (OSError, ValueError, OverflowError):
             return None  # the read itself will say what is wrong
         if not S_ISFIFO(mode) or flags & os.O_WRONLY:
             return None
-        if not flags & os.O_NONBLOCK:
+        # On a named pipe that has never had a writer, `poll` waits and a read doesn't.
+        if not flags & os.O_NONBLOCK and not _has_a_name(descriptor):
             readable = poll()
             readable.register(descriptor, POLLIN)
             readable.poll()
@@ -137,6 +157,21 @@ class StreamReads:
         if self._cuts[line] == 1:
             self._condition.record(self._condition.kind, f"{size} of {ready} bytes")
         return size
+
+
+def _descriptor_to_read(file: Any) -> int | None:
+    """Return None for what isn't an open, readable file."""
+    try:
+        return FileIO.fileno(file) if FileIO.readable(file) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _has_a_name(pipe: int) -> bool:
+    try:
+        return not os.readlink(f"/proc/self/fd/{pipe}").startswith("pipe:")
+    except OSError:
+        return False
 
 
 def _room(buffer: Any) -> int:
