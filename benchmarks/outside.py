@@ -121,7 +121,7 @@ class Runner:
         self.suite, self.folder, self.root = suite, folder, root
 
     def collect(self):
-        events = self._pytest(["--collect-only"], {}, "plain", float("inf"))
+        events, _ = self.session(["--collect-only"], {}, "plain", float("inf"))
         return next((event["collected"] for event in events if "collected" in event), [])
 
     def run(self, tests, options=(), *, rounds=1, seconds=float("inf")):
@@ -130,12 +130,8 @@ class Runner:
         while (
             left := [one for one in tests if one not in results]
         ) and time.monotonic() < deadline:
-            (self.folder / "only.json").write_text(json.dumps(left))
-            orders = {"only": str(self.folder / "only.json"), "rounds": rounds}
-            paths = dict.fromkeys(test.partition("::")[0] for test in left)
-            events = self._pytest(
-                options, orders, "probed" if options else "plain", deadline, paths
-            )
+            mode = "probed" if options else "plain"
+            events, _ = self.session(options, {"rounds": rounds}, mode, deadline, left)
             for event in events:
                 if "ended" in event:
                     results.setdefault(event["ended"], []).append((event["outcome"], event["text"]))
@@ -147,7 +143,12 @@ class Runner:
                 break
         return results
 
-    def _pytest(self, options, orders, mode, deadline, paths=None):
+    def session(self, options, orders, mode, deadline, tests=None):
+        """Run pytest once. Returns outside_plugin's events, and the exit status."""
+        paths = dict.fromkeys(test.partition("::")[0] for test in tests or ())
+        if tests:
+            (self.folder / "only.json").write_text(json.dumps(tests))
+            orders = {**orders, "only": str(self.folder / "only.json")}
         events = self.folder / "events.jsonl"
         events.write_text("")
         orders = {**orders, "events": str(events), "has_sockets": self.suite.has_sockets}
@@ -183,7 +184,7 @@ class Runner:
                 finally:
                     if run.returncode is None:
                         os.killpg(run.pid, signal.SIGKILL)
-        return [json.loads(line) for line in events.read_text().splitlines()]
+        return [json.loads(line) for line in events.read_text().splitlines()], run.returncode
 
 
 def probing(*options):

@@ -1,4 +1,4 @@
-"""The pytest plugin through which outside.py chooses tests and follows a run, plain or probed."""
+"""The pytest plugin through which outside.py and no_harm.py choose tests and follow a run."""
 
 import gc
 import ipaddress
@@ -10,8 +10,10 @@ from time import monotonic
 import pytest
 
 ORDERS = json.loads(os.environ.get("OUTSIDE_ORDERS", "{}"))
-PID = os.getpid()
+# Not that of a pytest which raceprobe starts for an experiment.
+PID = int(os.environ.setdefault("OUTSIDE_PID", str(os.getpid())))
 ADDRESS_AT = {"socket.connect": 1, "socket.bind": 1, "socket.sendto": 1}
+LOOK_UPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
 
 
 def note(**event):
@@ -31,7 +33,7 @@ def stay_on_loopback(event, args):
     """Skips a test before its call goes out."""
     if event in ADDRESS_AT and isinstance(args[1], tuple):
         host = args[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname") and args[0]:
+    elif event in LOOK_UPS and args[0]:
         host = args[0]
     else:
         return
@@ -42,6 +44,11 @@ def stay_on_loopback(event, args):
 def pytest_configure():
     if ORDERS.get("has_sockets"):
         sys.addaudithook(stay_on_loopback)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid in ORDERS.get("marked", ()):
+        item.add_marker(pytest.mark.raceprobe(trials=ORDERS["trials"]))
 
 
 @pytest.hookimpl(trylast=True)
