@@ -28,6 +28,7 @@ from pytest_raceprobe.plugin.compat.lightning import Relaunch
 from pytest_raceprobe.plugin.compat.torchrun import copies, stand_in
 from pytest_raceprobe.plugin.compat.torchrun.leader import Leader
 from pytest_raceprobe.plugin.earlier import elsewhere
+from pytest_raceprobe.plugin.kept import rebuilding
 from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
 from pytest_raceprobe.plugin.late.follow_up import FollowUp
 from pytest_raceprobe.plugin.output.result import ProbeResult
@@ -282,7 +283,7 @@ class Probing:
             entry = replace(
                 entry, settings={**entry.settings, **{n: getattr(ranks, n) for n in names}}
             )
-        return replace(
+        result = replace(
             self.blank,
             entry=entry,
             phase=traces.phase,
@@ -290,6 +291,7 @@ class Probing:
             sections=[(title, clip(text)) for title, text in traces.sections],
             properties=traces.properties,
         )
+        return rebuilding.with_troubles(result, item)
 
 
 def _as_argument(item: pytest.Item) -> str:

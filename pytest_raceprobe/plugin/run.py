@@ -337,8 +337,7 @@ class Run:
             nextitem = None  # so that errors in tearing everything down are this test's to report
         try:
             if interrupt is None:
-                error = internals.tear_down_to(test, nextitem) or result.teardown_error
-                result = replace(result, teardown_error=error)
+                result = result.with_teardown_error(internals.tear_down_to(test, nextitem))
         except (KeyboardInterrupt, pytest.exit.Exception) as in_teardown:
             interrupt = in_teardown
         finally:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_raceprobe.agent.session import environ
+from pytest_raceprobe.agent.session.actors import is_rank
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
@@ -176,10 +177,18 @@ class OlderProcesses:
         doomed = [one for one in self._residents.refresh() if one.owner in owners]
         if rebuilding.is_continuous(self._item):
             doomed += self._suspects
+
+        def kill() -> None:
+            by_id.kill([one.process for one in doomed])
+            self._end_pools(owners)
+
         # A rank that waits for a peer that has failed heeds no polite request to stop.
-        by_id.kill([one.process for one in doomed])
-        self._end_pools(owners)
-        rebuilding.tear_down(definitions, self._item)
+        are_stuck = rebuilding.is_continuous(self._item)
+        are_stuck |= any(
+            is_rank(one.name) or not by_id.is_running(one.process) for one in self._suspects
+        )
+        are_stuck |= any(pool._cache for pool, owner in self._residents.pools() if owner in owners)
+        rebuilding.tear_down(definitions, self._item, kill, are_stuck=are_stuck)
         self._rebuilds += 1
         self._awaits_new = len(doomed) < len(self._suspects)
         self._gone, self._suspects = self._suspects, []

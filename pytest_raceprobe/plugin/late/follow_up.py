@@ -133,7 +133,7 @@ class FollowUp:
         result = self.so_far()
         result = replace(result, entry=replace(result.entry, error=result.entry.error or error))
         if self._elsewhere.killed_with_fixtures_up > killed:
-            return replace(result, teardown_error=result.teardown_error or _KILLED)
+            return result.with_teardown_error(_KILLED)
         return result
 
     def _run(self, deadline: float) -> None:

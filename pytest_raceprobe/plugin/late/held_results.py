@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import pytest
@@ -26,12 +26,9 @@ class _Held:
 
     test: pytest.Item
     follow_up: FollowUp
-    teardown_error: str | None
+    teardown_errors: list[str | None]
     has_failed: bool
     failures_before: int
-
-    def with_teardown_error(self, result: ProbeResult) -> ProbeResult:
-        return replace(result, teardown_error=self.teardown_error or result.teardown_error)
 
 
 class HeldResults:
@@ -62,7 +59,7 @@ class HeldResults:
         self._session = test.session
         before = self._failures(test.session)
         self._held.append(
-            _Held(test, follow_up, so_far.teardown_error, _has_failed(so_far), before)
+            _Held(test, follow_up, [so_far.teardown_error], _has_failed(so_far), before)
         )
         if self._worker is not None:
             self._worker.hold(so_far)
@@ -93,7 +90,7 @@ class HeldResults:
         if not self._held:
             return
         last = self._held[-1]
-        last.teardown_error = internals.tear_down_to(last.test, None) or last.teardown_error
+        last.teardown_errors.append(internals.tear_down_to(last.test, None))
         if self._worker is not None:
             self._worker.wait_for_the_others(last.test.session)
         new_failures = 0
@@ -108,7 +105,11 @@ class HeldResults:
             self._held.popleft()
             new_failures += _has_failed(result) and not held.has_failed
             interrupt = held.follow_up.interrupt
-            self._deliver(held.test, held.with_teardown_error(result), is_last=bool(interrupt))
+            self._deliver(
+                held.test,
+                result.with_teardown_error(*held.teardown_errors),
+                is_last=bool(interrupt),
+            )
             if interrupt is not None:
                 raise interrupt
 
@@ -117,7 +118,9 @@ class HeldResults:
         while self._held:
             held = self._held.popleft()
             self._deliver(
-                held.test, held.with_teardown_error(held.follow_up.so_far()), is_last=False
+                held.test,
+                held.follow_up.so_far().with_teardown_error(*held.teardown_errors),
+                is_last=False,
             )
 
 

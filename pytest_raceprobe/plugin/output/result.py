@@ -33,6 +33,14 @@ class ProbeResult:
     properties: Sequence[Sequence[Any]] = ()
     teardown_error: str | None = None
 
+    def with_teardown_error(self, *errors: str | None) -> "ProbeResult":
+        """Add these errors to any that it has."""
+        text = self.teardown_error or ""
+        for error in filter(None, errors):
+            # One of them may be this result's own, with more added.
+            text = error if text in error else f"{text}\n\n{error}"
+        return replace(self, teardown_error=text or None)
+
     def to_text(self) -> str:
         data = asdict(replace(self, entry=Entry(""), properties=()))
         properties = [(str(name), _plain(value)) for name, value in self.properties]
