@@ -19,7 +19,7 @@ from pytest_raceprobe.model.trace import (
     Wait,
     life_of,
 )
-from pytest_raceprobe.system import source
+from pytest_raceprobe.system import redaction, source
 from pytest_raceprobe.system.clock import trace_time
 
 # File, line and function, outermost first.
@@ -139,7 +139,7 @@ class Evidence:
                 self.starters[child] = frames
             case records.ProgramSeen(file, text):
                 self.programs[pid] = file
-                source.remember_program(file, text)
+                source.remember_program(file, redaction.literals(text))
             case records.HasGroup(request):
                 self.answered[pid] = max(request, self.answered.get(pid, 0))
             case records.ShapePassed(rank, call, dtype, sizes, is_last):
@@ -156,7 +156,11 @@ class Evidence:
             case records.UsedGpu(process):
                 self.trace.on_cuda.add(process)
             case records.Unprobed(name):
-                self.unprobed.append(name)
+                kind, _, own_name = name.partition(" ")
+                shown = (
+                    redaction.name(own_name, in_any_module=True) if kind == "thread" else own_name
+                )
+                self.unprobed.append(f"{kind} {shown}".rstrip())
             case records.FaultStruck():
                 self.trace.faults = sorted([*self.trace.faults, Fault._make(record)])
             case records.HashSeedGiven(process, seed):
@@ -189,6 +193,7 @@ def _mark_end(trace: Trace, first: int, pid: int) -> None:
 
 
 def _point(seen: records.SiteSeen) -> Point:
+    redaction.add_traced_file(seen.file)
     text = source.line_text(seen.file, seen.line)
     if sites.split(seen.site)[2] == sites.RETURN_TEXT and not text.startswith("return"):
         text = f"as {seen.function.rpartition('.')[2]} returns"

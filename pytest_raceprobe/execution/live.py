@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_raceprobe.agent.adapters import expired_waits
 from pytest_raceprobe.agent.adapters.torch import groups
+from pytest_raceprobe.agent.adapters.workers import target_name
 from pytest_raceprobe.agent.probe import Probe, load_provoker
 from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.agent.session.log import MemoryLog, read_log
@@ -34,7 +35,7 @@ from pytest_raceprobe.processes import by_id
 from pytest_raceprobe.processes.alarm import limit_clock
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.workspace import Workspace
-from pytest_raceprobe.system import source
+from pytest_raceprobe.system import redaction, source
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os, time
 
@@ -224,7 +225,7 @@ class Trial:
     def own_stacks(self) -> list[ThreadStack]:
         if not self.hosts_test and self.probe.supervises:
             return []
-        older = {thread.ident: thread.name for thread in older_threads(self.probe)}
+        older = {thread.ident: _shown_name(thread) for thread in older_threads(self.probe)}
         stacks, tops = [], sys._current_frames() | greenlet_frames()
         for ident, frame in tops.items():
             actor = self.probe.actors.get(ident)
@@ -272,6 +273,11 @@ def ordinary_run(workspace: Workspace) -> Iterator[None]:
         workspace.shared.close_trial()
         workspace.end_leftovers(trial.epoch, trial.probe.handles, spare=True)
         workspace.clear(trial.epoch)
+
+
+def _shown_name(thread: threading.Thread) -> str:
+    """A name that the code doesn't spell may be made of the test's data."""
+    return thread.name if redaction.is_spelled(thread.name) else target_name(thread)[0]
 
 
 def older_threads(probe: Probe) -> list[Any]:

@@ -13,6 +13,7 @@ from pytest_raceprobe.model.sites import RETURN_TEXT, split
 from pytest_raceprobe.model.trace import Access, Event, Trace, Verb
 from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, Touching
+from pytest_raceprobe.search.labels import shown_label
 from pytest_raceprobe.system.source import PROGRAM
 
 _MOST_STEPS = 6
@@ -119,7 +120,7 @@ class _Telling:
             self.add_race(conflict, window.trace)
             if (check := _own_check(conflict, window.trace)) is not None:
                 self.context.append((self._shown(check, self.trace), self.trace))
-                self.fix = _ONE_STEP.format(check.access.label)
+                self.fix = _ONE_STEP.format(shown_label(check.access))
         undone = _deciding(window, window.overtaken, awaited)
         if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
             is_beside = self.has_checked_race and not contested.is_checked(undone, self.trace)
@@ -131,7 +132,7 @@ class _Telling:
         if later_trace.points is not self.trace.points:  # it never came in the failing run
             second = second._replace(event=second.event._replace(time=second.event.time + _NEVER))
         is_begun = first.access.mode == "read" and second.event.time < first.event.time
-        label, sentence = first.access.label, _sentence(conflict, is_begun=is_begun)
+        label, sentence = shown_label(first.access), _sentence(conflict, is_begun=is_begun)
         sides = [(first, self.trace), (second, later_trace)]
         events = [(self._shown(side, trace), trace) for side, trace in sides]
         if contested.is_in_plumbing(conflict, later_trace) and awaits.share_a_loop(
@@ -305,7 +306,7 @@ def _early_use(window: Window) -> tuple[Event | None, str | None]:
         lent = {one.label for one in event.accesses if one.is_external and not one.verb}
         for access in event.accesses if window.held.place not in (event.place, event.via) else ():
             if access.resource in given and access.label in lent:
-                return event, access.label
+                return event, shown_label(access)
     return None, None
 
 
@@ -355,13 +356,12 @@ def _sentence(conflict: Conflict, *, is_begun: bool) -> str:
             return f"{event.actor} releases the {lock} {way} {other.actor} comes to it"
     if (ranks := between_ranks.ranks(first, second)) is not None:
         first, second = first._replace(actor=ranks[0]), second._replace(actor=ranks[1])
+    label = shown_label(earlier)
     if later.verb is Verb.WRITES_FILE and is_begun:
-        return f"{first.actor} reads {earlier.label} while {second.actor} is still writing it"
+        return f"{first.actor} reads {label} while {second.actor} is still writing it"
     if later.verb is Verb.ENDS:
         return f"{first.actor} {_verb(earlier)} {second.actor} while that is still running"
-    sentence = (
-        f"{first.actor} {_verb(earlier)} {earlier.label} before {second.actor} {_verb(later)} it"
-    )
+    sentence = f"{first.actor} {_verb(earlier)} {label} before {second.actor} {_verb(later)} it"
     is_plain = not (earlier.verb or later.verb or earlier.is_external)
     if is_plain and {earlier.mode, later.mode} == set(_NOUNS):
         return f"the {_NOUNS[earlier.mode]} comes before the {_NOUNS[later.mode]}: {sentence}"

@@ -28,7 +28,7 @@ _HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
 PROGRAM = "<python -c "  # how the file name of such a program begins
 _MOST_FILES = 2000
 _MOST_DECORATORS = 6
-_PORT_DIGITS = 4
+_PORT_DIGITS, _SECRET_CHARACTERS = 4, 6  # at the least
 
 _modules: dict[str, str] = {}
 _installed: dict[str, frozenset[str]] = {}
@@ -222,8 +222,10 @@ def line_text(file: str, line: int) -> str:
 
 
 def is_filled_in(file: str, text: str) -> bool:
-    """Whether a line of a program that a test puts together may hold a trial's path or port."""
+    """Whether a line of a program that a test puts together may hold a path, a port or a secret."""
     if not file.startswith(PROGRAM):
         return f"{file.rpartition(os.sep)[0] or file}{os.sep}" in text
     digits = "".join("0" if character.isdigit() else " " for character in text)
-    return os.sep in text or "0" * _PORT_DIGITS in digits
+    quoted = text.replace('"', "'").split("'")[1::2]
+    has_long_text = any(len(one) >= _SECRET_CHARACTERS for one in quoted)
+    return os.sep in text or "0" * _PORT_DIGITS in digits or has_long_text

@@ -81,7 +81,7 @@ OPTIONS = ("--race-trials=12", "--race-strategy=straggler", "--race-seed=1", "--
 def test_a_file_that_has_a_new_name_in_each_run_is_named_with_the_call_that_writes_it(project):
     project.write(LIBRARY, "shards.py")
     finding = project.run(TESTS, *OPTIONS, "-k", "test_file").finding
-    assert finding["resource"].rpartition("/")[2].isdecimal()
+    assert finding["resource"].rpartition("/")[2] == "…"  # the code doesn't spell it
     assert finding["cause"] == f"rank0 reads {finding['resource']} before rank1 writes it"
     assert [(step["file"], step["via"]["text"]) for step in finding["order"]] == [
         ("shards.py", "shards.load(folder, names[1])"),

@@ -23,6 +23,7 @@ from pytest_raceprobe.system import source
 from pytest_raceprobe.system.attributes import MISSING, class_module, stored
 
 PLAIN = (str, bytes, int, float, bool, type(None))
+FORK = "(a fork)"  # the name of a child that runs no other program
 _BOOKKEEPING = ("__warningregistry__", "__slotnames__")  # Python's own
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGUSR1)
 # Those that native code keeps: a module, and its functions that read and set one.
@@ -66,7 +67,8 @@ def _are_same(ones: Any, others: Any) -> bool:
 
 
 def keyed(name: str, key: object) -> str:
-    return f"{name}[{key!r:.60}]" if type(key) in PLAIN else f"{name}[...]"
+    """It tells one leftover from another, so it has the whole key. `wording` decides what shows."""
+    return f"{name}[{key!r}]" if type(key) in PLAIN else f"{name}[...]"
 
 
 class Entries:
@@ -211,7 +213,7 @@ class Running:
             if child not in self._children and not by_id.is_helper(child):
                 with contextlib.suppress(psutil.Error):
                     is_fork = child.cmdline() == psutil.Process().cmdline()
-                    name = "(a fork)" if is_fork else child.name()
+                    name = FORK if is_fork else child.name()
                     yield Change("child", name, child.pid, partial(by_id.kill, [child]))
 
 

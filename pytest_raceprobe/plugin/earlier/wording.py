@@ -1,16 +1,18 @@
 """Puts what a hunt has found into the terms of the report."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.plugin.earlier.hunt import Hunt
+from pytest_raceprobe.plugin.earlier.state import FORK
 from pytest_raceprobe.plugin.worker.watch import Leftover
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Condition, Finding, Replay, Step, Via
-from pytest_raceprobe.system import source
+from pytest_raceprobe.system import redaction, source
 
 # What a test leaves, and the usual fix.
 _WORDS = {
@@ -32,6 +34,10 @@ _WORDS = {
     "setting": ("{} changed", "have that test put it back, in a `finally` or a fixture"),
 }
 _MOST_NAMED = 3
+_OWN_WORDS = ("group", "folder", "setting")  # kinds whose names are ours
+# A subscript or an argument with its repr, or else a word between dots.
+_PIECE = re.compile(r"""[\[(](b?'(?:\\.|[^'\\])*'|b?"(?:\\.|[^"\\])*"|[^\])]*)[\])]|[^.\[(]+""")
+_USUAL_VARIABLE = re.compile(r"[A-Z]+(_[A-Z]+)*")
 
 
 def with_earlier_tests(
@@ -60,11 +66,35 @@ def with_earlier_tests(
         finding,
         cause=", and ".join(filter(None, (_sentence(hunt), finding.cause))),
         order=(*steps, *finding.order),
-        resource=leftovers[0].name if leftovers else finding.resource,
+        resource=shown_name(leftovers[0]) if leftovers else finding.resource,
         fix="; ".join(dict.fromkeys(_WORDS[one.kind][1] for one in leftovers)),
         conditions=(Condition("earlier_test", ids), *finding.conditions),
         schedule=replay.token if replay else None,
         schedule_command=replay.command if replay else "",
+    )
+
+
+def shown_name(leftover: Leftover) -> str:
+    """Name a leftover without the keys and attributes that are the test's data, not its code."""
+
+    def shown(piece: re.Match[str]) -> str:
+        text, key = piece[0], piece[1]
+        if key is None:
+            is_first = piece.start() == 0 and kind not in (
+                "variable",
+                "child",
+            )  # a module or fixture
+            is_code = is_first or redaction.is_spelled(text.strip("<>"), in_any_module=True)
+            return text if is_code else redaction.HIDDEN
+        is_text = key.endswith(("'", '"'))
+        is_spelled = redaction.is_spelled(key.removeprefix("b")[1:-1] if is_text else key)
+        return text if is_spelled else f"{text[0]}{redaction.HIDDEN}{text[-1]}"
+
+    name, kind = leftover.name, leftover.kind
+    is_usual = name == FORK or (kind == "variable" and _USUAL_VARIABLE.fullmatch(name))
+    # A thread is named after its function, and a module after its file.
+    return (
+        name if is_usual or kind in (*_OWN_WORDS, "thread", "import") else _PIECE.sub(shown, name)
     )
 
 
@@ -73,7 +103,10 @@ def left_outside(hunt: Hunt, locator: Locator) -> str:
     assert hunt.found is not None
     said = f"{hunt.found.message} {hunt.found.traceback}"
     paths = sorted(hunt.new_files, key=lambda path: os.path.basename(path) not in said)
-    made = [f"{hunt.new_files[one]} made {locator.short(one)}" for one in paths[:_MOST_NAMED]]
+    made = [
+        f"{hunt.new_files[one]} made {redaction.name(locator.short(one))}"
+        for one in paths[:_MOST_NAMED]
+    ]
     return (
         "it has failed alone since other tests were run before it, and never until then. They may "
         f"have left something outside the process: {_listed(made or ['a file, or a database row'])}"
@@ -100,7 +133,7 @@ def _sentence(hunt: Hunt) -> str:
     by_test: dict[str, list[str]] = {}
     for one in leftovers:
         test = one.test or (names[0] if len(names) == 1 else "an earlier test")
-        by_test.setdefault(test, []).append(_WORDS[one.kind][0].format(one.name))
+        by_test.setdefault(test, []).append(_WORDS[one.kind][0].format(shown_name(one)))
     return ", and ".join(f"{test} leaves {_listed(things)}" for test, things in by_test.items())
 
 

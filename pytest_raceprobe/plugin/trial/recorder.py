@@ -158,6 +158,7 @@ class PhaseRecorder:
         xfail, expects_anything = internals.xfail_of(item, has_failed=failure is not None)
         if failure is not None:
             sections = self.last_report.sections if self.last_report else []
+            sections = [one for one in sections if shows_capture(item.config, one[0])]
             output = "\n".join(f"--- {title} ---\n{text.rstrip()}" for title, text in sections)
             failure = replace(
                 failure,
@@ -182,6 +183,12 @@ def _end_fork(error: BaseException | None) -> NoReturn:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(status)
+
+
+def shows_capture(config: pytest.Config, title: str) -> bool:
+    """Whether --show-capture lets pytest print the section of output that has this title."""
+    shown = config.getoption("showcapture", "all")
+    return shown == "all" or (shown != "no" and shown in title)
 
 
 def _lacks_traceback(item: pytest.Item, report: pytest.TestReport) -> bool:

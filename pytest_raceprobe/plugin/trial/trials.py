@@ -19,7 +19,7 @@ from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.trial import randomly_support
-from pytest_raceprobe.plugin.trial.recorder import PhaseRecorder
+from pytest_raceprobe.plugin.trial.recorder import PhaseRecorder, shows_capture
 from pytest_raceprobe.plugin.worker.isolation import run_in_fork
 from pytest_raceprobe.plugin.worker.item_worker import Reply, Traces
 from pytest_raceprobe.processes import long_output
@@ -123,7 +123,10 @@ class ItemTrials:
             return result
         self.traces = Traces()
         capture = self._item.config.pluginmanager.getplugin("capturemanager")
-        output = "".join(capture.read_global_capture()) if capture else ""
+        streams = zip(
+            ("stdout", "stderr"), capture.read_global_capture() if capture else (), strict=False
+        )
+        output = "".join(text for name, text in streams if shows_capture(self._item.config, name))
         return replace(self._set_up_result, failure=replace(ended, output=clip(output)))
 
     def _bound_output(self, root: str) -> None:

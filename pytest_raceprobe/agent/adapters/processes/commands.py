@@ -33,14 +33,17 @@ def runs_python(words: Sequence[str]) -> bool:
 
 def program_name(words: Sequence[str]) -> str:
     """The script or module that a command runs, else its program."""
-    words = list(words) or ["child"]
+    words = list(words)
+    while words and "=" in words[0]:
+        del words[0]  # a shell's NAME=value, which may be a secret
+    words = words or ["child"]
     name = words[0]
     if os.path.basename(name).startswith(("python", "pypy")):
         name = "python"
         for previous, word in zip(words, words[1:], strict=False):  # noqa: RUF007
             if word == "-c":
                 break
-            if previous == "-m" or word.endswith(".py"):
+            if previous == "-m" or (word.endswith(".py") and "=" not in word):
                 name = word
                 break
     return os.path.basename(name).removesuffix(".py")

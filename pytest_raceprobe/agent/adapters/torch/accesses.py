@@ -77,9 +77,10 @@ def _hide_from_compiler(callbacks: list[Any], torch: Any) -> None:
 
 def _store(use: Use) -> Iterator[Access]:
     if use.method:
-        label = f"store key {use.key!r}" if type(use.key) is str else "the store"
+        has_key = type(use.key) is str
+        label = f"store key {use.key!r}" if has_key else "the store"
         mode: Mode = "write" if use.method in _STORE_WRITERS else "read"
-        yield Access(label, mode, label, is_external=True)
+        yield Access(("store key", use.key) if has_key else label, mode, label, is_external=True)
 
 
 class _Groups:

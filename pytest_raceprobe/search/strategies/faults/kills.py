@@ -8,6 +8,7 @@ from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Event, Trace, Verb
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.labels import shown_label
 from pytest_raceprobe.search.strategy import Strategy
 
 _MOST_RIVALS = 8
@@ -71,4 +72,4 @@ def _taken(event: Event) -> Iterator[tuple[str, object]]:
         if access.mode == "lock" and access.verb is not Verb.RELEASES:
             yield access.label, access.resource
         elif access.verb in (Verb.WRITES_FILE, Verb.CREATES):
-            yield access.label, None
+            yield shown_label(access), None
