@@ -234,10 +234,11 @@ class Inquiry:
 
 
 def not_tried(finding: Finding, why: str) -> Finding:
-    """Say that a finding's replay may need what earlier tests left, for all that is known."""
+    """Say that a finding may need what earlier tests left, for all that is known."""
     first_line = words.one_line(why.partition("\n")[0])
-    note = f"its replay couldn't be tried in a new process: {first_line}"
-    return replace(finding, notes=(*finding.notes, note)) if finding.confirmed else finding
+    what = "its replay" if finding.confirmed else "it"
+    note = f"{what} couldn't be tried in a new process, without the other tests: {first_line}"
+    return replace(finding, notes=(*finding.notes, note))
 
 
 def _attempts(hunt: Hunt, item: pytest.Item, seen: Sighting) -> tuple[list[str], list[str]]:

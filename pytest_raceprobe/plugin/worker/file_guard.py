@@ -15,14 +15,16 @@ import contextlib
 import io
 import os
 import shutil
-import threading
+import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
 from pytest_raceprobe.plugin.worker import mailbox
+from pytest_raceprobe.system.attributes import own_attributes
 from pytest_raceprobe.system.patches import Patches
 from pytest_raceprobe.system.unpatched import os as real_os
+from pytest_raceprobe.system.unpatched import thread
 
 _MADE = "made-paths"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -44,6 +46,19 @@ def remove_what_was_made(folder: str) -> None:
                     os.unlink(path)
 
 
+class _Wrapper:
+    """Stands for one of Python's functions. An object may keep it after the guard is down."""
+
+    def __init__(self, around: Callable[..., Any], is_guarded: Callable[[], bool]) -> None:
+        self._around, self._is_guarded = around, is_guarded
+        self.__name__ = around.__name__
+
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_guarded():
+            return self._around(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+
 class FileGuard:
     """Guards against one thread of one process: the one that has put it up."""
 
@@ -53,11 +68,12 @@ class FileGuard:
         self._copies: dict[str, str] = {}
         self._patches = Patches()
         self._guarded: tuple[int, int] | None = None
+        self._older_modules: set[str] = set()
 
     def put_up(self) -> None:
         if self._guarded is not None:
             return
-        self._guarded = _this_thread()
+        self._guarded, self._older_modules = _this_thread(), set(sys.modules)
         self._wrap(builtins, ("open",), self._open)
         self._wrap(io, ("open",), self._open)
         self._wrap(os, ("open",), self._open_descriptor)
@@ -67,8 +83,16 @@ class FileGuard:
         self._wrap(os, ("rename", "replace"), self._move)
 
     def take_down(self) -> None:
+        if self._guarded is None:
+            return
         self._guarded = None
         self._patches.undo()
+        # After `from os import remove`, a module must have the real one, for pyfakefs to know it.
+        for name in sys.modules.keys() - self._older_modules:
+            names = own_attributes(sys.modules.get(name))
+            for key, value in list(names.items()):
+                if type(value) is MethodType and type(value.__func__) is _Wrapper:
+                    names[key] = value.__self__
 
     @contextlib.contextmanager
     def up(self) -> Iterator[None]:
@@ -79,14 +103,10 @@ class FileGuard:
             self.take_down()
 
     def _wrap(self, module: object, names: tuple[str, ...], around: Callable[..., Any]) -> None:
-        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if self._guarded != _this_thread():  # a module may have kept the wrapper
-                return original(*args, **kwargs)
-            return around(original, *args, **kwargs)
-
+        wrapper = _Wrapper(around, lambda: self._guarded == _this_thread())
         for name in names:
             # A class that keeps a function binds it, but not a built-in or a method.
-            self._patches.set(module, name, MethodType(call, getattr(module, name)))
+            self._patches.set(module, name, MethodType(wrapper, getattr(module, name)))
 
     def _foreign(
         self, given: Any, dir_fd: int | None = None, *, follow: bool = False
@@ -170,4 +190,4 @@ class FileGuard:
 
 
 def _this_thread() -> tuple[int, int]:
-    return real_os.getpid(), threading.get_ident()
+    return real_os.getpid(), thread.get_ident()

@@ -1,5 +1,6 @@
 """Under the guard, code that prepares files works as usual, and changes none that was there."""
 
+import importlib
 import os
 import shutil
 import tempfile
@@ -66,3 +67,11 @@ def test_the_users_files_are_left_as_they_were(tmp_path, monkeypatch, change):
         change()
     file_guard.remove_what_was_made(str(private))
     assert contents(users) == before
+
+
+def test_a_module_imported_under_the_guard_is_left_with_the_real_functions(pytester):
+    pytester.syspathinsert(pytester.makepyfile(cleaner="from os import remove").parent)
+    with file_guard.FileGuard(str(pytester.path)).up():
+        cleaner = importlib.import_module("cleaner")
+        assert cleaner.remove is os.remove
+    assert cleaner.remove is os.remove
