@@ -22,7 +22,14 @@ from pytest_raceprobe.plugin.kept import registry
 from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.collection import Absent
-from pytest_raceprobe.plugin.worker import assignment, file_guard, mailbox, new_interpreter, origin
+from pytest_raceprobe.plugin.worker import (
+    assignment,
+    file_guard,
+    file_journal,
+    mailbox,
+    new_interpreter,
+    origin,
+)
 from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.plugin.worker.supervising import Process, supervise
 from pytest_raceprobe.plugin.worker.watch import Left
@@ -148,6 +155,7 @@ class Elsewhere:
         except OutOfTime:
             raise StoppedIn(job.left().running) from None
         finally:
+            file_journal.undo(folder)
             file_guard.remove_what_was_made(folder)
             shutil.rmtree(folder, ignore_errors=True)
 

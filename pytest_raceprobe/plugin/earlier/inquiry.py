@@ -115,8 +115,9 @@ class Inquiry:
 
         meanwhile()
         explain = min(settings.explain or Settings.explain, (self._deadline - now()) / 2)
-        job = self._job(replace(settings, explain=explain))
-        job = replace(job, earlier=tuple(one.nodeid for one in earlier), watch=watch)
+        job = self._job(replace(settings, explain=explain, debug=None))
+        ids = tuple(one.nodeid for one in earlier)
+        job = replace(job, earlier=ids, watch=watch, restores_files=True)
         # With no other module collected, a fork is the same thing.
         afresh = afresh and bool(self._other_modules)
         visit = self._elsewhere.run(job, self._open_workspace(), meanwhile, afresh=afresh)

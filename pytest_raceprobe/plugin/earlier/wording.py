@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from pytest_raceprobe.diagnose.stacks import Locator
@@ -62,8 +62,12 @@ def with_earlier_tests(
         return finding
     leftovers = hunt.leftovers[:_MOST_NAMED]
     steps = [_step(one, locator) for one in leftovers if one.place]
+    paths = [path for path, test in hunt.new_files.items() if test in ids and not leftovers]
+    made = _files_made(hunt, paths, locator)
+    notes = [f"what matters may be outside the process: {made}"] if made else []
     return replace(
         finding,
+        notes=(*finding.notes, *notes),
         cause=", and ".join(filter(None, (_sentence(hunt), finding.cause))),
         order=(*steps, *finding.order),
         resource=shown_name(leftovers[0]) if leftovers else finding.resource,
@@ -101,16 +105,20 @@ def shown_name(leftover: Leftover) -> str:
 def left_outside(hunt: Hunt, locator: Locator) -> str:
     """Word a failure that has come without the earlier tests, ever since they were run."""
     assert hunt.found is not None
-    said = f"{hunt.found.message} {hunt.found.traceback}"
-    paths = sorted(hunt.new_files, key=lambda path: os.path.basename(path) not in said)
-    made = [
-        f"{hunt.new_files[one]} made {redaction.name(locator.short(one))}"
-        for one in paths[:_MOST_NAMED]
-    ]
+    made = _files_made(hunt, hunt.new_files, locator) or "a file, or a database row"
     return (
         "it has failed alone since other tests were run before it, and never until then. They may "
-        f"have left something outside the process: {_listed(made or ['a file, or a database row'])}"
+        f"have left something outside the process: {made}"
     )
+
+
+def _files_made(hunt: Hunt, paths: Iterable[str], locator: Locator) -> str:
+    """Word a few of these new files, first those that the failure mentions."""
+    assert hunt.found is not None
+    said = f"{hunt.found.message} {hunt.found.traceback}"
+    first = sorted(paths, key=lambda path: os.path.basename(path) not in said)[:_MOST_NAMED]
+    made = [f"{hunt.new_files[one]} made {redaction.name(locator.short(one))}" for one in first]
+    return _listed(made) if made else ""
 
 
 def _why_none(hunt: Hunt) -> str:

@@ -44,6 +44,7 @@ class Assignment:
     seed: int = 0  # the run's
     earlier: tuple[str, ...] = ()  # the ids of tests to run first, unprobed
     watch: Watch | None = None
+    restores_files: bool = False  # what its tests do to the project's files is undone
     selected: frozenset[str] = frozenset()  # those of `earlier` that the user's session selected
     folder: str = ""  # for all that passes between the two processes
 

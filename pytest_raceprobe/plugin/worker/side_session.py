@@ -17,7 +17,7 @@ import pytest
 
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.select import collection
-from pytest_raceprobe.plugin.worker import file_guard
+from pytest_raceprobe.plugin.worker import file_guard, file_journal
 from pytest_raceprobe.plugin.worker.assignment import Assignment, Phase
 from pytest_raceprobe.processes import by_id, shutdown
 from pytest_raceprobe.processes.own_psutil import psutil
@@ -55,6 +55,8 @@ class SideSession:
             self._leave(pytest.ExitCode.INTERRUPTED)
         self._guard.take_down()
         internals.begin_apart(config, Path(assignment.folder, "tmp"))
+        if assignment.restores_files:
+            file_journal.Journal(assignment.folder, str(config.rootpath))
         atexit._clear()  # what the session registered is for its own end
         shutdown.install()
         status = pytest.ExitCode.OK

@@ -132,8 +132,40 @@ def test_a_file_that_an_earlier_test_made_is_named(project):
     """
     names = ("test_locks", "test_starts")
     project.write(junit(*names, failed="test_starts", message="AssertionError: locked"), "ci.xml")
-    [note] = project.run(source, "--race-from=ci.xml", "--race-trials=2").finding["notes"]
+    finding = project.run(source, "--race-from=ci.xml", "--race-trials=2").finding
+    assert earlier(finding) == ["test_locks"]
+    assert not (project.path / "job.lock").exists()
+    [note] = finding["notes"]
     assert note.endswith("outside the process: test_it.py::test_locks made job.lock")
+
+
+def test_files_that_some_of_the_earlier_tests_change_are_put_back(project):
+    source = """
+        import os, pathlib, shutil, subprocess
+
+        def test_edits():
+            os.environ["WORLD"] = "4"
+            pathlib.Path("settings").write_text("edited")
+            shutil.rmtree("data")
+            os.makedirs("made/below")
+            os.rename("moved", "made/below/aside")
+            os.rename("folder", "other")
+            subprocess.run("mv kept/precious kept/away", shell=True)
+            open("kept/precious", "w").write(open("kept/away").read())
+            os.remove("kept/away")
+
+        def test_victim(): assert "WORLD" not in os.environ, "set"
+    """
+    names = ("settings", "data/deep/rows", "moved", "folder/file", "kept/precious")
+    for name in names:
+        project.write("mine", name)
+    project.write(
+        junit("test_edits", "test_victim", failed="test_victim", message="E: set"), "ci.xml"
+    )
+    options = ("--race-from=ci.xml", "--race-trials=1", "--race-match=set")
+    assert earlier(project.run(source, *options).finding) == ["test_edits"]
+    assert [(project.path / name).read_text() for name in names] == ["mine"] * len(names)
+    assert not (project.path / "made").exists()
 
 
 def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
@@ -154,7 +186,7 @@ def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
 )
 def test_a_module_that_pollutes_as_it_is_imported_is_named_and_none_of_it_run(project, conftest):
     project.write(conftest, "conftest.py")
-    other = 'import os\nos.environ["WORLD"] = "4"\ndef test_other(): open("ran", "w")'
+    other = 'import os\nos.environ["WORLD"] = "4"\ndef test_other(): os.system("touch ran")'
     project.write(other, "test_other.py")
     finding = project.run(LEAKS, "--race-trials=2", "-k", "reads_variable").finding
     assert finding["conditions"] == [{"kind": "earlier_test", "value": ["test_other.py"]}]
@@ -165,9 +197,9 @@ def test_a_module_that_pollutes_as_it_is_imported_is_named_and_none_of_it_run(pr
 
 def test_only_selected_tests_that_the_file_lists_before_the_failure_are_run(project):
     source = """
-        import pytest
+        import os
 
-        def ran(name): print(name, file=open("ran", "a"))
+        def ran(name): os.system(f"echo {name} >> ran")  # which isn't undone
 
         def test_before(): ran("before")
         def test_deselected(): ran("deselected")

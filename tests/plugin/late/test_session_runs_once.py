@@ -1,9 +1,19 @@
 """What other processes do for a test touches nothing of the session's: fixtures, hooks, outputs."""
 
 import json
+import textwrap
 
+import plugin_support
 import pytest
-from plugin_support import junit, logged, module
+from plugin_support import junit, logged
+
+# By a command, since what another process's tests write through Python is undone.
+LOG = 'def log(name, line=""): os.system(f"echo {line} >> \'{name}\'")\n'
+
+
+def module(source):
+    return plugin_support.module(LOG + textwrap.dedent(source))
+
 
 # It fails every time, so it's also tried in another process.
 FAILS = """
