@@ -43,7 +43,10 @@ SLOWEST_SECONDS = 0.3
 EXIT_SECONDS = 3
 PR_SET_CHILD_SUBREAPER = 36
 SUITES = {
-    **{name: outside.SUITES[name] for name in ("filelock", "watchdog", "pebble")},
+    **{name: outside.SUITES[name] for name in ("filelock", "pebble")},
+    "watchdog": replace(
+        outside.SUITES["watchdog"], paths=files("tests", "inotify_c observer observers_api")
+    ),
     "joblib": replace(outside.SUITES["joblib"], paths="joblib/test/test_parallel.py"),
     "anyio": replace(
         outside.SUITES["anyio"],
@@ -141,7 +144,8 @@ class Project:
         if not self._survey.exists():
             events, session = self._pytest("survey", ["-psurvey_plugin"], {})
             passed = {test for test, outcome in session.outcomes.items() if outcome == "passed"}
-            if session.status not in (0, 1) or not passed:
+            is_whole = not any("not_collected" in event for event in events)
+            if session.status not in (0, 1) or not (passed and is_whole):
                 sys.exit(f"The survey didn't finish. See {self.folder / 'survey.txt'}")
             facts = {
                 event["surveyed"]: event for event in events if event.get("surveyed") in passed

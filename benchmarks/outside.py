@@ -76,8 +76,8 @@ SUITES = {
     "filelock": Suite(
         files("tests", "filelock async_filelock"),
         "filelock==3.20.0",
-        "pytest-mock==3.15.1 pytest-asyncio==1.5.0",
-        ("-ppytest_mock", "-ppytest_asyncio.plugin"),
+        "pytest-mock==3.15.1 pytest-asyncio==1.5.0 pytest-timeout==2.4.0",
+        ("-ppytest_mock", "-ppytest_asyncio.plugin", "-ppytest_timeout"),
     ),
     "watchdog": Suite(files("tests", WATCHDOG), "watchdog==7.1.1", "flaky==3.8.1"),
     "pebble": Suite("test", "pebble==5.2.3"),

@@ -4,36 +4,43 @@ import sys
 import unittest
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from threading import Thread
 from time import monotonic
 
 import pytest
 from outside_plugin import note
 
-STARTS = {
-    "_thread.start_new_thread",
-    "_thread.start_joinable_thread",
-    "os.fork",
-    "os.posix_spawn",
-    "os.system",
-    "subprocess.Popen",
-}
+COMMAND_EVENTS = {"os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"}
 starts = []
 
 
+def count_starts(cls):
+    """For those that raise no audit event on some Pythons."""
+    start = cls.start
+
+    def counted_start(self):
+        starts.append(cls)
+        start(self)
+
+    cls.start = counted_start
+
+
 def pytest_configure():
-    sys.addaudithook(lambda event, _: event in STARTS and starts.append(event))
-    start = BaseProcess.start
+    sys.addaudithook(lambda event, _: event in COMMAND_EVENTS and starts.append(event))
+    count_starts(Thread)
+    count_starts(BaseProcess)
 
-    def counted_start(process):
-        starts.append("multiprocessing")  # `spawn` and `forkserver` raise no audit event
-        start(process)
 
-    BaseProcess.start = counted_start
+def pytest_collectreport(report):
+    if report.failed:
+        note(not_collected=report.nodeid)
 
 
 def uses_a_wider_fixture(item):
-    """Whether the project has written one that the test uses. pytest's own don't count."""
-    used = (definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values())
+    """Whether the project has written one that the test uses. An autouse one doesn't count."""
+    autouse = set(item.session._fixturemanager._getautousenames(item))
+    definitions = item._fixtureinfo.name2fixturedefs
+    used = (definitions[name][-1] for name in definitions.keys() - autouse)
     files = (Path(one.func.__code__.co_filename) for one in used if one.scope != "function")
     bases = [base for base in getattr(item.cls, "__mro__", ()) if base is not unittest.TestCase]
     names = set().union(*map(vars, [item.module, *bases]))
