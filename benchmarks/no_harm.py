@@ -9,11 +9,13 @@ with the `raceprobe` marker on every other test. The probed run must match a pla
 
   tests        the outcome of each test that wasn't probed
   files        each file, link and folder of the checkout, with its mode, other than __pycache__
-  exit status  pytest's
+  exit status  pytest's. It must be 1 instead if a probed test fails by a real race of its own
   processes    it leaves no more of them running
 
 What the two plain runs differ in is counted as unsteady. Such a test may have either outcome, and
-such a file any content. Exits 1 on any other difference, or if too few tests of each kind ran.
+such a file any content. Only reading tells whether a race is real: outside_labels.toml holds the
+readings, which are model-labelled. Any other failure of a probed test is a wrong exit status.
+Exits 1 on a difference, or if too few tests of each kind ran.
 """
 
 import argparse
@@ -35,7 +37,7 @@ import outside
 import psutil
 from case_files import CACHE
 from harness import kill_tree, print_header, print_row, verdict
-from outside import Runner, Suite, fetch, files
+from outside import RACE, Runner, Suite, fetch, files, label_of
 
 LEAST_TESTS = 500
 SLOWEST_SECONDS = 0.3
@@ -70,7 +72,8 @@ SUITES = {
 }
 TITLES = (
     *("tests", "start threads or processes", "use wider fixtures", "probed", "provoked trials"),
-    *("unsteady", "tests differ", "files differ", "exit status differs", "more processes left"),
+    *("real races", "unsteady"),
+    *("tests differ", "files differ", "exit status differs", "more processes left"),
 )
 
 
@@ -163,7 +166,7 @@ class Project:
         """Return the session, and its tests in the JSON report."""
         reports = self.folder / "reports"
         shutil.rmtree(reports, ignore_errors=True)
-        arguments = ["-praceprobe", f"--race-seed={options.seed}", "--race-explain=10s"]
+        arguments = ["-praceprobe", f"--race-seed={options.seed}", "--race-explain=5s"]
         orders = {"marked": marked, "trials": options.trials}
         session = self._pytest("probed", arguments, orders, tests)[1]
         written = [json.loads(path.read_bytes()) for path in reports.glob("*.json")]
@@ -184,15 +187,22 @@ def choose(facts, most):
     return [test for test in quick if test in chosen]
 
 
-def compare(plain, again, probed, marked):
-    """Return what is unsteady in two plain sessions, and the probed one's differences by title."""
+def compare(plain, again, probed, marked, racy):
+    """Return what is unsteady in two plain sessions, and the probed one's differences by title.
+
+    `racy` are the marked tests that have failed by a real race.
+    """
     unprobed = [test for test in plain.outcomes if test not in marked]
     paths = sorted({*plain.files, *again.files, *probed.files})
     unsteady = [test for test in unprobed if plain.outcomes[test] != again.outcomes[test]]
     unsteady_paths = [path for path in paths if plain.files.get(path) != again.files.get(path)]
     most_left = max(len(plain.processes_left), len(again.processes_left))
-    failed = [test for test in marked if probed.outcomes.get(test) == "failed"]
-    status = f"{probed.status}, not {plain.status}. Probed tests that failed: {failed}"
+    passed = [t for t in marked if plain.outcomes[t] == again.outcomes[t] == "passed"]
+    unread = [t for t in passed if probed.outcomes.get(t) == "failed" and t not in racy]
+    statuses = [f"{test} fails, and isn't labelled a real race" for test in unread]
+    right = {1} if racy else {plain.status, again.status}
+    if not unread and probed.status not in right:
+        statuses.append(f"{probed.status}, not {min(right)}")
     return [*unsteady, *unsteady_paths], {
         "tests differ": [
             f"{test}: {outcome}, not {plain.outcomes[test]}"
@@ -205,7 +215,7 @@ def compare(plain, again, probed, marked):
             for path in paths
             if path not in unsteady_paths and probed.files.get(path) != plain.files.get(path)
         ],
-        "exit status differs": [] if probed.status in (plain.status, again.status) else [status],
+        "exit status differs": statuses,
         "more processes left": probed.processes_left[most_left:],
     }
 
@@ -225,7 +235,9 @@ def run_suite(name, options):
     marked = tests[options.seed % 2 :: 2]
     plain, again = (project.run_plain(tests, label) for label in ("plain", "plain-again"))
     probed, entries = project.run_probed(tests, marked, options)
-    unsteady, differences = compare(plain, again, probed, marked)
+    failed = [test for test in marked if probed.outcomes.get(test) == "failed"]
+    racy = [test for test in failed if RACE in (label_of(name, test) or ())]
+    unsteady, differences = compare(plain, again, probed, marked, racy)
     tried = {entry["nodeid"] for entry in entries if entry["trials"]}
     differences["tests differ"] += [
         f"{test}: {probed.outcomes.get(test, 'never ended')}, with no trial"
@@ -235,6 +247,7 @@ def run_suite(name, options):
     row |= {
         "probed": len(tried),
         "provoked trials": sum(entry["provoked"]["trials"] for entry in entries),
+        "real races": len(racy),
         "unsteady": len(unsteady),
         **{title: len(found) for title, found in differences.items()},
     }

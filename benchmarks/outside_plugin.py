@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import sys
+from collections import defaultdict
 from time import monotonic
 
 import pytest
@@ -75,16 +76,17 @@ def pytest_runtestloop(session):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    outcomes.clear()
     note(began=item.nodeid)
-    result = yield
-    outcome = next((one for one in ("failed", "skipped") if one in outcomes), "passed")
-    note(ended=item.nodeid, outcome=outcome, text=outcomes.get("failed", ""))
-    return result
+    return (yield)
 
 
-outcomes = {}
+reported = defaultdict(dict)  # by test, the text of each outcome that one of its phases had
 
 
 def pytest_runtest_logreport(report):
-    outcomes.setdefault(report.outcome, report.longreprtext)
+    """raceprobe may report a failure after later tests, so only the report says whose it is."""
+    reported[report.nodeid].setdefault(report.outcome, report.longreprtext)
+    if report.when == "teardown":
+        texts = reported.pop(report.nodeid)
+        outcome = next((one for one in ("failed", "skipped") if one in texts), "passed")
+        note(ended=report.nodeid, outcome=outcome, text=texts.get("failed", ""))
