@@ -28,8 +28,8 @@ _seem_blocked: set[int] = set()
 
 
 def is_main_thread() -> bool:
-    """`threading` alone doesn't know once gevent has patched it."""
-    return threading.main_thread().native_id == thread.get_native_id()
+    """`threading` alone doesn't know once gevent has patched it, and in a fork has the old id."""
+    return thread.get_native_id() in (threading.main_thread().native_id, os.getpid())
 
 
 def claim(number: int, handler: Any, *, keep_open: bool = False) -> None:

@@ -26,8 +26,8 @@ from pytest_raceprobe.system.clock import now
 # Of a run's budget, the most that is kept for trying a test's replays in a new process.
 _CHECK_SECONDS = 10.0
 _KILLED = (
-    "a process that ran this test again was killed before it had torn its fixtures down, since it "
-    "didn't stop when asked to. What they had set up may still be there"
+    "a process that ran this test again had to be stopped, and was killed before it had torn its "
+    "fixtures down. What they had set up may still be there"
 )
 
 

@@ -8,10 +8,10 @@ from pytest_raceprobe.system.clock import now
 
 _LOOK_SECONDS, _ENDING_LOOK_SECONDS = 0.2, 0.02
 # Once its time is up, for the body of the test that is running to end by itself.
-_BODY_SECONDS = 10.0
+_BODY_SECONDS = 5.0
 # For it to leave a body that has been interrupted, or to exit once it has nothing left to run.
 _EXIT_SECONDS = 5.0
-FIXTURES_SECONDS = 120.0
+_FIXTURES_SECONDS = 120.0
 
 
 class Process(Protocol):
@@ -62,7 +62,7 @@ def _wind_down(job: Assignment, process: Process, body_seconds: float) -> bool:
         if phase is Phase.BODY and waited >= body_seconds and not was_interrupted:
             was_interrupted = True
             process.ask_to_stop()
-        limits = {Phase.BODY: body_seconds + _EXIT_SECONDS, Phase.FIXTURES: FIXTURES_SECONDS}
+        limits = {Phase.BODY: body_seconds + _EXIT_SECONDS, Phase.FIXTURES: _FIXTURES_SECONDS}
         if waited > limits.get(phase, _EXIT_SECONDS):
             return phase is Phase.DONE
-    return True
+    return not was_interrupted or job.phase() is Phase.DONE

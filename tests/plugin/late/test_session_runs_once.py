@@ -273,3 +273,37 @@ def test_when_the_time_is_up_no_more_tests_begin_and_the_teardown_runs_to_its_en
     probed.result.assert_outcomes(passed=1)
     assert logged(project, "events") == ["up", "down"]
     assert "until the time ran out in test_a.py" in probed.entry["target"]["tried"][-1]
+
+
+@pytest.mark.parametrize(
+    ("body", "events", "errors"),
+    [("pass", ["up", "down"], 0), ("signal.signal(signal.SIGTERM, signal.SIG_IGN)", ["up"], 1)],
+    ids=["interrupted", "killed"],
+)
+def test_an_earlier_test_that_hangs_is_torn_down_or_else_that_is_an_error(
+    project, body, events, errors
+):
+    impatient = """
+        from pytest_raceprobe.plugin.worker import supervising
+        supervising._BODY_SECONDS, supervising._EXIT_SECONDS = 0.0, 2.0
+    """
+    project.write(impatient, "conftest.py")
+    source = f"""
+        import signal
+
+        @pytest.fixture(scope="module")
+        def server():
+            log("events", "up")
+            yield
+            log("events", "down")
+
+        def test_hangs(server): {body}; time.sleep(600)
+        def test_victim(): ...
+    """
+    project.write(
+        junit("test_hangs", "test_victim", failed="test_victim", message="KeyError: 1"), "ci"
+    )
+    probed = project.run(module(source), "--race-from=ci", "--race-trials=1", "--race-explain=2s")
+    probed.result.assert_outcomes(passed=1, errors=errors)
+    assert logged(project, "events") == events
+    assert ("killed before it had torn its fixtures down" in probed.out) == bool(errors)
