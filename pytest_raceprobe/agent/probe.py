@@ -17,7 +17,7 @@ from pytest_raceprobe.agent.session.participant import Participant, Ticket, call
 from pytest_raceprobe.agent.session.shared_state import EPOCH, SKIPPED, SPAWNED, SharedState
 from pytest_raceprobe.model import records
 from pytest_raceprobe.model.address import CHILD, HIDDEN, NO_TRIAL, RANK, Address, parse
-from pytest_raceprobe.system import patches, source
+from pytest_raceprobe.system import kernel, marking, patches, source
 from pytest_raceprobe.system.clock import follow, now, trace_time
 from pytest_raceprobe.system.unpatched import os
 
@@ -37,11 +37,12 @@ _owns_crashes = False
 class Probe(Participant):
     """A participant with its hooks installed, which pauses as the schedule says."""
 
-    def __init__(self, shared: SharedState, plan: dict[str, Any], log: MemoryLog | None) -> None:
-        super().__init__(shared, log)
+    def __init__(self, shared: SharedState, plan: dict[str, Any], *, supervises: bool) -> None:
+        super().__init__(shared, supervises=supervises)
         follow(shared.times[SKIPPED : SKIPPED + 1])
         self.plan, self.conditions = plan, plan["conditions"]
         self._conditions = Conditions(self)
+        self._earlier_mark: int | None = None
         self.provoker = load_provoker()(self, plan) if plan["schedule"] else None
         listed = [*adapters.IN_EVERY_TRIAL]
         if self.provoker is not None:
@@ -53,7 +54,7 @@ class Probe(Participant):
     def begin(self, process: str, *, supervised: bool = False, is_fork: bool = False) -> None:
         """Become `process`: at first, and again in a forked child."""
         self.become(process)
-        if not self.supervises:
+        if not self.supervises or self.plan["in_copy"]:
             self._open_files()
         began = (get_ident(), trace_time(), process_time(), supervised)
         self.log.write(records.ProcessBegan(process, self.pid, *began))
@@ -63,11 +64,12 @@ class Probe(Participant):
         # The time tells a process from what it becomes by exec.
         stem = f"{self.shared.root}/{self.epoch}-{self.pid}-{int(now() * 1e6)}"
         self.log = FileLog(f"{stem}.log")
-        postmortem.dump_to(f"{stem}.dump", crashes=_owns_crashes)
+        postmortem.dump_to(f"{stem}.dump", crashes=_owns_crashes or self.supervises)
 
     def attach(self) -> None:
         state.probe = self
         self.mark_environment()
+        self._earlier_mark = marking.put(marking.for_trial(self.shared.root, self.epoch))
         self._conditions.attach()  # first, so that they see what the adapters pass on
         self._adapters.attach()
         if self.provoker is not None:
@@ -81,6 +83,7 @@ class Probe(Participant):
         self.patches.undo()
         if state.probe is self:
             environ.unmark(shared_os.environ)
+            marking.put(self._earlier_mark if not self.is_new else None)
             state.probe = None
 
     def finish(self) -> None:
@@ -180,7 +183,7 @@ def join(text: str) -> None:
             name = f"rank{rank}"
         # A program that asked for faulthandler expects its output on stderr.
         _owns_crashes = _owns_crashes or role == RANK or not faulthandler.is_enabled()
-        probe = Probe(shared, plan, None)
+        probe = Probe(shared, plan, supervises=False)
         probe.hidden = role == HIDDEN
         probe.begin(name, supervised=role == RANK)
         if (program := _program_text()) is not None:
@@ -188,6 +191,8 @@ def join(text: str) -> None:
     except (OSError, EOFError, ValueError, ImportError):
         return  # the run is over, or this process may not read its files, or lacks ctypes
     shared.counters[SPAWNED] = 1
+    if probe.is_new:
+        kernel.show_calls_to(shared.supervisor())
     probe.attach()
 
 

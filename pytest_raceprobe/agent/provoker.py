@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from _thread import get_native_id
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,9 +53,7 @@ class Provoker:
     def stop(self) -> None:
         self.tracer.stop()
         self.scheduler.recorder.listen(False)
-        left = [*self._probe.native_ids.values()]
-        left += [] if self._probe.supervises else [get_native_id()]
-        timekeeping.restore(dict.fromkeys(left, self.scheduler.timers.read()))
+        timekeeping.restore()
         if self._switching is not None:
             self._switching.restore()
             self._switching = None

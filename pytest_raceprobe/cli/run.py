@@ -23,8 +23,8 @@ from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.engine import real
 from pytest_raceprobe.engine.trial_loop import Request
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.subject import Subject
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.processes.ports import reserved_port

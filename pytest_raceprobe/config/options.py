@@ -1,5 +1,6 @@
 """The table of settings, shared by pytest's command line, its ini file and `raceprobe run`."""
 
+import argparse
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ class Option(NamedTuple):
     metavar: str | None  # None for a switch
     help: str
     negated: bool = False
+    words: tuple[str, ...] = ()  # that a switch may be given after `=`
 
     @property
     def flag(self) -> str:
@@ -37,7 +39,13 @@ PER_TEST = (
     Option(
         "timing", "MODE", "on a lost timeout: warn (default), fail, or fail under a lateness: 250ms"
     ),
-    Option("isolate", None, "fork each trial, so that a crash or deadlock costs only that trial"),
+    Option(
+        "isolate",
+        None,
+        "run every trial in a copy of pytest's process. With =auto, the default, only provoked "
+        "ones; with =false, none",
+        words=("auto", "true", "false"),
+    ),
     Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
     Option("strategy", "NAMES", "search with these strategies alone, such as reverse,starve"),
     Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
@@ -95,3 +103,7 @@ def _add(options: Iterable[Option], add: Callable[..., Any]) -> None:
         elif option.name in ("focus", "from"):
             how["action"] = "append"
         add(option.flag, dest=option.key, default=None, help=option.help, **how)
+        # Each is a flag of its own, since a switch that took a value would take the next path too.
+        for word in option.words:
+            flags = [f"{option.flag}={spelling}" for spelling in (word, word.title())]
+            add(*flags, dest=option.key, action="store_const", const=word, help=argparse.SUPPRESS)

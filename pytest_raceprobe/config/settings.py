@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pytest_raceprobe import values
 from pytest_raceprobe.config.options import PER_RUN, PER_TEST
@@ -47,6 +47,12 @@ def _timing(value: Any) -> str:
     raise values.BadValue("'warn', 'fail' or a time above zero, such as '250ms' or '2s'")
 
 
+def _isolate(value: Any) -> bool | Literal["auto"]:
+    with contextlib.suppress(values.BadValue):
+        return "auto" if str(value).strip().lower() == "auto" else values.boolean(value)
+    raise values.BadValue("'auto', True or False")
+
+
 def _pattern(value: Any) -> re.Pattern[str]:
     if not isinstance(value, str | re.Pattern):
         raise values.BadValue("a regular expression")
@@ -66,7 +72,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "timeout": values.duration,
     "max_rate": values.rate,
     "timing": _timing,
-    "isolate": values.boolean,
+    "isolate": _isolate,
     "explain": values.duration_or_zero,
     "pauses": pause_list,
     "strategy": _strategy_names,
@@ -106,7 +112,7 @@ class Settings:
     timeout: float | None = None
     max_rate: float | None = None
     timing: str = "warn"
-    isolate: bool = False
+    isolate: bool | Literal["auto"] = "auto"
     explain: float = 60.0
     pauses: tuple[Pause, ...] = ()
     strategy: tuple[str, ...] = ()
@@ -123,8 +129,9 @@ class Settings:
     debug: Path | None = None
 
     def for_report(self) -> dict[str, Any]:
-        names = ("jitter", "max_pause", "timeout", "max_rate", "timing", "isolate")
+        names = ("jitter", "max_pause", "timeout", "max_rate", "timing")
         return {name: getattr(self, name) for name in names} | {
+            "isolate": self.isolate is True,  # only that bears on the natural rate
             "focus": list(self.focus),
             "pauses": [pause.given() for pause in self.pauses],
         }
@@ -162,7 +169,7 @@ class RunSettings:
         if replay is not None:
             given = {name: given[name] for name in _KEPT_IN_REPLAY if name in given}
             given["pauses"] = replay.pauses
-            given["isolate"] = given.get("isolate") or replay.isolate
+            given |= {"isolate": True} if replay.isolate else {}
             given.setdefault("timeout", replay.timeout)
             given |= {"timing": "fail"} if replay.is_timing else {}
         given |= self.options

@@ -11,6 +11,13 @@ from pytest_raceprobe.model.trace import Timer
 from pytest_raceprobe.report.model import Finding, Xfail
 
 
+class RunInterrupted(KeyboardInterrupt):
+    """Ends a test's runs from inside a check, for a Ctrl-C or a `pytest.exit` that came in one."""
+
+    def __init__(self, interrupt: BaseException) -> None:
+        self.interrupt = interrupt
+
+
 @dataclass(frozen=True)
 class Result:
     """As pytest, or the command's exit status, sees it."""
@@ -22,6 +29,12 @@ class Result:
     xfail: Xfail | None = None
     expects_anything: bool = False  # its xfail names no exception type
     interrupt: BaseException | None = None
+    is_abandoned: bool = False  # it was still at work well after the test's time had run out
+
+    @property
+    def is_cut_short(self) -> bool:
+        reasons = (self.skipped, self.gave_up, self.error, self.interrupt)
+        return self.is_abandoned or any(reason is not None for reason in reasons)
 
 
 @dataclass(frozen=True)
@@ -40,16 +53,16 @@ class Outcome:
     in_threads: tuple[str, ...] = ()  # ids of threads' exceptions that the test itself didn't mind
     suspended: float = 0.0  # not in `seconds`: waiting for GPUs, or setting up wider fixtures
     warm: int = 0  # how many of its children were started from a template
-    beside_templates: bool = False  # they were running, as children of the test's process
     on_clock: bool = False  # the trial clock may have made a difference to it
-    is_behind: bool = False  # it began before the time that an earlier run's clock had reached
+    is_in_copy: bool = False
+    has_left_actors: bool = False  # threads or processes, in pytest's own process
+    earlier_runs: int = 0  # of this test, in the same process. Known for failures, and in copies
 
     @property
     def ran(self) -> bool:
         """Whether it counts: a trial that was skipped or cut short neither passed nor failed."""
         result = self.result
-        cut_short = (result.skipped, result.gave_up, result.interrupt) != (None, None, None)
-        return result.error is None and (self.finding is not None or not cut_short)
+        return result.error is None and (self.finding is not None or not result.is_cut_short)
 
     @property
     def was_provoked(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from pytest_raceprobe.diagnose import idlers
 from pytest_raceprobe.diagnose.collectives import line_up
@@ -19,9 +20,15 @@ from pytest_raceprobe.system.clock import trace_time
 
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (
-    "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and isolate forks "
-    "too. Keep CUDA calls out of imports, skip marks and wider fixtures"
+    "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and a trial in a "
+    "copy is forked too. Keep CUDA calls out of imports, skip marks and wider fixtures"
 )
+_HANG_MESSAGES = {
+    "limit": "the trial was still running after {seconds} s, pauses not counted",
+    "deadlock": "after {seconds} s every thread was waiting, and nothing was left to wake one",
+    "out of time": "the trial was still polling in the same place after {seconds} s, when the "
+    "test's time ran out. If it's only slow, give it a `timeout` or more time",
+}
 _PLACES_IN_TITLE, _TEXT_IN_TITLE = 3, 48
 
 
@@ -46,6 +53,7 @@ class Hang:
     notes: Sequence[str] = ()
     incidents: Sequence[Incident] = ()  # up to then: later ones come of our ending its processes
     time: float = field(default_factory=trace_time)
+    reason: Literal["limit", "deadlock", "out of time", "abandoned"] = "limit"
 
 
 def context_advice(owner: str, method: str) -> str:
@@ -273,7 +281,7 @@ class Diagnostician:
             kind="hang",
             count=1,
             summary=f"hang in {where}",
-            message=f"the trial was still running after {hang.limit:.3g} s, pauses not counted",
+            message=_HANG_MESSAGES[hang.reason].format(seconds=f"{hang.limit:.3g}"),
         )
 
     def _of_give_up(self, finding: Finding, failure: Failure) -> Finding:

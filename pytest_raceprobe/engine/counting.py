@@ -5,10 +5,11 @@ A run doesn't count if its result may be our doing, or an earlier failure's:
     the run                                          what is done
     ----------------------------------------------   ---------------------------------------------
     fails in processes that a failure left broken    it's run again, on new ones
+    fails in place, straight after a failure of ours it's run again: see `aftermath`
     is skipped, but only under a pause               a natural trial takes its place
     fails no worse than a killed child must          it passes: see `deaths`
     has an exception in a thread, as most runs do    it passes
-    fails whenever it's traced, or beside templates  it's dropped, and so are those: see `presence`
+    fails whenever it's traced                       it's dropped, and so are those: see `presence`
     fails only warm, or on the trial clock           it's dropped, and the rest do without
     passes a replay only on the trial clock          it's run again, and the rest, in real time
     fails on a wall clock that is merely ahead       it passes: see `turns`
@@ -17,25 +18,28 @@ A run doesn't count if its result may be our doing, or an earlier failure's:
     fails, as all do after one hang                  it's dropped, and the trials stop
 """
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.diagnose.outcome import Outcome, RunInterrupted
 from pytest_raceprobe.engine.checks import turns
+from pytest_raceprobe.engine.checks.aftermath import Aftermath
 from pytest_raceprobe.engine.checks.deaths import Deaths
 from pytest_raceprobe.engine.checks.presence import Presence
 from pytest_raceprobe.engine.checks.target import Aim
 from pytest_raceprobe.engine.checks.timing import Timing
+from pytest_raceprobe.engine.executor import TrialsMustStop
 from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.tally import Group, Tally
+from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule, Tracing
 from pytest_raceprobe.model.token import Token
 
-# To drop a real finding is worse than to be late, so these go on past the test's time if need be.
 # Six miss a failure that comes every other time once in 64. A quick test can afford more.
 _FEWEST_COLD_RUNS, _MOST_COLD_RUNS, _COLD_SECONDS = 6, 30, 10.0
 # Lateness fails a test far more steadily than an order does, so a slow test is let off with fewer.
@@ -47,10 +51,6 @@ _USUAL_ERROR_RUNS = 4
 # Failures in a row are a hang's echoes once luck would give as many less often than this.
 _FLUKE = 1e-3
 _STREAKS = range(3, 11)
-
-
-class FixtureWedged(Exception):
-    """A hang has left a wider fixture unusable, so no later trial would count."""
 
 
 class Counting:
@@ -70,6 +70,7 @@ class Counting:
         self._has_wide_fixtures = has_wide_fixtures
         self._deaths, self._presence = Deaths(self.run), Presence(runner, self.run)
         self._timing, self.aim = Timing(self.run), Aim(settings)
+        self.aftermath = Aftermath(self._executor, self._run_after_failure)
         self._seen_plainly: set[str] = set()  # ids of findings that have come with no shortcut
         self._seen: set[str] = set()  # ids of all findings
         self.passed_since: set[str] = set()  # those after which some run has passed
@@ -103,9 +104,10 @@ class Counting:
 
     def judged(self, outcome: Outcome) -> Outcome:
         """Make the runs that tell what kind of failure this is, if it's one."""
-        outcome = turns.judged(outcome, self.run)
         try:
-            return self._timing.judged(outcome)
+            return self._timing.judged(turns.judged(outcome, self.run))
+        except OutOfTime:
+            return self._timing.guessed(outcome)
         except KeyboardInterrupt:
             self._tally.add(outcome)  # the run ends before it could be told
             raise
@@ -122,13 +124,26 @@ class Counting:
         self._replays[key] = outcome.finding is not None
         return outcome
 
+    def _past_echoes(self, schedule: Schedule, errand: Errand) -> Outcome:
+        while self._executor.may_be_echo(outcome := self.runner.run(schedule, errand)):
+            pass
+        return outcome
+
+    def _run_after_failure(self) -> Outcome:
+        """This can't wait for more time, since the next test would pay."""
+        with self.runner.whatever_the_time():
+            outcome = self._past_echoes(NATURAL, Errand(Purpose.CHECK, "aftermath"))
+        if outcome.result.interrupt is not None:
+            raise RunInterrupted(outcome.result.interrupt)
+        return outcome
+
     def _run(self, schedule: Schedule, errand: Errand) -> Outcome:
-        def past_echoes() -> Outcome:
-            while self._executor.may_be_echo(outcome := self.runner.run(schedule, errand)):
+        def untainted() -> Outcome:
+            while self.aftermath.is_tainted(outcome := self._past_echoes(schedule, errand)):
                 pass
             return outcome
 
-        outcome = self.aim.marked(self._deaths.judged(schedule, past_echoes), errand)
+        outcome = self.aim.marked(self._deaths.judged(schedule, untainted), errand)
         self._presence.note(outcome)
         if outcome.finding is not None:
             self._seen.add(outcome.finding.id)
@@ -142,7 +157,8 @@ class Counting:
 
     def _is_provoked_skip(self, outcome: Outcome) -> bool:
         """A skip that only a pause brings on, as for a machine that's "too slow", ends nothing."""
-        is_skip = outcome.result.skipped is not None and outcome.finding is None
+        result = outcome.result
+        is_skip = (result.skipped, result.gave_up) != (None, None) and outcome.finding is None
         return is_skip and outcome.schedule.provoked and self._tally.natural > 0
 
     def _note_thread_errors(self, passed: Outcome) -> None:
@@ -159,10 +175,12 @@ class Counting:
 
     def is_our_doing(self, outcome: Outcome) -> bool:
         """Whether merely being there brings this failure on. If so, we're there no longer."""
-        return outcome.finding is not None and self._presence.is_the_cause(outcome)
+        with contextlib.suppress(OutOfTime):
+            return outcome.finding is not None and self._presence.is_the_cause(outcome)
+        return False
 
     def count(self, outcome: Outcome) -> None:
-        """Add a trial to the tally, unless it has to be held back. Raises FixtureWedged."""
+        """Add a trial to the tally, unless it has to be held back. Raises TrialsMustStop."""
         self._shortcut_trials += outcome.schedule.provoked and _has_shortcut(outcome)
         if self.held_back and outcome.finding is not None:
             self._extend_streak(outcome)
@@ -181,8 +199,9 @@ class Counting:
         new = set(trial.in_threads) - self._checked_errors
         if new and self._settings.jitter != "off":
             self._checked_errors |= new
-            for _ in range(_USUAL_ERROR_RUNS):
-                self.run(NATURAL, Errand(Purpose.CHECK, "usual exceptions"))
+            with contextlib.suppress(OutOfTime):
+                for _ in range(_USUAL_ERROR_RUNS):
+                    self.run(NATURAL, Errand(Purpose.CHECK, "usual exceptions"))
         self._tally.tolerate(self._usual_errors)
         if _has_shortcut(trial) and trial.finding is not None:
             self.drop_shortcut_failures(only_unbroken=True)
@@ -205,7 +224,7 @@ class Counting:
             return
         later = len(streak) - 1
         del streak[1:]
-        raise FixtureWedged(
+        raise TrialsMustStop(
             f"trials stopped: after the hang in trial {tally.trials + 1}, the next {later} "
             "all failed, so it has wedged a wider fixture or its threads or processes. Those "
             f"{later} aren't counted. Give that fixture function scope to go on past a hang"
@@ -218,6 +237,11 @@ class Counting:
             (one for one in groups if one.came_on_clock or self._tally.fails(one)),
             key=lambda one: one.same_as is not None,
         )
+
+    @property
+    def runs_to_confirm(self) -> int:
+        """How many plain runs' time should be kept for `drop_shortcut_failures`."""
+        return (_FEWEST_SLOW_RUNS + 1) * bool(self._unconfirmed())
 
     def drop_shortcut_failures(self, *, only_unbroken: bool = False) -> bool:
         """Take out of the tally what shows only with a shortcut. Returns whether there was any."""
@@ -242,7 +266,7 @@ class Counting:
             self.runner.real_time_reason = f"{summary} came on the trial clock only"
         if group.came_warm:
             self._warm_only[group.finding.id] = summary
-            self._executor.end_templates(for_good=True)
+            self._executor.end_templates()
 
     def _fails_plainly(self, group: Group) -> bool | None:
         """Whether it comes with no shortcut. None if no run could have shown it.
@@ -251,7 +275,10 @@ class Counting:
         """
         known, began, was_tried = set(self._seen_plainly), self._executor.now(), False
         for runs, schedule in enumerate(_best_chances(group), 1):
-            outcome = self.run(_plainly(schedule), Errand(Purpose.CONFIRM, "confirm"))
+            try:
+                outcome = self.run(_plainly(schedule), Errand(Purpose.CONFIRM, "confirm"))
+            except OutOfTime:
+                return False if was_tried and runs > _FEWEST_SLOW_RUNS else None
             found = outcome.finding and outcome.finding.id
             if found == group.finding.id:
                 return True

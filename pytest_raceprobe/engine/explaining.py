@@ -35,6 +35,8 @@ _ALWAYS = 0.8
 _FIRST_SHARE = 0.6
 _PLAIN_RUNS = 6
 _SEARCH_RUNS = 40
+# Luck fails a test after earlier runs, and passes it alone, so many times in a row once in 256.
+_REPEATS = 4
 # A natural failure is watched for until it should have come this often, within this share of time.
 _WATCHED_FAILURES, _WATCHING_SHARE = 3, 0.2
 # For a failure that came only in the first trial, which has no seed to show.
@@ -70,11 +72,11 @@ class Explaining:
     def _now(self) -> float:
         return self.runner.executor.now()
 
-    def explain_new(self, seconds: float) -> None:
+    def explain_new(self, seconds: float, *, is_all_time_left: bool) -> None:
         """Spend up to `seconds` on the findings that are new, and on those that come meanwhile."""
         deadline, done = self._now() + seconds, set[str]()
         whole = "duration" if self.settings.duration else "--race-budget"
-        limit = "explain" if seconds < self.runner.seconds_left() else whole
+        limit = whole if is_all_time_left else "explain"
         while waiting := [
             group
             for key, group in self.tally.groups.items()
@@ -86,7 +88,8 @@ class Explaining:
                 continue
             group.is_explained = True
             share = (deadline - self._now()) * (1.0 if len(waiting) == 1 else _FIRST_SHARE)
-            with self._quick_hangs(group):
+            explanation = f"no time was left to search for its cause: raise `{limit}`"
+            with self._quick_hangs(group), contextlib.suppress(OutOfTime):
                 explanation = self._explain(group, self._now() + share, limit)
             group.finding = replace(group.finding, explanation=explanation)
 
@@ -144,21 +147,28 @@ class Explaining:
     def _quick_hangs(self, group: Group) -> Iterator[None]:
         limit = self.runner.executor.limit
         fixed, group.limit = limit.fixed, limit.seconds
-        if group.hung and self.knowledge.runtime:
-            short = max(_LEAST_HANG_SECONDS, _TIMES_RUNTIME * self.knowledge.runtime)
-            limit.fixed = min(limit.seconds, short)
+        self._shorten_limit(group, self.knowledge.runtime)
         try:
             yield
         finally:
             limit.fixed = fixed
 
+    def _shorten_limit(self, group: Group, runtime: float) -> None:
+        if group.hung and runtime and group.limit is not None:
+            short = max(_LEAST_HANG_SECONDS, _TIMES_RUNTIME * runtime)
+            self.runner.executor.limit.fixed = min(group.limit, short)
+
     def _explain(self, group: Group, deadline: float, limit: str) -> str:
         """Fills in the finding, and returns what's left to say."""
         confirming: list[Outcome] = []  # the latest to show it
+        passes: list[float] = []
         more = f"raise `{limit}`"
 
         def execute(schedule: Schedule, errand: Errand) -> Attempt:
             outcome = self._run(schedule, errand, group)
+            if not self.knowledge.runtime and outcome.finding is None and outcome.ran:
+                passes.append(outcome.seconds)  # the first trial hung, so these are all there are
+                self._shorten_limit(group, max(passes))
             if errand.purpose is Purpose.CONFIRM and (finding := outcome.finding) is not None:
                 group.symptoms.append(finding.id)
                 confirming[:] = [outcome] if finding.id == group.finding.id else confirming
@@ -173,6 +183,9 @@ class Explaining:
             self.knowledge.surveys,
         )
         try:
+            if self._needs_earlier_runs(group, experiments):
+                group.needs_no_order = True
+                return _blame_earlier_runs(group, group.earlier_runs or 0)
             unavoidable = self._whatever_runs_first(group, experiments)
         except OutOfTime:
             return self._if_always(group) or f"no time was left to search for its cause: {more}"
@@ -286,17 +299,24 @@ class Explaining:
         is_unbroken = (
             self._is_unbroken(group) and group.finding.id not in self.counting.passed_since
         )
-        if group.first == 1 or not is_unbroken or self.settings.isolate:
+        if group.first == 1 or not is_unbroken or self.runner.executor.has_copies:
             return (
                 self._if_always(group) or "it fails as often without pauses: run it again to see it"
             )
-        group.finding = replace(
-            group.finding,
-            cause=wording.earlier_trial(group.first),
-            conditions=(Condition("earlier_trial", group.first - 1),),
-        )
-        return (
-            "undo what it leaves behind, or run each trial in a fork: isolate=True, --race-isolate"
+        return _blame_earlier_runs(group, group.first - 1)
+
+    def _needs_earlier_runs(self, group: Group, experiments: Experiments) -> bool:
+        """Whether it comes in a copy that has run the test before, and never in a new one."""
+        earlier = group.earlier_runs or 0
+        seconds = _REPEATS * (earlier + 2) * self.knowledge.runtime
+        is_affordable = earlier == 1 or seconds < _WATCHING_SHARE * experiments.seconds_left()
+        if not (earlier and self.runner.executor.has_copies and is_affordable):
+            return False
+        experiments.begin("earlier_runs", Purpose.CHECK)
+        return all(
+            experiments.shows(experiments.run(replace(NATURAL, earlier_runs=earlier)))
+            and not experiments.shows(experiments.run(NATURAL))
+            for _ in range(_REPEATS)
         )
 
     def _provoke(self, experiments: Experiments) -> Iterator[Attempt]:
@@ -322,9 +342,13 @@ class Explaining:
                 return
 
     def _token(self, group: Group, schedule: Schedule) -> Token:
-        seconds = group.limit or self.runner.executor.limit.seconds
-        timeout = float(f"{seconds:.2g}") if group.hung else None
-        return Token(self.test, schedule, timeout, self.settings.isolate, group.is_timing)
+        limit = self.runner.executor.limit
+        seconds = self.settings.timeout or (limit.learned if limit.has_learned else None)
+        timeout = float(f"{seconds:.2g}") if group.hung and seconds else None
+        # A replay's first run is natural, and if that crashed it would take pytest with it.
+        may_crash = group.finding.kind == "crash" and self.runner.executor.has_copies
+        isolate = self.settings.isolate is True or may_crash
+        return Token(self.test, schedule, timeout, isolate, group.is_timing)
 
     def _conclude(
         self, group: Group, result: Confirmation, outcome: Outcome, surveys: Sequence[Trace]
@@ -364,3 +388,12 @@ class Explaining:
                 group.same_as = other.finding.id
             elif not (other.is_explained or other.natural) and other.finding.id in group.symptoms:
                 other.same_as = group.finding.id
+
+
+def _blame_earlier_runs(group: Group, count: int) -> str:
+    group.finding = replace(
+        group.finding,
+        cause=wording.earlier_trial(count),
+        conditions=(Condition("earlier_trial", count),),
+    )
+    return "undo what it leaves behind, or run each trial in a copy: isolate=True, --race-isolate"

@@ -42,7 +42,7 @@ class LatenessSearch:
         if run is None or self._counts(run):
             return None
         token, locator = (
-            Token(test, isolate=self.settings.isolate),
+            Token(test, isolate=self.settings.isolate is True),
             counting.runner.executor.locator,
         )
         return late_target.as_finding(

@@ -33,6 +33,10 @@ class NaturalShare:
         """What a provoked trial takes, on average."""
         return self._provoked.seconds / max(1, self._provoked.trials)
 
+    @property
+    def natural_seconds(self) -> float:
+        return self._natural.seconds / max(1, self._natural.trials)
+
     def is_due(self, by_count: bool, *, needs_only_seeds: bool) -> bool:
         natural, provoked = self._natural, self._provoked
         if needs_only_seeds and self._has_paused:
@@ -56,7 +60,7 @@ class NaturalShare:
         side.trials += 1
         side.failures += outcome.finding is not None
         side.seconds += seconds
-        side.latest_seconds = seconds
+        side.latest_seconds = outcome.seconds  # without the making of a snapshot
         if outcome.schedule.provoked:
             is_quicker = outcome.evidence.skipped > 0 and 2 * seconds < self._natural.latest_seconds
             self._is_by_time = outcome.warm > 0 or is_quicker or self._has_skipped

@@ -38,6 +38,7 @@ class Plan:
 
     allow: Callable[[float], Allowance]  # is given the seconds of the first trial
     siblings: Siblings
+    seconds_to_limit: Callable[[], float]  # that the run can spare, if a test overruns its share
 
 
 class Pace:
@@ -71,7 +72,7 @@ class Pace:
             self.budget, self._rounds = self._plan.allow(seconds)
             self._actors = frozenset(outcome.evidence.lives)
         (self._provoked if outcome.schedule.provoked else self._naturals).add(seconds)
-        self._is_warm |= outcome.beside_templates
+        self._is_warm |= outcome.warm > 0
         if outcome.schedule.provoked:
             self._plan.siblings.learn(outcome.attempt(), self._actors)
 

@@ -5,7 +5,9 @@ from typing import NoReturn
 
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
-from pytest_raceprobe.execution.executor import RealExecutor, Subject
+from pytest_raceprobe.execution.executor import RealExecutor
+from pytest_raceprobe.execution.placement import Wish
+from pytest_raceprobe.execution.subject import Subject
 from pytest_raceprobe.processes.warm.starts import WarmStarts
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry
@@ -21,7 +23,20 @@ def trial_loop(
     """`on_wedged` is given the result, in another thread, if the test's own is stuck for good."""
     starts = WarmStarts(workspace, subject.own_files, is_on=settings.warm)
     executor = RealExecutor(
-        workspace, subject, settings.timeout, starts, lambda hang: on_wedged(loop.end_at(hang))
+        workspace,
+        subject,
+        settings.timeout,
+        starts,
+        _wish(settings, request),
+        lambda hang: on_wedged(loop.end_at(hang)),
     )
     loop: TrialLoop = TrialLoop(executor, settings, request)
     return loop
+
+
+def _wish(settings: Settings, request: Request) -> Wish | None:
+    if settings.isolate != "auto":
+        return "all" if settings.isolate else None
+    if settings.jitter == "off":
+        return "replays" if request.rechecks else None
+    return "provoked"

@@ -1,6 +1,8 @@
 """Runs the test under a schedule, within the limits that the settings and earlier runs impose."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +11,7 @@ from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import debug_log
 from pytest_raceprobe.engine.executor import Executor
 from pytest_raceprobe.engine.seeding import Seeding
+from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import Schedule, Tracing
 from pytest_raceprobe.search.knowledge import Knowledge
@@ -23,6 +26,8 @@ _OUTWAITED_SECONDS = 30.0
 _MARGINS_REAL_SECONDS = 0.5
 # Where recording is dear, one trial in so many still shows the search new paths in the project.
 _FULL_RECORD_EVERY = 3
+# Past a time limit, so that a quick test's last failure is still checked.
+_GRACE_SECONDS = 2.0
 
 
 class Runner:
@@ -36,8 +41,12 @@ class Runner:
         settings: Settings,
         knowledge: Knowledge,
         seconds_left: Callable[[], float],
+        seconds_to_limit: Callable[[], float],
     ) -> None:
-        """`seconds_left` tells how much of the run's budget this test still has."""
+        """`seconds_left` tells how much of its share this test still has, and `seconds_to_limit`
+        how much it may take before it overruns its `duration` or the run's budget."""
+        self._seconds_to_limit, self._is_limited = seconds_to_limit, True
+        self.has_refused = False  # to make a run, for want of time
         self.executor, self._seeding, self.seconds_left = executor, seeding, seconds_left
         self._test, self._settings, self._knowledge = test, settings, knowledge
         self.most_tracing = Tracing.ALL
@@ -45,7 +54,22 @@ class Runner:
         self.real_time_reason = "as asked" if settings.real_time else None  # for all later runs
         self.real_time_remark: str | None = None  # for some
 
+    @contextlib.contextmanager
+    def whatever_the_time(self) -> Iterator[None]:
+        self._is_limited = False
+        try:
+            yield
+        finally:
+            self._is_limited = True
+
     def run(self, schedule: Schedule, errand: Errand) -> Outcome:
+        """Raises OutOfTime past the limit, except for a trial, whose loop keeps its own time."""
+        left = self._seconds_to_limit()
+        if left < -_GRACE_SECONDS and self._is_limited and errand.purpose is not Purpose.TRIAL:
+            self.has_refused = True
+            raise OutOfTime
+        # A run that was promised although the time is over can't be held to it.
+        self.executor.limit.test_ends = self.executor.now() + (left if left > 0 else math.inf)
         limited = self._seeding.seeded(schedule.tracing_at_most(self.most_tracing))
         is_real = schedule.real_time or self.real_time_reason is not None
         is_replay = self._settings.jitter == "pinned" or errand.purpose is Purpose.RECHECK
@@ -61,7 +85,10 @@ class Runner:
             limited, real_time=is_real, is_narrow=is_narrow, spinning=spinning, **budget
         )
         outcome = self.executor.run(limited, is_counted=errand.purpose is Purpose.TRIAL)
-        outcome = replace(outcome, schedule=schedule, on_clock=not is_real and _minds_time(outcome))
+        on_clock = not outcome.schedule.real_time and _minds_time(outcome)
+        outcome = replace(outcome, schedule=schedule, on_clock=on_clock)
+        if schedule.provoked:
+            self.real_time_reason = self.real_time_reason or self.executor.real_time_reason
         for reason, is_lasting in outcome.evidence.kept_real_time.items():
             self.real_time_reason = self.real_time_reason or (reason if is_lasting else None)
             self.real_time_remark = reason
@@ -72,6 +99,9 @@ class Runner:
         )
         if self._settings.debug is not None:
             debug_log.append(self._settings.debug, self._test, errand, outcome)
+        if outcome.result.is_abandoned and outcome.finding is None:
+            self.has_refused = True
+            raise OutOfTime
         return outcome
 
     def _budget(self, schedule: Schedule, purpose: Purpose) -> dict[str, Any]:

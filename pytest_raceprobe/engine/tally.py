@@ -31,6 +31,7 @@ class Group:
     limit: float | None = None  # that a hang ran into
     samples: list[Attempt] = field(default_factory=list)  # the simplest first
     is_real: bool = False  # it has been more than timing
+    earlier_runs: int | None = None  # the fewest that its process had had when it came
     came_warm: bool = False
     came_on_clock: bool = False
     has_margin: bool = False  # the least lateness that brings it on has been searched for
@@ -63,6 +64,8 @@ class Group:
             self.is_explained = self.has_margin = False
             self.samples = [] if is_first_hit else self.samples
         self.is_real |= not outcome.is_timing
+        if self.earlier_runs is None or outcome.earlier_runs < self.earlier_runs:
+            self.earlier_runs = outcome.earlier_runs
         self.came_warm |= outcome.warm > 0
         self.came_on_clock |= outcome.on_clock
         if (attempt := outcome.attempt()).schedule.provoked or attempt.seeds:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.diagnose.outcome import Outcome, RunInterrupted
 from pytest_raceprobe.engine import causes
-from pytest_raceprobe.engine.counting import Counting, FixtureWedged
-from pytest_raceprobe.engine.executor import Executor
+from pytest_raceprobe.engine.counting import Counting
+from pytest_raceprobe.engine.executor import Executor, TrialsMustStop
 from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.lateness_search import LatenessSearch
 from pytest_raceprobe.engine.margin import Margins
@@ -24,6 +24,7 @@ from pytest_raceprobe.engine.runner import Runner
 from pytest_raceprobe.engine.seeding import Seeding
 from pytest_raceprobe.engine.tally import Tally
 from pytest_raceprobe.errors import UsageError, describe
+from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.seeds import Part, is_natural, seed_for
@@ -76,7 +77,13 @@ class TrialLoop:
         self._knowledge = Knowledge(settings.max_pause, request.leads)
         self._seeding = Seeding(seed_for(seed, test, "draws", part.number))
         self._runner = Runner(
-            test, executor, self._seeding, settings, self._knowledge, lambda: self._seconds_left(1)
+            test,
+            executor,
+            self._seeding,
+            settings,
+            self._knowledge,
+            lambda: self._seconds_left(1),
+            self._seconds_to_limit,
         )
         self._tally = Tally(settings.timing)
         self._counting = Counting(
@@ -109,7 +116,8 @@ class TrialLoop:
             planned=settings.trials,
         )
         self._began = executor.now()
-        self._spent_seconds = 0.0
+        self._spent_seconds = 0.0  # on trials and explaining
+        self._suspended_seconds = 0.0  # which `duration` doesn't count
         self._is_in_trials = False
         self._natural_share = NaturalShare()
         self._pace = Pace(request.budget, request.plan, self._portfolio)
@@ -122,19 +130,33 @@ class TrialLoop:
         """Return the test's result. After a Ctrl-C too, which is then left in `interrupt`."""
         try:
             with contextlib.closing(self._executor), contextlib.closing(self._seeding):
-                self._recheck()
-                self._run_and_explain()
-                self._search_lateness()
+                with contextlib.suppress(OutOfTime):
+                    self._recheck()
+                    self._run_and_explain()
+                    self._search_lateness()
+                self._counting.aftermath.clear_away()
         except _Stop:
             pass
-        except FixtureWedged as wedged:
+        except TrialsMustStop as wedged:
             self._entry = replace(self._entry, stopped_by="failures")
             self._note(str(wedged))
+            if wedged.culprit is not None and wedged.culprit.finding is not None:
+                self._keep(wedged.culprit)
+        except RunInterrupted as interrupted:
+            self.interrupt = interrupted.interrupt
         except KeyboardInterrupt as interrupt:
             self.interrupt = interrupt
         except Exception as error:
             self._entry = replace(self._entry, error=describe(error))
         return self._finish()
+
+    def _keep(self, failed: Outcome) -> None:
+        """Keep a failure after which no more runs could be made."""
+        assert failed.finding is not None
+        if self._is_in_trials:
+            self._tally.add(failed)
+        else:
+            self._tally.add_uncounted(failed, failed.finding)
 
     def so_far(self) -> Entry:
         return self._aim.told(replace(self._tally.fill(self._entry), seconds=self._elapsed()))
@@ -157,7 +179,9 @@ class TrialLoop:
         seconds = self._settings.explain if self._settings.explains else 0.0
         while True:
             self._is_in_trials = True
-            stopped_by = self._run_trials()
+            stopped_by: StoppedBy = "time"
+            with contextlib.suppress(OutOfTime):  # in the runs that a trial needs beside it
+                stopped_by = self._run_trials()
             self._is_in_trials = False
             self._entry = replace(self._entry, stopped_by=stopped_by)
             seconds -= self._explain(seconds)
@@ -171,7 +195,10 @@ class TrialLoop:
         """Explain what is new, and return how many of the seconds that took."""
         spent, began = 0.0, self._executor.now()
         if self._settings.explains:
-            self._explaining.explain_new(min(seconds, self._seconds_left(1.0)))
+            left = self._seconds_left(1.0)
+            to_confirm = self._counting.runs_to_confirm * self._natural_share.natural_seconds
+            left -= min(to_confirm, left / 2)
+            self._explaining.explain_new(min(seconds, left), is_all_time_left=left <= seconds)
             spent = self._executor.now() - began
             self._spent_seconds += spent
         self._explaining.name_timers()
@@ -217,10 +244,19 @@ class TrialLoop:
             has_margin = self._may_probe_margin() and bool(self._knowledge.surveys[0].timers)
             share = 1 - _MARGIN_SHARE if has_margin else 1.0
             share = _TRIALS_SHARE if self._tally.groups and self._settings.explains else share
-        left = share * (self._settings.duration or math.inf) - self._spent_seconds
+        left = share * (self._settings.duration or math.inf) - self._counted_seconds()
         if (budget := self._pace.budget) is not None:
             left = min(left, self._began + budget * share - self._executor.now())
         return left
+
+    def _counted_seconds(self) -> float:
+        return self._executor.now() - self._began - self._suspended_seconds
+
+    def _seconds_to_limit(self) -> float:
+        plan, left = self._request.plan, (self._settings.duration or math.inf)
+        if plan is None:
+            return self._seconds_left(1.0)
+        return min(left - self._counted_seconds(), plan.seconds_to_limit())
 
     def _run_trials(self) -> StoppedBy:
         requested, tally, counting = self._entry.requested, self._tally, self._counting
@@ -303,6 +339,7 @@ class TrialLoop:
     def _after_run(self, outcome: Outcome, errand: Errand) -> None:
         """Take in what any run of the test says of it, and stop if no more can be made."""
         result, is_trial = outcome.result, errand.purpose is Purpose.TRIAL
+        self._suspended_seconds += outcome.suspended
         if unprobed := outcome.evidence.unprobed:
             names = dict.fromkeys([*self._entry.unprobed, *unprobed])
             self._entry = replace(self._entry, unprobed=tuple(names))
@@ -397,6 +434,7 @@ class TrialLoop:
             seconds=self._elapsed(),
             notes=tuple(notes),
             margin=self._margins.least,
+            in_place=self._executor.why_in_place,
             real_time=self._runner.real_time_reason or self._runner.real_time_remark,
             unreached=self._pins.unreached() if could_reach else (),
             ruled_out=self._pins.ruled_out() if not tally.failures else (),

@@ -150,12 +150,12 @@ def describe_settings(schedule: Schedule) -> str:
     return f"it shows with {' and '.join(settings)}" if settings else ""
 
 
-def earlier_trial(first_failure: int) -> str:
-    if first_failure == 2:
-        return "it can't run twice in one process: it passed once, and has failed ever since"
+def earlier_trial(earlier_runs: int) -> str:
+    if earlier_runs == 1:
+        return "it can't run twice in one process: its first run passes, and its second fails"
     return (
-        f"an earlier trial left something behind in this process: it passed {first_failure - 1} "
-        "times, and has failed ever since, with or without pauses"
+        "an earlier trial leaves something behind in its process: it fails after "
+        f"{earlier_runs} runs there, with or without pauses"
     )
 
 

@@ -1,56 +1,35 @@
-"""Runs one trial under one schedule, cleans up after it and says how it ended."""
+"""Runs one trial under one schedule, in pytest's process or in a copy, and says how it ended."""
 
-import sys
-import threading
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NoReturn
+import stat
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
 
-from pytest_raceprobe.agent.session.actors import Actor
-from pytest_raceprobe.agent.session.shared_state import SKIPPED, SKIPPED_IN_PAUSES, STOOD
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
 from pytest_raceprobe.diagnose.symptom import Diagnostician
-from pytest_raceprobe.execution import live
+from pytest_raceprobe.execution import live, ports_left
+from pytest_raceprobe.execution.copies.running import Copies
+from pytest_raceprobe.execution.in_process import Ending, InProcess, Remains
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.placement import Placement, Wish
+from pytest_raceprobe.execution.remarks import Remarks
+from pytest_raceprobe.execution.subject import Subject
 from pytest_raceprobe.execution.time_limit import FIRST_LIMIT, TimeLimit
-from pytest_raceprobe.execution.watchdog import Watchdog, raise_in_thread
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.processes import by_id, shutdown
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.warm.starts import WarmStarts
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
-from pytest_raceprobe.system.collector import collector_paused
-from pytest_raceprobe.system.source import stack_frames
 from pytest_raceprobe.system.unpatched import os, time
 
-_THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
 _TRIALS_WATCHING_THREADS = 10
-_LONGEST_CATCH_UP = 60.0
-_MISSING_TARGETS = "not found in this version of their library, so races through them may be missed"
-
-# Left running by trials that failed. One that is deadlocked will never end.
-stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-# The latest time that a trial's clock has shown. The program may have kept such a time.
-_clock_reached = 0.0
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is probed: a test, or a command."""
-
-    body: Callable[[Trial], Result]
-    own_files: Sequence[str]
-    focus: Sequence[str]
-    root: str
-    hosts_test: bool  # its main thread is this process's
-    interrupt: type[BaseException]  # raised in `body` when it hangs
-    # Sees each outcome. True if it may only echo an earlier failure, so the trial must run again.
-    may_be_echo: Callable[[Outcome], bool] = lambda outcome: False
+_IN_PLACE = "its trials share pytest's process, where skipped time would outlive them"
+_ABANDONED = "one run was still at work well after the test's time had run out, and isn't counted"
+_WRITES_TIMES = "it reads the clock, and keeps data in files that outlive a trial"
 
 
 class RealExecutor:
@@ -62,207 +41,213 @@ class RealExecutor:
         subject: Subject,
         timeout: float | None,
         warm_starts: WarmStarts,
+        wish: Wish | None,
         on_wedged: Callable[[Outcome], NoReturn],
     ) -> None:
+        """`wish` says which trials are to run in copies, or is None if none is."""
         self._workspace, self._subject, self._on_wedged = workspace, subject, on_wedged
-        self._starts = warm_starts
+        self._starts, self._keeps_seeds = warm_starts, wish == "all"
         self.limit = TimeLimit(timeout)
         self.locator = Locator(subject.own_files, subject.root)
-        self.diagnostician = Diagnostician(self.locator)
-        self._watchdog = Watchdog(self.limit, self.diagnostician, subject.interrupt, self._wedged)
-        self._left_threads: list[dict[int, Actor]] = []
-        self._threads_left_since = 0.0
-        self.remarks: dict[str, dict[str, None]] = {}
+        self._diagnostician = Diagnostician(self.locator)
+        self._here = InProcess(workspace, subject, self.limit, self._diagnostician, self._wedged)
+        self._copies: Copies | None = None
+        self._placement: Placement | None = None
+        if wish is not None and (test := subject.copyable) is not None:
+            self._copies = Copies(workspace, subject, test, self.limit, self._diagnostician)
+            self._copies.may_warm = warm_starts.is_on
+            self._placement = Placement(test, self._copies, wish, self)
+        self._remarks = Remarks()
         self.has_older_actors = False
-        self.left_stuck_threads = False
-        self._usually_end: set[str] = set()  # children that passing trials don't keep, by name
+        self._writes_times = False
         self._excused: set[str] = set()
         self._cpu: dict[int, float] = {}  # of each older thread, after the first trial
-        self._older_processes: list[str] = []
-        self._trials = 0
+        self._older_processes: list[str] | None = None
+        self._runs_here = 0
+        self._has_provoked_here = False
+        self._failed_sockets: set[str] = set()  # opened here by trials that failed
+        self._set_up_seconds = 0.0  # since the last outcome
 
     now = staticmethod(now)
 
+    @property
+    def has_copies(self) -> bool:
+        return self._placement is not None and self._placement.why_in_place is None
+
+    @property
+    def why_in_place(self) -> str | None:
+        return self._placement.why_in_place if self._placement else None
+
+    @property
+    def runs_in_place(self) -> bool:
+        return self._subject.hosts_test and not self.has_copies
+
+    @property
+    def real_time_reason(self) -> str | None:
+        if self.runs_in_place:
+            return _IN_PLACE
+        return _WRITES_TIMES if self._writes_times else None
+
+    @property
+    def left_stuck_threads(self) -> bool:
+        return self._here.has_left_stuck_threads and not self.has_copies
+
     def close(self) -> None:
-        self._starts.close()
+        if self._copies is not None:
+            self._copies.close()
         self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
 
     def may_be_echo(self, outcome: Outcome) -> bool:
         return self._subject.may_be_echo(outcome)
 
+    def undo_failure(self) -> None:
+        if self._subject.copyable is not None and self._has_provoked_here:
+            self._subject.copyable.restore_state()
+
     def excuse(self, identity: str, is_excused: bool) -> None:
         (self._excused.add if is_excused else self._excused.discard)(identity)
-        self.diagnostician.excuse(identity, is_excused)
+        self._diagnostician.excuse(identity, is_excused)
 
-    def end_templates(self, *, for_good: bool) -> None:
-        self._starts.end_templates(for_good=for_good)
-
-    def catch_up(self) -> None:
-        time.sleep(min(_LONGEST_CATCH_UP, max(0.0, _clock_reached - now())))
+    def end_templates(self) -> None:
+        self._starts.give_up()
 
     def run(self, schedule: Schedule, *, is_counted: bool) -> Outcome:
-        global _clock_reached
         shutdown.check()
-        is_behind = _clock_reached > now()
-        with self._starts.trial(warm=not schedule.cold) as seen:
-            outcome = self._run_once(schedule, is_counted)
-        _clock_reached = max(_clock_reached, now() + outcome.evidence.skipped)
-        outcome = replace(outcome, is_behind=True) if is_behind else outcome
-        if outcome.finding is None:
-            self._starts.forget_hash_seeds()
-        if seen.beside_templates or seen.warm:
-            outcome = replace(outcome, warm=seen.warm, beside_templates=seen.beside_templates)
-        return outcome
+        run = self._placement.run if self._placement else self.run_here
+        outcome = run(schedule, is_counted)
+        seconds, self._set_up_seconds = self._set_up_seconds, 0.0
+        return replace(outcome, suspended=outcome.suspended + seconds) if seconds else outcome
 
-    def _run_once(self, schedule: Schedule, is_counted: bool) -> Outcome:
-        subject, workspace = self._subject, self._workspace
-        plan = live.plan_for(schedule, subject.own_files, subject.focus)
-        if schedule.provoked:
-            plan |= self._for_the_clock()
-        trial = Trial(workspace, plan, hosts_test=subject.hosts_test)
-        self._schedule, trial.is_counted = schedule, is_counted
-        if schedule.catches_up:
-            trial.shared.times[STOOD] = min(0.0, now() - _clock_reached)
-        outer, live.current, result = live.current, trial, Result()
-        try:
-            self._watchdog.watch(trial)
-            trial.probe.attach()
-            result = subject.body(trial)
-        except subject.interrupt:
-            pass
-        except KeyboardInterrupt as interrupt:
-            result = Result(interrupt=interrupt)
-        finally:
-            trial.interruptible = False
-            trial.probe.detach()
-            trial.probe.finish()
-            seconds, counted = now() - trial.began - trial.suspended_seconds, trial.elapsed()
-            own_skipped = trial.shared.times[SKIPPED] - trial.shared.times[SKIPPED_IN_PAUSES]
-            self._watchdog.release(trial)
-            live.current = outer
-            evidence = self._clean_up(trial, has_failed=result.failure is not None)
-        if trial.spawned and result.interrupt is None:
-            workspace.check_room()
-        outcome = Outcome(schedule, result, evidence, seconds, suspended=trial.suspended_seconds)
-        outcome = self._judge(trial, outcome)
-        if outcome.finding is not None and (left := trial.probe.running):
-            stuck_threads.update(thread for thread in threading.enumerate() if thread.ident in left)
-        if outcome.finding is None and outcome.ran:
-            self.limit.learn(counted + own_skipped)
-        return outcome
+    def _plan(self, schedule: Schedule) -> dict[str, Any]:
+        plan = live.plan_for(schedule, self._subject.own_files, self._subject.focus)
+        plan["most_skipped"] = self.limit.fixed or FIRST_LIMIT
+        return plan
 
-    def _for_the_clock(self) -> dict[str, object]:
-        """A daemon that an earlier trial left is taken to have no part in this one."""
-        others = [one for one in threading.enumerate() if one is not threading.current_thread()]
-        left = {ident for running in self._left_threads for ident in list(running)}
-        bystanders = {one.native_id for one in others if one.daemon and one.ident in left}
-        older = {one.native_id for one in others if live.may_serve_the_test(one)} - bystanders
-        most = self.limit.fixed or FIRST_LIMIT
-        return {"older_threads": older, "bystanders": bystanders, "most_skipped": most}
+    def _on_allowed_clock(self, schedule: Schedule) -> Schedule:
+        must_change = not schedule.real_time and self.real_time_reason
+        return replace(schedule, real_time=True) if must_change else schedule
 
-    def _clean_up(self, trial: Trial, *, has_failed: bool) -> Evidence:
-        workspace = self._workspace
-        were_held = bool(workspace.shared.waiters())
-        workspace.shared.close_trial()
-        # Without our pause they would have ended by now, and the next trial mustn't meet them.
-        deadline = now() + _HELD_GRACE_SECONDS
-        while (
-            were_held and (trial.probe.running or workspace.shared.waiters()) and now() < deadline
-        ):
-            time.sleep(0.001)
-        ended: set[int] = set()
-        spared: set[int] = set()
-        with collector_paused():
-            evidence = trial.evidence()
-        if trial.spawned:
-            names = {pid: name for pid, (name, _) in evidence.children.items()}
-            # A failure has cut short what would have ended these.
-            unwanted = [pid for pid in names if has_failed and names[pid] in self._usually_end]
-            ended, spared = workspace.end_leftovers(
-                trial.epoch, trial.probe.handles, spare=trial.hang is None, unwanted=unwanted
-            )
-            if not has_failed:
-                self._usually_end |= {names[pid] for pid in names.keys() - spared}
-            workspace.clear(trial.epoch)
-            self._remark_on_processes(evidence, ended if trial.hang is None else set(), spared)
-        if trial.probe.running:
-            if not any(self._left_threads):
-                self._threads_left_since = now()
-            self._left_threads.append(trial.probe.running)
-            if trial.hang is not None:
-                self.left_stuck_threads = True
-                _end_threads(trial.probe.running)
-        if self._trials % 256 == 0:
-            self._left_threads = list(filter(None, self._left_threads))
-        if self._trials == 0:
-            self._remark_on_older(ended | spared)
-        if self._older_processes and self._schedule.provoked:
-            self._remark("not reached, as they are older than the trial", self._older_processes)
-        if self._trials < _TRIALS_WATCHING_THREADS:
+    def set_up(self) -> Outcome | None:
+        test, troubles = self._subject.copyable, list[Result | None]()
+        assert test is not None
+
+        def set_up(trial: Trial) -> Result:
+            troubles.append(test.set_up(trial))
+            return troubles[0] or Result()
+
+        self._schedule = NATURAL
+        trial, ending = self._here.run(set_up, self._plan(NATURAL), is_counted=True)
+        remains = self._here.clean_up(trial, ending)
+        if troubles == [None] and ending.hang is None and ending.result.interrupt is None:
+            self._set_up_seconds += ending.suspended
+            return None
+        return self._conclude(NATURAL, ending, remains)
+
+    def run_here(self, schedule: Schedule, is_counted: bool) -> Outcome:
+        self._schedule = schedule = self._on_allowed_clock(schedule)
+        offer, plan = self._starts.offer(warm=not schedule.cold), self._plan(schedule)
+        if schedule.provoked and self._subject.copyable and not self._has_provoked_here:
+            self._has_provoked_here = True
+            self._subject.copyable.prepare_in_place()
+        is_plain = self._placement is None and not self._has_provoked_here  # mere repetition
+        sockets = set() if is_plain else kernel.sockets(os.getpid())
+        trial, ending = self._here.run(self._subject.body, plan, offer, is_counted=is_counted)
+        remains = self._here.clean_up(trial, ending)
+        if self._runs_here < _TRIALS_WATCHING_THREADS and not self.has_copies:
             self._watch_older_threads(trial)
-        self._trials += 1
-        for note in evidence.notes:
-            self._remark(note)
-        if evidence.missing_targets:
-            self._remark(_MISSING_TARGETS, evidence.missing_targets)
-        live.failed_adapters |= evidence.failed_adapters
-        for adapter, error in live.failed_adapters.items():
-            self._remark(f"the adapter for {adapter} was switched off, since it raised {error}")
-        return evidence
+        if trial.spawned and ending.result.interrupt is None:
+            self._workspace.check_room()
+        earlier_runs, self._runs_here = self._runs_here, self._runs_here + 1
+        outcome = self._conclude(schedule, ending, remains)
+        if remains.spared or trial.probe.running:
+            outcome = replace(outcome, has_left_actors=True)
+        if outcome.finding is None:
+            return outcome
+        if self._has_freed_ports(outcome):
+            return self.run_here(schedule, is_counted)
+        if not (is_plain or trial.has_set_up_wider_fixture):
+            self._failed_sockets |= kernel.sockets(os.getpid()) - sockets
+        return replace(outcome, earlier_runs=earlier_runs)
 
-    def _judge(self, trial: Trial, outcome: Outcome) -> Outcome:
-        diagnostician, evidence, result = self.diagnostician, outcome.evidence, outcome.result
+    def _has_freed_ports(self, outcome: Outcome) -> bool:
+        """Only once a run has wanted one, since the program may have meant to keep its server."""
+        if not (self._failed_sockets and ports_left.met_a_bound_port(outcome)):
+            return False
+        sockets, self._failed_sockets = self._failed_sockets, set()
+        self._here.silence_left_threads()
+        return ports_left.free(sockets)
+
+    def run_in_copy(self, schedule: Schedule, is_counted: bool) -> Outcome:
+        assert self._copies is not None
+        schedule, is_warm = self._on_allowed_clock(schedule), not schedule.cold
+        plans = [*[self._plan(NATURAL)] * schedule.earlier_runs, self._plan(schedule)]
+        plans[-1]["keeps_seeds"] = self._keeps_seeds
+        self._copies.share_imports(self._starts.imported_by_forks)
+        ending, remains, earlier_runs = self._copies.run(
+            plans, self._starts.offer(warm=is_warm), warm=is_warm, is_counted=is_counted
+        )
+        if schedule.provoked or ending.hang is not None:
+            remains = Remains(remains.evidence)  # what it keeps for later runs ends with its copy
+        if remains.evidence.children and ending.result.interrupt is None:
+            self._workspace.check_room()
+        outcome = self._conclude(schedule, ending, remains)
+        if self._has_freed_ports(outcome):
+            return self.run_in_copy(schedule, is_counted)
+        return replace(outcome, earlier_runs=earlier_runs, is_in_copy=True)
+
+    def _conclude(self, schedule: Schedule, ending: Ending, remains: Remains) -> Outcome:
+        evidence = remains.evidence
+        live.failed_adapters |= evidence.failed_adapters
+        self._remarks.add_trial(remains, is_provoked=schedule.provoked)
+        self._remark_on_older(remains, is_provoked=schedule.provoked)
+        if ending.result.is_abandoned:
+            self._remarks.add(_ABANDONED)
+        outcome = self._judge(schedule, ending, evidence)
+        self._starts.learn(ending.started, ending.seconds, has_failed=outcome.finding is not None)
+        if outcome.finding is None and outcome.ran:
+            self.limit.learn(ending.counted)
+        if not schedule.real_time and _may_have_stored_a_time(evidence):
+            self._writes_times = True
+            time.sleep(evidence.skipped)
+        return outcome
+
+    def _judge(self, schedule: Schedule, ending: Ending, evidence: Evidence) -> Outcome:
+        diagnostician, result, hang = self._diagnostician, ending.result, ending.hang
+        outcome = Outcome(
+            schedule,
+            result,
+            evidence,
+            ending.seconds,
+            suspended=ending.suspended,
+            warm=ending.started.warm,
+        )
         self.locator.note_programs(evidence)
-        if result.failure is None and trial.hang is None:
+        if not ending.has_failed:
             if not outcome.ran:
                 return outcome
             diagnostician.note_passed(evidence)
             raised = [one for one in evidence.incidents if one.origin == "thread"]
+            if not raised:
+                return outcome
             in_threads = tuple(dict.fromkeys(map(diagnostician.identify, raised)))
             outcome = replace(outcome, in_threads=in_threads)
-            if not outcome.schedule.provoked or self._excused.issuperset(in_threads):
+            if not schedule.provoked or self._excused.issuperset(in_threads):
                 return outcome
-        began = (trial.began, trial.began_ns)
-        finding = diagnostician.diagnose(evidence, result.failure, trial.hang, trial.peers, began)
-        if result.failure is None or trial.hang is not None:
+        finding = diagnostician.diagnose(evidence, result.failure, hang, ending.peers, ending.began)
+        if result.failure is None or hang is not None:
             finding = replace(finding, expected=finding.expected or result.expects_anything)
-        outcome = replace(outcome, finding=finding, hung=trial.hang is not None)
+        outcome = replace(outcome, finding=finding, hung=hang is not None)
         return replace(outcome, cause=self._first_failure(outcome))
 
     def _first_failure(self, outcome: Outcome) -> Incident | None:
         """Find the incident that the outcome's finding is named for."""
         finding, failure = outcome.finding, outcome.result.failure
-        identify = self.diagnostician.identify
+        identify = self._diagnostician.identify
         incidents = [*outcome.evidence.incidents, *([failure.incident] if failure else [])]
         return next((one for one in incidents if finding and identify(one) == finding.id), None)
 
-    def _wedged(self, trial: Trial) -> None:
-        seconds = now() - trial.began
-        trial.probe.detach()
-        trial.probe.finish()
-        self._on_wedged(
-            self._judge(trial, Outcome(self._schedule, Result(), trial.evidence(), seconds))
-        )
-
-    def _remark(self, remark: str, names: Sequence[str] = ()) -> None:
-        self.remarks.setdefault(remark, {}).update(dict.fromkeys(names))
-
-    def _remark_on_processes(self, evidence: Evidence, ended: set[int], spared: set[int]) -> None:
-        names = {pid: name for pid, (name, _) in evidence.children.items()}
-        names |= {pid: process.name for pid, process in evidence.processes.items()}
-        for pids, remark in (
-            (ended, "processes left running by a trial, and ended after it"),
-            (spared, "processes left running by a trial but still in use, so kept"),
-        ):
-            if pids:
-                self._remark(remark, [names.get(pid, "a grandchild") for pid in pids])
-        unreached = [
-            name
-            for pid, (name, is_python) in evidence.children.items()
-            if is_python and pid not in evidence.processes
-        ]
-        if unreached and self._schedule.provoked:
-            self._remark("not reached, as they ended too soon or ran with -I, -E or -S", unreached)
+    def _wedged(self, trial: Trial, ending: Ending) -> None:
+        self._on_wedged(self._judge(self._schedule, ending, trial.evidence()))
 
     def _watch_older_threads(self, trial: Trial) -> None:
         """One that has used no CPU since the first trial has no part in the test."""
@@ -271,41 +256,47 @@ class RealExecutor:
             is_unknown = not kernel.IS_AVAILABLE
             self.has_older_actors |= is_unknown or used > self._cpu.setdefault(thread.ident, used)
 
-    def _remark_on_older(self, own: set[int]) -> None:
-        names = [
-            f"process {child.name()}"
-            for child in psutil.Process().children()
-            if child.pid not in own
-            and not self._workspace.is_ours(child.pid)
-            and by_id.is_running(child)
-            and not by_id.is_helper(child)
-        ]
-        self.has_older_actors = bool(names)
-        self._older_processes = names
+    def _remark_on_older(self, remains: Remains, *, is_provoked: bool) -> None:
+        if self._older_processes is None:
+            self._older_processes = [
+                f"process {child.name()}"
+                for child in psutil.Process().children()
+                if child.pid not in remains.ended | remains.spared
+                and not self._workspace.is_ours(child.pid)
+                and by_id.is_running(child)
+                and not by_id.is_helper(child)
+            ]
+            self.has_older_actors |= bool(self._older_processes)
+        if self._older_processes and is_provoked:
+            self._remarks.add(
+                "not reached, as they are older than the trial", self._older_processes
+            )
 
     def notes(self) -> tuple[str, ...]:
-        deadline = self._threads_left_since + _THREAD_GRACE_SECONDS
-        while any(self._left_threads) and now() < deadline:
-            time.sleep(0.005)
-        if any(self._left_threads):
-            names = [actor.name for left in self._left_threads for actor in list(left.values())]
-            self._remark("threads left running by a trial", names)
-        said = (_with_names(remark, list(names)) for remark, names in self.remarks.items())
-        return (*said, *self._starts.notes())
+        if names := self._here.threads_left():
+            self._remarks.add("threads left running by a trial", names)
+        return (*self._remarks.lines(), *self._starts.notes())
 
 
-def _end_threads(running: dict[int, Actor]) -> None:
-    """One that spins would slow every trial. One that is ending by itself must be left to."""
-    deadline = now() + _HELD_GRACE_SECONDS
-    while running and now() < deadline:
-        time.sleep(0.001)
-    frames = sys._current_frames()
-    for ident in list(running):
-        # An exception in pytest's hook for a thread's own would fail the next trial.
-        if all(name != "invoke_excepthook" for _, _, name in stack_frames(frames.get(ident))):
-            raise_in_thread(ident, SystemExit)
+def _may_have_stored_a_time(evidence: Evidence) -> bool:
+    """Whether the test has read the trial clock, and then written to a file that it also reads, and
+    that is still there."""
+    trace = evidence.trace
+    first = next((one.began for one in trace.timers if one.is_reading), None)
+    if first is None:
+        return False
+    uses = [
+        (access.resource[1], access.mode, event.time)
+        for event in trace.events
+        for access in event.accesses
+        if access.is_external and type(access.resource) is tuple and access.resource[0] == "path"
+    ]
+    written = {path for path, mode, time in uses if mode == "write" and time > first}
+    return any(map(_is_file, written & {path for path, mode, _ in uses if mode == "read"}))
 
 
-def _with_names(remark: str, names: Sequence[str]) -> str:
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return f"{remark}: {', '.join(names[:6])}{more}" if names else remark
+def _is_file(path: Any) -> bool:
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return False

@@ -1,17 +1,20 @@
 """How long a trial may run, and whether one that overran is stuck or only slow."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from pytest_raceprobe.processes.own_psutil import psutil
+from pytest_raceprobe.processes.waits import LONGEST_TRIAL
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os, thread, time
 
-FIRST_LIMIT = 300.0
+FIRST_LIMIT = LONGEST_TRIAL
 _LEAST_LEARNED = 5.0
+_LEAST_FIRST_POLLING = 10.0
 _TIMES_SLOWEST = 10
 _LEAST_PATIENCE = 30.0
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.04
@@ -27,17 +30,36 @@ class TimeLimit:
     def __init__(self, fixed: float | None) -> None:
         self.fixed = fixed
         self._slowest: float | None = None
+        self.test_ends = math.inf  # when the test's duration or the run's budget is over
+        self.known_hangs: dict[str, bool] = {}  # by id, with whether the CPU was busy in each
 
     def learn(self, seconds: float) -> None:
         self._slowest = max(seconds, self._slowest or 0.0)
 
     @property
-    def seconds(self) -> float:
-        if self.fixed is not None:
-            return self.fixed
+    def has_learned(self) -> bool:
+        return self._slowest is not None
+
+    @property
+    def learned(self) -> float:
         if self._slowest is None:
             return FIRST_LIMIT
         return max(_LEAST_LEARNED, _TIMES_SLOWEST * self._slowest)
+
+    @property
+    def seconds(self) -> float:
+        return self.learned if self.fixed is None else self.fixed
+
+    def for_polling(self, began: float) -> float:
+        """How long a trial that began then may go on, if all that it does is to poll."""
+        least = _LEAST_FIRST_POLLING if self._slowest is None else self.seconds
+        return math.inf if self.fixed is not None else max(least, self.test_ends - began)
+
+    def for_work(self, began: float) -> float:
+        """How long a trial that is at work may go on before it's abandoned, with no verdict."""
+        if self.fixed is not None or self._slowest is None:
+            return math.inf
+        return max(0.0, self.test_ends - began) + max(_LEAST_LEARNED, self._slowest)
 
     def patience(self, *, traced: bool) -> float:
         """How long a trial that shows signs of life may run. Tracing isn't the test's doing."""

@@ -25,7 +25,15 @@ _MOSTLY = 0.5
 
 
 def explain(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
-    """The first schedule that proves reliable, or else the nearest."""
+    """The first schedule that proves reliable, or else the nearest, with its controls."""
+    samples = iter(samples)
+    best = _best(experiments, samples)
+    if best is not None and best.control_rate > _MOSTLY and not seeds.has_seeds(best.schedule):
+        return _contrasted(experiments, best, samples) or best
+    return best
+
+
+def _best(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
     results: list[Confirmation] = []
     with contextlib.suppress(OutOfTime):
         for schedule, attempt in _candidates(experiments, samples):
@@ -40,16 +48,23 @@ def explain(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmatio
     best = max(results, key=lambda one: (one.is_reliable, one.failures), default=None)
     if best is not None and best.failures:
         _control(experiments, best)
-        if best.control_rate > _MOSTLY:
-            return _contrasted(experiments, best) or best
     return best
 
 
-def _contrasted(experiments: Experiments, result: Confirmation) -> Confirmation | None:
-    """Luck alone may have led the passes to this result, so it needs a run that passes."""
+def _contrasted(
+    experiments: Experiments, result: Confirmation, samples: Iterator[Attempt]
+) -> Confirmation | None:
+    """Luck alone may have led the passes to this result, so it needs a like run that passes.
+
+    If the test passes when its threads take turns, that is such a run for an order, but not for a
+    sleep, under which they don't.
+    """
     with contextlib.suppress(OutOfTime):
-        if result.is_reliable and contrast.passes(experiments, contrast.IN_TURNS):
-            return replace(result, passes_otherwise=True)
+        if contrast.passes(experiments, contrast.IN_TURNS):
+            orders = (one for one in samples if one.schedule.takes_turns and one.trace.waits)
+            order = result if result.schedule.takes_turns else _best(experiments, orders)
+            if order is not None and order.is_reliable:
+                return replace(order, passes_otherwise=True)
     return explain_by_contrast(experiments, result.attempt)
 
 

@@ -17,7 +17,7 @@ _OF_ONE_RUN = (
     "cold",
     "disarmed",
     "is_narrow",
-    "catches_up",
+    "earlier_runs",
     "spinning",
     "real_time",
     "outwaits",
@@ -68,7 +68,7 @@ class Schedule:
     disarmed: bool = False  # it's traced as for its pauses, but nobody is held
     is_narrow: bool = False  # "own" is the test's file alone, since the project's code is much
     spinning: tuple[str, ...] = ()  # functions that are traced, so that their loops let time pass
-    catches_up: bool = False  # its clock starts from the latest time that an earlier one showed
+    earlier_runs: int = 0  # so many natural runs come first, in the same copy of pytest's process
     real_time: bool = False  # it doesn't use the trial clock
     outwaits: float = 0.0  # a pinned pause waits out a sleep of up to this, beyond its budget
     real_budget: float | None = None  # a sleep ends after this much time that wasn't skipped

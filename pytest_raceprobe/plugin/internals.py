@@ -9,7 +9,7 @@ import inspect
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
@@ -20,6 +20,7 @@ from _pytest.assertion import rewrite
 from _pytest.unittest import TestCaseFunction
 
 from pytest_raceprobe.report.model import Xfail
+from pytest_raceprobe.system import source
 
 _NODE_SLOTS = ("_id", "_nodeid", "config", "name", "parent", "path", "session")
 _PARSE_RETRIES = 5
@@ -152,6 +153,12 @@ def wide_fixtures(item: Any) -> dict[str, Any]:
     return {name: found for name, found in used.items() if found.scope != "function"}
 
 
+def has_own_wide_fixtures(item: pytest.Item) -> bool:
+    """Whether any is other than pytest's or a plugin's."""
+    codes = (getattr(one.func, "__code__", None) for one in wide_fixtures(item).values())
+    return any(code is not None and not source.is_harness(code.co_filename) for code in codes)
+
+
 def is_from_wide_setup(error: BaseException | None, item: Any) -> bool:
     """pytest tries a wide fixture or a collector once, and raises its error again ever after."""
     kept = [one.cached_result[2] for one in wide_fixtures(item).values() if one.cached_result]
@@ -173,11 +180,26 @@ def is_tmp_path(definition: Any) -> bool:
     return definition.argname == "tmp_path" and definition.func.__module__ == "_pytest.tmpdir"  # type: ignore[no-any-return]
 
 
-def set_up_wide_fixtures(twin: Any) -> None:
-    for name in wide_fixtures(twin):
+def set_up_wide_fixtures(twin: Any, more: Iterable[str]) -> None:
+    for name in (*wide_fixtures(twin), *more):
         twin._request.getfixturevalue(name)
-    if "tmp_path_factory" in wide_fixtures(twin):
+    if "tmp_path_factory" in (*wide_fixtures(twin), *more):
         twin._request.getfixturevalue("tmp_path_factory").getbasetemp()
+
+
+def wide_values(item: Any) -> dict[str, Any]:
+    """Return a tuple that begins with each wider fixture's value, and is new for each set-up."""
+    return {name: definition.cached_result for name, definition in wide_fixtures(item).items()}
+
+
+def temporary_folder(config: Any) -> str:
+    """The one that holds each `tmp_path`, or an empty string if it hasn't been made."""
+    return str(getattr(getattr(config, "_tmp_path_factory", None), "_basetemp", None) or "")
+
+
+def tear_down_trial(item: pytest.Item) -> None:
+    """End the fixtures of a clone whose run was cut short, and none of the wider ones."""
+    item.session._setupstate.teardown_exact(item)
 
 
 def argument_names(item: Any) -> tuple[str, ...]:
@@ -399,3 +421,11 @@ def captured_descriptors(config: pytest.Config) -> list[Any]:
     capturing = getattr(config.pluginmanager.getplugin("capturemanager"), "_global_capturing", None)
     streams = [getattr(capturing, name, None) for name in ("out", "err")]
     return [one for one in streams if hasattr(one, "targetfd")]
+
+
+def output_descriptors(config: pytest.Config) -> list[int]:
+    """List the files that captured output goes to, and the streams that they stand in for."""
+    capturing = getattr(config.pluginmanager.getplugin("capturemanager"), "_global_capturing", None)
+    streams = [getattr(capturing, name, None) for name in ("in_", "out", "err")]
+    captures: list[Any] = [one for one in streams if hasattr(one, "targetfd")]
+    return [fd for one in captures for fd in (one.tmpfile.fileno(), one.targetfd_save)]

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_raceprobe.execution.executor import stuck_threads
+from pytest_raceprobe.execution.in_process import stuck_threads
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.compat.xdist import is_worker
 

@@ -17,8 +17,8 @@ from pytest_raceprobe.engine import real
 from pytest_raceprobe.engine.pace import Allowance, Plan
 from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
 from pytest_raceprobe.errors import UsageError, describe
-from pytest_raceprobe.execution.executor import Subject
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.execution.subject import Copyable, Subject
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin import internals
@@ -36,6 +36,7 @@ from pytest_raceprobe.plugin.ranks import parameters
 from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
+from pytest_raceprobe.plugin.trial.copying import ItemCopying
 from pytest_raceprobe.plugin.trial.recorder import TrialTimeout
 from pytest_raceprobe.plugin.trial.trials import ItemTrials
 from pytest_raceprobe.processes.workspace import Workspace
@@ -169,10 +170,14 @@ class Probing:
 
     def _probe_alone(self) -> Entry:
         item, settings = self._probed.item, self._probed.settings
-        older = OlderProcesses(item, self.trials, may_rebuild=not settings.isolate)
-        relaunch = Relaunch(item, is_isolated=settings.isolate)
+        older = OlderProcesses(item, self.trials, may_rebuild=settings.isolate is not True)
+        is_aimed = self._context.is_assigned or settings.jitter == "pinned"
+        copying = ItemCopying(
+            item, self.trials, older, is_aimed=is_aimed or settings.isolate is True
+        )
+        relaunch = Relaunch(item)
         with contextlib.closing(older), relaunch.watching():
-            entry = self._run_trials(older, older.may_be_echo, hosts_test=not settings.isolate)
+            entry = self._run_trials(older, older.may_be_echo, copying)
             self._entry = older.complete(entry, is_paused=settings.jitter != "off")
         if relaunch.needs_fork and self.interrupt is None:
             self._use(replace(settings, isolate=True))
@@ -197,7 +202,7 @@ class Probing:
         leader = None
         try:
             leader = Leader(peers, own, trials, lease, self._context.open_workspace())
-            self._entry = self._run_trials(leader, leader.may_be_echo, hosts_test=False)
+            self._entry = self._run_trials(leader, leader.may_be_echo, None)
         except Exception as error:
             self._entry = replace(self._entry, error=describe(error))
         if leader is not None and (trouble := leader.finish(tidily=self.interrupt is None)):
@@ -216,9 +221,9 @@ class Probing:
         self,
         body: Callable[[Trial], Result],
         may_be_echo: Callable[[Outcome], bool],
-        *,
-        hosts_test: bool,
+        copyable: Copyable | None,
     ) -> Entry:
+        """`copyable` is None if `body` has other processes run the test."""
         context = self._context
         item, settings = self._probed.item, self._probed.settings
         subject = Subject(
@@ -226,11 +231,11 @@ class Probing:
             _own_files(item),
             locate_focus(settings.focus),
             str(item.config.rootpath),
-            hosts_test,
+            copyable is not None,
             TrialTimeout,
-            may_be_echo=may_be_echo,
+            may_be_echo,
+            copyable,
         )
-        fixtures = internals.wide_fixtures(item).values()
         request = Request(
             item.nodeid,
             context.run.seed,
@@ -239,11 +244,7 @@ class Probing:
             context.rechecks,
             self._replay_command,
             context.on_progress,
-            any(
-                not source.is_harness(one.func.__code__.co_filename)
-                for one in fixtures
-                if hasattr(one.func, "__code__")
-            ),
+            internals.has_own_wide_fixtures(item),
             (*context.leads, *(seen.leads if (seen := self._probed.sighting) else ())),
             plan=context.plan,
             is_brief_if_alone=self._is_brief,

@@ -33,11 +33,11 @@ from pytest_raceprobe.plugin.select.choice import Choice
 from pytest_raceprobe.plugin.select.claims import claims
 from pytest_raceprobe.plugin.select.run_inputs import RunInputs
 from pytest_raceprobe.plugin.select.selection import Probed
+from pytest_raceprobe.plugin.trial import wide_fixtures
 from pytest_raceprobe.plugin.trial.hooks import TrialHooks
 from pytest_raceprobe.plugin.worker import assignment
 from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.processes.warm import fork_server
-from pytest_raceprobe.processes.warm.pool import pool_of
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report import verdict
 from pytest_raceprobe.report.formats import github
@@ -112,6 +112,7 @@ class Run:
             lambda: self._probing.trials if self._probing else None, is_nested=self._is_nested
         )
         config.pluginmanager.register(hooks, "raceprobe-trials")
+        wide_fixtures.install(config)
         self._held = HeldResults(
             config, self._worker, follow_up=self._follow_up, deliver=self._deliver_held
         )
@@ -250,8 +251,6 @@ class Run:
     ) -> bool | None:
         probed = self._probed.get(item)
         if probed is None:
-            if self._workspace is not None:
-                pool_of(self._workspace).make_room(0)  # this test may look at pytest's children
             if resources.uses_ranks(item):
                 self._open_workspace()  # now, while the janitor can still inherit the real stderr
             return None

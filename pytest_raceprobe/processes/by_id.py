@@ -8,6 +8,7 @@ from stat import S_IRUSR, S_IWUSR
 from pytest_raceprobe.agent.session.environ import VARIABLE
 from pytest_raceprobe.model.address import parse
 from pytest_raceprobe.processes.own_psutil import psutil
+from pytest_raceprobe.system import marking
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os, time
 
@@ -40,12 +41,16 @@ def is_helper(process: psutil.Process, kinds: Collection[str] = _HELPERS) -> boo
         return False
 
 
+def is_tracker(process: psutil.Process) -> bool:
+    return is_helper(process, [_TRACKER])
+
+
 def has_lifeline(pid: int) -> bool:
     """Whether it reads a pipe that we hold open, as a library's server does to end when we do."""
-    return bool((_pipes(pid, S_IRUSR) - _pipes(pid, S_IWUSR)) & _pipes(os.getpid(), S_IWUSR))
+    return bool((pipes(pid, S_IRUSR) - pipes(pid, S_IWUSR)) & pipes(os.getpid(), S_IWUSR))
 
 
-def _pipes(pid: int, mode: int) -> set[str]:
+def pipes(pid: int, mode: int = S_IRUSR | S_IWUSR) -> set[str]:
     found = set()
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
@@ -56,7 +61,7 @@ def _pipes(pid: int, mode: int) -> set[str]:
 
 
 def registered(root: str, names: Iterable[str]) -> set[psutil.Process]:
-    """The running processes behind files called EPOCH-PID-*, unless a stranger has the id now."""
+    """The other running processes behind files called EPOCH-PID-*, unless a stranger has the id."""
     found = set()
     for name in names:
         with contextlib.suppress(psutil.Error, OSError, ValueError, IndexError):
@@ -64,26 +69,31 @@ def registered(root: str, names: Iterable[str]) -> set[psutil.Process]:
             written = os.stat(f"{root}/{name}").st_mtime
             is_same = process.create_time() <= written + _CLOCK_SLACK_SECONDS
             # The children of a forkserver have its command line.
-            if is_same and is_running(process) and not is_helper(process, [_TRACKER]):
+            if is_same and is_running(process) and not is_tracker(process):
                 found.add(process)
-    return found
+    return {process for process in found if process.pid != os.getpid()}
 
 
 def marked(root: str, pids: Iterable[int], epoch: int | None = None) -> set[psutil.Process]:
-    """Those whose environment says that a trial started them, whoever their parent is by now."""
+    """Those that carry a trial's mark, whoever their parent is by now. Never this process."""
     found = set()
     deadline = now() + _EXEC_SECONDS
-    for pid in pids:
+    for pid in set(pids) - {os.getpid()}:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            # It has none for a moment in the middle of an exec.
-            while not (environment := process.environ()) and _is_busy(process) and now() < deadline:
+            # It has no environment and no command line for a moment in the middle of an exec.
+            while not process.cmdline() and _is_busy(process) and now() < deadline:
                 time.sleep(0.001)
-            address = parse((environment or process.environ()).get(VARIABLE, ""))
-            is_ours = address and address.root == root and epoch in (None, address.epoch)
+            is_ours = marking.is_marked(pid, root, epoch) or _has_address(process, root, epoch)
             if is_ours and is_running(process) and not is_helper(process):
                 found.add(process)
     return found
+
+
+def _has_address(process: psutil.Process, root: str, epoch: int | None) -> bool:
+    """The only mark where the system refuses the other."""
+    address = parse(process.environ().get(VARIABLE, ""))
+    return address is not None and address.root == root and epoch in (None, address.epoch)
 
 
 def _is_busy(process: psutil.Process) -> bool:
@@ -129,7 +139,6 @@ def sweep(root: str) -> None:
     for _ in range(5):  # one may have been forking as it was killed
         names = os.listdir(root) if os.path.isdir(root) else []
         found = registered(root, names) | marked(root, psutil.pids())
-        found = {process for process in found if process.pid != os.getpid()}
         if not found:
             return
         kill(found)

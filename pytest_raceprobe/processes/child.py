@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,13 +27,13 @@ class Child:
     @classmethod
     def fork(cls, work: Callable[[], None]) -> Self:
         """Run `work` in a fork, which never comes back into the caller."""
-        _flush()
+        forking.flush()
         if pid := forking.fork():
             return cls(pid)
         status = 1
         try:
             work()
-            _flush()
+            forking.flush()
             status = 0
         except KeyboardInterrupt:
             pass  # the parent has had it too
@@ -107,8 +106,3 @@ class Child:
 def last_words(log: str) -> str:
     """Return the end of what a command has printed."""
     return "\n".join(Path(log).read_text(errors="replace").strip().splitlines()[-_LAST_LINES:])
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()

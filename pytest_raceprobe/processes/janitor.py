@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib.util
-import math
 import shutil
 import sys
 from io import FileIO
 
 from pytest_raceprobe.agent.session.postmortem import STACK_SIGNAL
-from pytest_raceprobe.agent.session.shared_state import CREDIT, STOPPED_UNTIL, SharedState
-from pytest_raceprobe.processes import by_id, long_output, stuck_report
+from pytest_raceprobe.agent.session.shared_state import CREDIT, EPOCH, STOPPED_UNTIL, SharedState
+from pytest_raceprobe.processes import by_id, long_output, stuck_report, waits
 from pytest_raceprobe.processes.alarm import (
     EXIT_SIGNAL,
     INTERRUPT_SIGNAL,
@@ -36,6 +35,8 @@ _POLLING_SECONDS = 0.25
 _ANSWER_SECONDS = 0.3
 # Past the last of its time: until one that's busy in native code is broken into, and given up on.
 _BREAK_IN_SECONDS, _GIVE_UP_SECONDS = 4.0, 10.0
+# A trial is looked at for a deadlock this often, and pytest is told once so many looks agree.
+_LOOK_SECONDS, _AGREEING_LOOKS = 0.3, 4
 # It forks at once, so that a test which looks at pytest's children finds none of ours. A session of
 # its own keeps signals to pytest's group from it. conda's and uv's posix_spawn can't make one.
 _PROGRAM = """
@@ -91,7 +92,10 @@ def serve(owner_pid: int, controller_pid: int, root: str) -> None:
                 controller_pid = 0
                 owner.terminate()
             long_output.free_the_middle(root, owner_pid)
-            time.sleep(timekeeper.check())
+            seconds = _POLL_SECONDS
+            with contextlib.suppress(psutil.Error):  # a copy has just ended
+                seconds = timekeeper.check()
+            time.sleep(seconds)
     by_id.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
     by_id.sweep(root)
@@ -99,26 +103,37 @@ def serve(owner_pid: int, controller_pid: int, root: str) -> None:
 
 
 class _Timekeeper:
-    """Rings the alarm, and goes further for as long as pytest doesn't answer by moving it."""
+    """Rings the alarm, and goes further for as long as nobody answers by moving it.
+
+    It rings in the process that supervises the trial: pytest, or a copy of it.
+    """
 
     def __init__(self, owner: psutil.Process, root: str) -> None:
         self._owner, self._shared, self._alarm = owner, SharedState(root), Alarm(root)
+        self._pytest = owner
+        self._epoch, self._next_look, self._stuck_looks = 0, 0.0, 0
         self._checked = now()
-        self._rung_for = self._rung_at = 0.0
+        self._rung_for = self._rung_at = self._spared_for = self._first_wait_ends = 0.0
         self._has_nudged = False
         self._switches = -1
 
     def check(self) -> float:
         """Returns the time until the next check."""
-        owner, shared, due = self._owner, self._shared, self._alarm.due
+        shared, due = self._shared, self._alarm.due
         earlier, self._checked = self._checked, now()
         if not due or shared.times[STOPPED_UNTIL] > now():
             return _POLL_SECONDS
-        if owner.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        if shared.supervisor() != self._owner.pid:
+            self._owner = psutil.Process(shared.supervisor())
+        owner = self._owner
+        if self._pytest.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             shared.times[CREDIT] += self._checked - earlier  # Ctrl-Z is no hang
             return _POLL_SECONDS
         clock = limit_clock(shared)
         if clock < due:
+            if self._alarm.is_learned and self._seems_stuck():
+                self._alarm.seems_stuck = True
+                owner.send_signal(INTERRUPT_SIGNAL)
             return min(_POLL_SECONDS, due - clock + 0.001)
         if due != self._rung_for:
             if self._sleeps_at_most(self._alarm.last - clock):
@@ -130,14 +145,34 @@ class _Timekeeper:
             self._insist(clock - max(self._alarm.last, self._rung_at))
         return _POLL_SECONDS
 
+    def _seems_stuck(self) -> bool:
+        """We look from outside, so that a trial which is only waiting never gets our signal."""
+        epoch = self._shared.counters[EPOCH]
+        if epoch != self._epoch:
+            self._epoch, self._next_look, self._stuck_looks = epoch, now() + _LOOK_SECONDS, 0
+        if now() < self._next_look:
+            return False
+        self._next_look = now() + _LOOK_SECONDS
+        is_stuck = False
+        with contextlib.suppress(ValueError, EOFError, TypeError):  # the next plan is half written
+            is_stuck = waits.of_trial(self._shared).are_deadlocked(at_most=waits.Waker.UNSEEN)
+        self._stuck_looks = self._stuck_looks + 1 if is_stuck else 0
+        return self._stuck_looks == _AGREEING_LOOKS
+
     def _sleeps_at_most(self, most: float) -> bool:
         """Whether the main thread is in a long timed wait, which our signal might cut short."""
         main = kernel.thread(self._owner.pid, self._owner.pid)
-        left = main.wakes_at - now() if main and self._alarm.waits_for_sleep else math.inf
-        return _POLLING_SECONDS < left < most
+        if main is None or not self._alarm.is_learned:
+            return False
+        if self._spared_for != self._alarm.due:
+            self._spared_for, self._first_wait_ends = self._alarm.due, main.wakes_at
+        # The kernel shows the length of a `poll`, and not what is left of it, so a loop of them
+        # would be spared for ever. Unlike a native sleep, one that is cut short is made again.
+        wakes_at = main.wakes_at if main.is_sleep else min(main.wakes_at, self._first_wait_ends)
+        return _POLLING_SECONDS < wakes_at - now() < most
 
     def _insist(self, overdue: float) -> None:
-        if overdue > _GIVE_UP_SECONDS:
+        if overdue > _GIVE_UP_SECONDS and self._owner == self._pytest:  # which ends a copy itself
             self._give_up()
         # Python run from a C handler is safe in a blocked thread. In a busy one it's a last resort.
         elif not self._has_nudged and (self._is_blocked() or overdue > _BREAK_IN_SECONDS):

@@ -2,12 +2,15 @@
 
 import contextlib
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from pytest_raceprobe.processes import handlers
 from pytest_raceprobe.system.unpatched import os
 
 _received_by = 0  # a pid, since a forked child hasn't received its parent's
+# Ends the running trial, which may swallow the KeyboardInterrupt, or be left stuck by it.
+call_off: Callable[[], None] | None = None
 
 
 def _on_sigterm(*_: Any) -> None:
@@ -15,6 +18,8 @@ def _on_sigterm(*_: Any) -> None:
     global _received_by
     _received_by = os.getpid()
     handlers.release(signal.SIGTERM)  # a second one ends it at once
+    if call_off is not None:
+        call_off()
     raise KeyboardInterrupt("SIGTERM")
 
 

@@ -18,9 +18,11 @@ from pytest_raceprobe.processes import by_id, handlers
 from pytest_raceprobe.processes.alarm import EXIT_SIGNAL, INTERRUPT_SIGNAL, NUDGE_SIGNAL, Alarm
 from pytest_raceprobe.processes.janitor import OWN_DUMP, Janitor
 from pytest_raceprobe.processes.own_psutil import psutil
-from pytest_raceprobe.system.unpatched import os
+from pytest_raceprobe.system.patches import Patches
+from pytest_raceprobe.system.unpatched import os, thread
 
 _MOST_SPARED = 64
+_FINALIZERS_JOIN_SECONDS = 0.1
 # With less than this left, the next few processes of a trial may find no room for their logs.
 _LEAST_ROOM = 256 << 10
 # LLVM's OpenMP, which conda's torch uses, leaves it behind in each process that ends by os._exit.
@@ -32,7 +34,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self.root = _make_folder()
-        self._epoch = 0
+        self.epoch = 0  # of the latest trial
         self._spared: set[psutil.Process] = set()
         self._kept: set[int] = set()
         # Older than the trial, and nothing could start them again, so a hang doesn't end them.
@@ -54,6 +56,10 @@ class Workspace:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise _no_room(os.path.dirname(self.root), "is full") from None
             raise
+        self.claim_signals()
+
+    def claim_signals(self) -> None:
+        """At first, and again in a copy of this process, since a fork gives them up."""
         handlers.claim(INTERRUPT_SIGNAL, self._on_interrupt, keep_open=True)
         handlers.claim(NUDGE_SIGNAL, handlers.C_HANDLER(self._on_nudge), keep_open=True)
         if os.getpid() == 1:
@@ -63,7 +69,7 @@ class Workspace:
         try:
             by_id.sweep(self.root)
             for process in self._spared:
-                _reap(process.pid, None)
+                reap(process.pid, None)
         finally:
             postmortem.stop_dumping()
             self._janitor.dismiss()
@@ -102,8 +108,8 @@ class Workspace:
             raise _no_room(os.path.dirname(self.root), "is full")
 
     def next_epoch(self) -> int:
-        self._epoch += 1
-        return self._epoch
+        self.epoch += 1
+        return self.epoch
 
     def scratch(self, name: str) -> str:
         """A path in a folder of its own, since the names of files in the root stand for pids."""
@@ -190,7 +196,7 @@ class Workspace:
         self._spared |= spared
         by_id.kill(left - spared)
         for process in left - spared:
-            _reap(process.pid, handles[process.pid]() if process.pid in handles else None)
+            reap(process.pid, handles[process.pid]() if process.pid in handles else None)
         return {one.pid for one in left - spared}, {one.pid for one in spared}
 
 
@@ -222,13 +228,32 @@ def _still_held(handles: Mapping[int, Callable[[], Any]]) -> set[int]:
     abandoned = getattr(sys.modules.get("subprocess"), "_active", None) or []
     listed = [pid for pid, handle in handles.items() if handle() in children]
     children.difference_update(handles[pid]() for pid in listed)
-    gc.collect()
+    _collect_garbage()
     held = {pid for pid, handle in handles.items() if handle() not in (None, *abandoned)}
     children.update(handles[pid]() for pid in listed if pid in held)
     return held
 
 
-def _reap(pid: int, handle: Any) -> None:
+def _collect_garbage() -> None:
+    """A finalizer that joins a worker may find its queues finalized already, and wait in vain."""
+
+    def join_briefly(join: Callable[..., None], process: Any, timeout: float | None = None) -> None:
+        if thread.get_ident() != collecting:
+            return join(process, timeout)
+        join(process, _FINALIZERS_JOIN_SECONDS)
+        process.kill()
+        return join(process, timeout)
+
+    patches, collecting = Patches(), thread.get_ident()
+    if (module := sys.modules.get("multiprocessing.process")) is not None:
+        patches.wrap(module.BaseProcess, "join", join_briefly)
+    try:
+        gc.collect()
+    finally:
+        patches.undo()
+
+
+def reap(pid: int, handle: Any) -> None:
     """Through its handle if there is one, or that would never learn that the process is gone."""
     with contextlib.suppress(OSError, ValueError, AssertionError):
         if handle is None:

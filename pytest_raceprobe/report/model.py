@@ -312,6 +312,7 @@ class Entry:
     times: Mapping[int, int] = field(default_factory=dict)
     margin: Margin | None = None
     real_time: str | None = None  # why provoked trials, or some of them, didn't use the trial clock
+    in_place: str | None = None  # why provoked trials didn't run in copies of pytest's process
     target: Target | None = None
     first_trial_seconds: float | None = None  # without the set-up of wider fixtures
     # The project's functions that it ran, by module. Empty where they aren't known.

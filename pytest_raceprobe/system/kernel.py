@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from io import FileIO
-from sys import byteorder
+from sys import byteorder, modules
 from time import CLOCK_MONOTONIC, CLOCK_REALTIME
 
 from pytest_raceprobe.system.unpatched import os, time
 
 FOR_EVER = float("inf")
 IS_AVAILABLE = os.uname().sysname == "Linux"
+OUR_THREADS_NAME = b"raceprobe"
 
 # The calls that wait, by their numbers on each architecture.
-_CALLS = {
+WAITING_CALLS = {
     "x86_64": {
         7: "poll",
         23: "select",
@@ -47,6 +48,7 @@ _TIMESPEC_AT = {
     "pselect": 4,
 }
 _ESTABLISHED = "01"
+_SET_PTRACER = 0x59616D61
 _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME, _TIMER_ABSTIME = 9, 256, 1
 # Where only the fact of a sleep can be seen, it's taken to end about this soon.
 _UNSEEN_SLEEP_SECONDS = 0.02
@@ -66,7 +68,7 @@ class ThreadState:
         self.is_sleep = False  # it waits for the time alone, and not for something with a timeout
 
 
-def _read(path: str, size: int = 512, offset: int = 0) -> bytes:
+def read(path: str, size: int = 512, offset: int = 0) -> bytes:
     """Empty if the thread has gone, or the file isn't ours to read."""
     try:
         fd = os.open(path, os.O_RDONLY)
@@ -78,6 +80,35 @@ def _read(path: str, size: int = 512, offset: int = 0) -> bytes:
         return b""
 
 
+def read_all(path: str) -> str:
+    """Empty if the process has gone, or the file isn't ours to read."""
+    try:
+        with FileIO(path) as file:
+            return file.readall().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def show_calls_to(pid: int) -> None:
+    """Yama shows a process's calls to its ancestors alone, and a child that a template or a server
+    has forked doesn't descend from its supervisor. Those have ctypes, so it's imported for none."""
+    if IS_AVAILABLE and (ctypes := modules.get("ctypes")) is not None:
+        ctypes.pythonapi["prctl"](_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def thread_name(pid: int, tid: int) -> bytes:
+    return read(f"/proc/{pid}/task/{tid}/comm")
+
+
+def name_this_thread() -> None:
+    """Let others tell that it's ours."""
+    try:
+        with FileIO("/proc/thread-self/comm", "w") as file:
+            file.write(OUR_THREADS_NAME)
+    except OSError:
+        return  # there's no /proc for them to look in either
+
+
 def thread_ids(pid: int) -> list[int]:
     """Empty if the process has gone, and on systems without /proc."""
     try:
@@ -87,11 +118,11 @@ def thread_ids(pid: int) -> list[int]:
 
 
 def children(pid: int, tid: int) -> list[int]:
-    return list(map(int, _read(f"/proc/{pid}/task/{tid}/children", 4096).split()))
+    return list(map(int, read(f"/proc/{pid}/task/{tid}/children", 4096).split()))
 
 
 def cpu_seconds(pid: int, tid: int) -> float:
-    return int(_read(f"/proc/{pid}/task/{tid}/schedstat").partition(b" ")[0] or 0) / 1e9
+    return int(read(f"/proc/{pid}/task/{tid}/schedstat").partition(b" ")[0] or 0) / 1e9
 
 
 def threads(pid: int) -> list[ThreadState]:
@@ -101,30 +132,30 @@ def threads(pid: int) -> list[ThreadState]:
 def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
     """Return None if it has ended. Without `timed`, it says only whether the thread runs."""
     folder = f"/proc/{pid}/task/{tid}"
-    words = _read(f"{folder}/syscall").split()
+    words = read(f"{folder}/syscall").split()
     state = ThreadState(tid, words[:1] == [b"running"])
     if state.is_running:
         return state
     # Most threads are in a call that only waits, and then one file has told all.
-    if not (words and int(words[0]) in _CALLS):
-        letter = _read(f"{folder}/stat").rpartition(b") ")[2][:1]
+    if not (words and int(words[0]) in WAITING_CALLS):
+        letter = read(f"{folder}/stat").rpartition(b") ")[2][:1]
         if letter in (b"", b"Z", b"X"):
             return None
         state.is_running = letter in (b"R", b"D")
         # Yama lets a process see the calls of its descendants alone.
-        if timed and letter == b"S" and not words and b"nanosleep" in _read(f"{folder}/wchan"):
+        if timed and letter == b"S" and not words and b"nanosleep" in read(f"{folder}/wchan"):
             state.wakes_at = time.clock_gettime(CLOCK_MONOTONIC) + _UNSEEN_SLEEP_SECONDS
             state.is_sleep = True
     elif timed:
         _add_wait(state, folder, words)
-    elif _CALLS[int(words[0])] == "futex":
+    elif WAITING_CALLS[int(words[0])] == "futex":
         state.futex = int(words[1], 16)
     return state
 
 
 def _add_wait(state: ThreadState, folder: str, words: list[bytes]) -> None:
     now = time.clock_gettime(CLOCK_MONOTONIC)
-    call = _CALLS.get(int(words[0]), "")
+    call = WAITING_CALLS.get(int(words[0]), "")
     args = [int(word, 16) for word in words[1:]]
     state.futex = args[0] if call == "futex" else 0
     if call in _MILLISECONDS_AT:
@@ -132,7 +163,7 @@ def _add_wait(state: ThreadState, folder: str, words: list[bytes]) -> None:
         if milliseconds < 1 << 31:
             state.wakes_at = now + milliseconds / 1000
     elif call and (address := args[_TIMESPEC_AT[call]]):
-        data = _read(f"{folder}/mem", 16, address)
+        data = read(f"{folder}/mem", 16, address)
         fraction = int.from_bytes(data[8:], byteorder) / (1e6 if call == "select" else 1e9)
         seconds = int.from_bytes(data[:8], byteorder) + fraction
         clock = _clock_of_deadline(call, args)
@@ -166,17 +197,18 @@ def sockets(pid: int) -> set[str]:
     return found
 
 
+def tcp_sockets() -> dict[str, tuple[str, str, str]]:
+    """Return each TCP socket's own address, its peer's and its state, by its inode."""
+    tables = (read_all(f"/proc/net/{table}").splitlines()[1:] for table in ("tcp", "tcp6"))
+    rows = (row.split() for table in tables for row in table)
+    return {rest[5]: (local, remote, state) for _, local, remote, state, *rest in rows}
+
+
 def has_outside_peer(inodes: set[str]) -> bool:
     """Whether one of these sockets has a TCP connection whose other end is none of them."""
-    ports, peers = set(), set()
-    for table in ("tcp", "tcp6"):
-        try:
-            with FileIO(f"/proc/net/{table}") as file:
-                rows = [row.split() for row in file.readall().decode().splitlines()[1:]]
-        except OSError:
-            continue
-        for _, local, remote, state, *rest in rows:
-            if rest[5] in inodes:
-                ports.add(local.rpartition(":")[2])
-                peers.update([remote.rpartition(":")[2]] if state == _ESTABLISHED else [])
-    return not peers <= ports
+    rows = [row for inode, row in tcp_sockets().items() if inode in inodes]
+    ports = {local.rpartition(":")[2] for local, _, _ in rows}
+    return any(
+        state == _ESTABLISHED and remote.rpartition(":")[2] not in ports
+        for _, remote, state in rows
+    )

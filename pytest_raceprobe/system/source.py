@@ -22,8 +22,11 @@ AGENT_DIRS = (f"{PACKAGE_DIR}agent{os.sep}", f"{PACKAGE_DIR}system{os.sep}")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS = os.path.join(sys.prefix, "bin", "")
 _INSTALL_DIRS = ("/site-packages/", "/dist-packages/")
-_HARNESSES = ("_pytest/", "pytest", "pluggy/", "xdist/", "execnet/", "coverage/", "hypothesis/")
-_HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist", "execnet")
+# execnet runs the tests of an xdist worker. Anywhere else it's a library that a test may use.
+_HARNESS_PACKAGES = ("_pytest", "pluggy", "xdist") + (
+    ("execnet",) if "PYTEST_XDIST_WORKER" in os.environ else ()
+)
+_HARNESSES = (*(f"{name}/" for name in _HARNESS_PACKAGES), "pytest", "coverage/", "hypothesis/")
 
 PROGRAM = "<python -c "  # how the file name of such a program begins
 _MOST_FILES = 2000

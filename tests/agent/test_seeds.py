@@ -22,9 +22,7 @@ def replayed(project, finding, *args, **how):
 
 
 DRAWS = """
-    import multiprocessing, random, threading
-
-    calls = []
+    import multiprocessing, pathlib, random, threading
 
     def test_in_a_thread():
         drawn = []
@@ -43,8 +41,9 @@ DRAWS = """
         assert child.exitcode == 0
 
     def test_first_trial():
-        calls.append(None)
-        assert random.randrange(8) and len(calls) > 1
+        has_run = pathlib.Path("has run").exists()
+        pathlib.Path("has run").touch()
+        assert random.randrange(8) and has_run
 
     def test_order():
         random.random()

@@ -39,7 +39,7 @@ class Altered(Simulator):
     def run(self, schedule, *, is_counted):
         return self.alter(self, super().run(schedule, is_counted=is_counted))
 
-    def end_templates(self, *, for_good):
+    def end_templates(self):
         self.has_templates = False
 
 

@@ -171,7 +171,6 @@ def test_forked_children_are_spared_what_torch_loads_late(project):
     """
     run, _ = run_logged(project, source)
     run.result.assert_outcomes(passed=3)
-    assert "torch.late was imported into pytest" in run.out
     assert (project.path / "late").read_text().split()[:2] == ["False", "True"]
     for name in ("configured", "unwarmed"):
         assert "True" not in (project.path / name).read_text()

@@ -174,7 +174,7 @@ def test_templates_fail_no_test_that_lists_its_children(project):
     """
     probed = project.run(source)
     probed.result.assert_outcomes(passed=3)
-    assert "came only beside the interpreters" in probed.out
+    assert (probed["test_probed"]["trials"], probed["test_probed"]["notes"]) == (3, [])
 
 
 def test_the_manual_lists_all_that_stays_patched(project):

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import textwrap
 
@@ -13,10 +12,11 @@ import pytest
 
 from pytest_raceprobe.execution.live import ordinary_run
 from pytest_raceprobe.processes.by_id import has_pid
+from pytest_raceprobe.processes.warm import launching
 from pytest_raceprobe.processes.warm.starts import WarmStarts
 from pytest_raceprobe.processes.workspace import Workspace
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="warm starts need a subreaper")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="warm starts need Linux")
 
 # posix.getpid, because a module that calls os.getpid is never shared.
 LIBRARY = "import os, posix; MODE, IMPORTED_BY = os.getenv('MODE'), posix.getpid()"
@@ -68,8 +68,10 @@ class Trials:
     @contextlib.contextmanager
     def trial(self, *, warm=True):
         self.starts._reasons.clear()
-        with self.starts.trial(warm=warm) as self.seen, ordinary_run(self.workspace):
+        offer = self.starts.offer(warm=warm)
+        with launching.taking(offer) as self.seen, ordinary_run(self.workspace):
             yield
+        self.starts.learn(self.seen, 0.0, has_failed=False)
 
     def describe(self, children=1, *, warm=True):
         answers = []
@@ -94,8 +96,7 @@ def trials(tmp_path_factory):
         patch.syspath_prepend(folder / "site-packages")
         patch.syspath_prepend(folder)
         trials = Trials(workspace, __import__("warm_targets"))
-        with contextlib.closing(trials.starts):
-            yield trials
+        yield trials
         pids = [template.pid for template in trials.starts._pool.templates]
     assert not any(map(has_pid, pids))
 
@@ -113,13 +114,13 @@ def test_it_sees_what_a_cold_one_does(trials, tmp_path, monkeypatch):
 
 def test_siblings_differ_in_hash_seed_and_in_what_they_draw(trials):
     answers = trials.describe(4)
-    assert (trials.seen.warm, trials.seen.cold) == (4, 0)
+    assert trials.seen.warm == 4
     assert answers[0]["hash"] != answers[1]["hash"]
     assert len({answer["draw"] for answer in answers}) == 4
 
 
 def test_a_hash_seed_that_is_asked_for_is_given(trials, monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", str(trials.starts.hash_seeds[1]))
+    monkeypatch.setenv("PYTHONHASHSEED", str(trials.starts._pool.templates[1].hash_seed))
     [cold], [warm] = trials.describe(warm=False), trials.describe()
     assert (warm["is_warm"], warm["hash"]) == (True, cold["hash"])
 
@@ -155,11 +156,10 @@ def test_it_ends_as_a_cold_one_does(trials, tmp_path, capfd, how, status):
     assert endings[0] == endings[1]
 
 
-def test_pytest_adopts_no_other_orphan(trials):
+def test_no_template_is_a_child_of_pytests(trials):
     trials.describe()
-    orphan = int(subprocess.getoutput("sleep 5 >/dev/null 2>&1 & echo $!"))
-    assert psutil.Process(orphan).ppid() != os.getpid()
-    os.kill(orphan, signal.SIGKILL)
+    children = {child.pid for child in psutil.Process().children()}
+    assert [one.pid in children for one in trials.starts._pool.templates] == [False, False]
 
 
 def test_when_a_template_has_died_children_start_cold(trials):

@@ -91,34 +91,32 @@ def test_the_cause_is_named_and_replays_after_a_move_and_an_edit(racy):
 def test_explain_0_runs_only_the_trials(project):
     probed = project.run(
         """
-        calls = []
-
         def test_it():
-            calls.append(1)
-            open("calls", "w").write(str(len(calls)))
-            assert len(calls) % 2 == 0
+            with open("calls", "a") as calls:
+                calls.write(".")
+                assert calls.tell() % 2 == 0
         """,
         *("--race-trials=10", "--race-explain=0"),
     )
     assert probed.finding["replay"] is None
-    assert (project.path / "calls").read_text() == "10"
+    assert (project.path / "calls").read_text() == "." * 10
 
 
 def test_failures_that_no_pause_causes_are_said_to_be_so(project):
     probed = project.run(
         """
-        import itertools, threading
+        import threading
 
         def test_always():
             assert False
-
-        calls = itertools.count(1)
 
         def test_by_count():
             thread = threading.Thread(target=print)
             thread.start()
             thread.join()
-            assert next(calls) % 3
+            with open("calls", "a") as calls:
+                calls.write(".")
+                assert calls.tell() % 3
         """,
         *("--race-trials=15", "--race-explain=2s", "--race-max-pause=5ms", "--race-seed=1"),
     )

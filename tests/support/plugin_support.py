@@ -7,13 +7,13 @@ import collections, os, pathlib, threading, time, unittest
 import pytest
 from pytest_raceprobe import Pause, jitter
 
-_calls = collections.Counter()
+_RUN = os.getpid()
 
 def call():
-    '''How often the running test has called this, from 1.'''
-    name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-    _calls[name] += 1
-    return _calls[name]
+    '''How often the running test has called this, from 1, in any process of this run.'''
+    name = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0].encode().hex()
+    with open(pathlib.Path(__file__).parent / f".calls-{_RUN}-{name}", "a") as file:
+        return file.write(".") and file.tell()
 
 def log(name, line=""):
     with open(pathlib.Path(__file__).parent / name, "a") as file:

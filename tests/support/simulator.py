@@ -242,7 +242,8 @@ class Run:
 class Simulator:
     """An `Executor` for the engine. It can also be called, to run one schedule."""
 
-    has_older_actors = left_stuck_threads = False
+    has_older_actors = left_stuck_threads = has_copies = runs_in_place = False
+    why_in_place = real_time_reason = None
 
     def __init__(self, main, seed=0, preemption=0.0):
         self.main, self.rng, self.preemption = main, random.Random(seed), preemption
@@ -267,9 +268,7 @@ class Simulator:
 
     def excuse(self, identity, is_excused): ...
 
-    def end_templates(self, *, for_good): ...
-
-    def catch_up(self): ...
+    def end_templates(self): ...
 
     def notes(self):
         return ()

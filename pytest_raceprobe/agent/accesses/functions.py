@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import islice
+from marshal import dumps, loads
 from opcode import opname
 from types import CodeType
 
@@ -159,3 +161,24 @@ class Function:
             for offset, (at, number) in self.moments.items()
             if statement.first <= at <= statement.last and number != sites.STORE
         )
+
+
+def count() -> int:
+    return len(_known)
+
+
+def export(skipped: int) -> bytes:
+    """Pack all but the first functions that this process has met, for `study` in another."""
+    met = [(one.code, one.file, one.is_own) for one in islice(list(_known.values()), skipped, None)]
+    try:
+        return dumps(met) if met else b""
+    except ValueError:
+        return b""  # code that was put together with constants of its own
+
+
+def study(exported: bytes) -> None:
+    """Work out now what each fork of this process would otherwise work out for itself."""
+    for code, file, is_own in loads(exported):
+        function = Function.of(code, file, is_own=is_own)
+        for name in ("is_by_user", "lines", "statements", "variables", "moments"):
+            getattr(function, name)

@@ -58,8 +58,9 @@ class Waiting:
         self._clock.wait(self._doze, allowed, allowed, self._real_budget)
         if (ended := self._clock.read()) >= began + allowed:
             return "time" if allowed == seconds else "budget"
-        if self._probe.is_current():
-            shared.cut_short(ended)
+        if not self._probe.is_current():
+            return "over"
+        shared.cut_short(ended)
         return "budget"
 
     def _doze(self, seconds: float) -> bool:

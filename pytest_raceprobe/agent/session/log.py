@@ -12,6 +12,7 @@ from marshal import dumps, loads
 
 from pytest_raceprobe.agent.session.shared_state import map_file
 from pytest_raceprobe.model.records import KINDS, Note
+from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _MADV_POPULATE_WRITE = 23
 
 
 class MemoryLog:
-    """For the process that supervises the trial itself."""
+    """For pytest's own process, which reads it itself."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -41,12 +42,14 @@ class FileLog:
 
     def __init__(self, path: str) -> None:
         self._memory = map_file(path, _SIZE, create=True)
-        self._room = 0
+        self._room, self._pid = 0, os.getpid()
         self._is_full = False
         self._grow(2 * _MARGIN)
 
     def write(self, record: Record) -> None:
-        if self._is_full:
+        # A fork shares the memory but not the position in it, so it would write over other records.
+        # It runs traced code, such as other libraries' hooks, before it has a log of its own.
+        if self._is_full or os.getpid() != self._pid:
             return
         data = _packed(record)
         needed = self._memory.tell() + len(data) + _MARGIN

@@ -50,12 +50,12 @@ class Participant:
     born_in = 0  # the epoch of the trial that started this process
     plan: dict[str, Any]  # what the supervisor has told every process of this trial
 
-    def __init__(self, shared: SharedState, log: MemoryLog | None) -> None:
-        """`log` is given in the process that supervises the trial; the others keep a file."""
+    def __init__(self, shared: SharedState, *, supervises: bool) -> None:
+        """One process `supervises` the trial: it opens it, and keeps its time limit."""
         self.shared = shared
         self.epoch: int = shared.counters[EPOCH]
-        self.supervises = log is not None
-        self.log: MemoryLog | FileLog = log or MemoryLog()
+        self.supervises = supervises
+        self.log: MemoryLog | FileLog = MemoryLog()
         self.patches = Patches()
         self.catalog = Catalog()
         self.conditions: dict[str, Any] = {}  # of the schedule, by kind

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Indexes into SharedState.counters.
 EPOCH, SPAWNED, DUMP_REQUESTS, PLAN_SIZE, _SUPERVISOR, KEEPS_REAL_TIME, WALL_READINGS = range(7)
+WAITS_FOR_RANKS = 7  # so the supervisor's main thread only polls
 # Indexes into SharedState.times.
 CREDIT, STOPPED_UNTIL, _SPENT, _SPENT_UNTIL = range(4)
 # The trial clock's: see `timing.clock`.
@@ -68,6 +69,7 @@ class SharedState:
         self.counters[SPAWNED] = self.counters[DUMP_REQUESTS] = 0
         self.counters[_SUPERVISOR] = os.getpid()
         self.counters[KEEPS_REAL_TIME] = self.counters[WALL_READINGS] = 0
+        self.counters[WAITS_FOR_RANKS] = 0
         self.counters[EPOCH] = epoch
 
     def close_trial(self) -> None:

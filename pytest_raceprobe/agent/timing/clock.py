@@ -140,6 +140,9 @@ class TrialClock:
                 calm = (calm + 1) % (_CALM_LOOKS + 1) if self._is_next(deadline, others) else 0
                 longest = _SLICE_PER_WAITER * (2 + len(others))
                 length = 0.0 if calm else min(longest, _FIRST_SLICE + _GROWTH * (now() - began))
+                # With no jump to notice, slices would only make a trial that polls look busy.
+                if shared.counters[KEEPS_REAL_TIME]:
+                    length = began + real_seconds - now()
             return True
         finally:
             shared.clear_deadline(tid, slot)
@@ -173,6 +176,7 @@ class TrialClock:
             return False
         # The time limit is kept in real time, and a test that would overrun it must still do so.
         if own > self._probe.plan["most_skipped"]:
+            self._shared.counters[KEEPS_REAL_TIME] = 1
             return False
         if not self._idleness.allows_skipping(times[SKIPPED] + seconds):
             return False

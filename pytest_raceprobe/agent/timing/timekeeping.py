@@ -6,7 +6,7 @@ All else is built on those: `Event.wait` on a lock's timeout, and an event loop 
 from __future__ import annotations
 
 import sys
-from _thread import get_ident, get_native_id
+from _thread import get_ident
 from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.model.trace import TimerKind
 from pytest_raceprobe.system import in_place, source, unpatched
-from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.patches import Patches
 
 _IS_IMMUTABLE = 1 << 8  # among a class's flags
@@ -37,8 +36,6 @@ Around = Callable[..., Any]
 _redirections: dict[int, in_place.Redirection] = {}
 _arounds: dict[int, Around] = {}
 _class_clocks = Patches()
-# By native id, for threads that outlive a trial: the time below which their clocks mustn't go.
-_floors: dict[int, float] = {}
 
 
 def replace(patches: Patches, owner: Any, name: str, around: Around) -> None:
@@ -76,20 +73,13 @@ def _redirect(function: Any, around: Around) -> None:
     _redirections[key].apply()
 
 
-def restore(floors: dict[int, float]) -> None:
-    """Undo all this. While the floors of some threads lie ahead, the clocks' redirections stay."""
+def restore() -> None:
     _class_clocks.undo()
-    time = now()
-    # time-machine changes the same functions in place, and would find ours there.
-    kept = {} if "_time_machine" in sys.modules else {**_floors, **floors}
-    _floors.clear()
-    _floors.update({tid: floor for tid, floor in kept.items() if floor > time})
-    _undo(lambda around: not (_floors and type(around) is Reading))
+    _undo(lambda around: True)
 
 
 def restore_clocks() -> None:
     _class_clocks.undo()
-    _floors.clear()
     _undo(lambda around: type(around) is Reading)
 
 
@@ -98,12 +88,6 @@ def _undo(is_meant: Callable[[Around], bool]) -> None:
         if is_meant(around):
             _redirections[key].undo()
             _arounds.pop(key, None)
-
-
-def _floor_offset(time: float) -> float:
-    if _floors and max(_floors.values()) < time and not (state.probe and state.probe.timers()):
-        restore_clocks()
-    return max(0.0, _floors.get(get_native_id(), 0.0) - time)
 
 
 class Waiting:
@@ -153,7 +137,7 @@ class Reading:
         wall, real = (reading, 0.0) if self._kind == "date" else (0.0, reading)
         probe = state.probe_of_this_thread()
         if probe is None or (timers := probe.timers()) is None:
-            return _floor_offset(real or now())
+            return 0.0
         frame: Any = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(source.AGENT_DIRS):
             frame = frame.f_back

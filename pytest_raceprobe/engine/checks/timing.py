@@ -27,6 +27,10 @@ _LEAST_FOR_OTHERS = 0.1
 _LONGER = 2
 _LEAST_NATIVE_SECONDS = 0.05
 _SLOW_RUN_SECONDS = 3.0
+_UNCHECKED = (
+    "the test's time ran out before experiments could tell whether this is more than a limit that "
+    "the pause outlasted: give the test more time, or run its schedule"
+)
 
 
 class Timing:
@@ -47,6 +51,19 @@ class Timing:
             outcome = self._experiment(outcome, failure)
         (self._timing if outcome.is_timing else self._real).add(finding.id)
         return outcome
+
+    def guessed(self, outcome: Outcome) -> Outcome:
+        """With no time for the experiments, go by whether our pause plainly used up a limit."""
+        finding, failure, trace = outcome.finding, outcome.cause, outcome.evidence.trace
+        if finding is None or failure is None or outcome.hung:
+            return outcome
+        if finding.id in self._timing:
+            return replace(outcome, is_timing=True)
+        expired = giving_up.suspects(trace, self._control or Trace(), failure)
+        if not (used_up := [one for one in expired if _is_used_up(one, trace)]):
+            return outcome
+        finding = replace(finding, notes=(*finding.notes, _UNCHECKED))
+        return replace(outcome, finding=finding, timer=used_up[-1], is_timing=True)
 
     def _run(self, schedule: Schedule) -> Outcome:
         return self._run_with(replace(schedule, cold=False), Errand(Purpose.CHECK, "timing"))

@@ -128,7 +128,7 @@ class _Rechecking:
         self._deadline = 0.0
 
     def run(self) -> Recheck | None:
-        with contextlib.suppress(_Decided):
+        with contextlib.suppress(_Decided, OutOfTime):
             if self._finding.kind == "timing":
                 self._judge_margin()
             elif self._run_replay():
@@ -139,6 +139,8 @@ class _Rechecking:
                 searched = words.count(self._result.searched, "run")
                 self._decide("fixed", f"it didn't come in {searched} of a fresh search")
             return None
+        if self._counting.runner.has_refused and self._result.verdict != "still_fails":
+            self._note(verdict="unknown", reason="the time ran out: give it more")
         return self._result
 
     def _note(self, **facts: Any) -> None:

@@ -27,8 +27,8 @@ _IN_WIDE_FIXTURE = (
 class Relaunch:
     """Watches one item for such a launch."""
 
-    def __init__(self, item: pytest.Item, *, is_isolated: bool) -> None:
-        self._item, self._is_isolated = item, is_isolated
+    def __init__(self, item: pytest.Item) -> None:
+        self._item, self._pid = item, os.getpid()
         self._ranks: list[subprocess.Popen[bytes]] = []
         self._has_passed = False
         self.needs_fork = False
@@ -52,7 +52,7 @@ class Relaunch:
         probe = state.probe
         if probe is None:
             raise UsageError(_IN_WIDE_FIXTURE.format(ranks=launcher.num_processes))
-        if probe.supervises and not self._is_isolated:
+        if os.getpid() == self._pid:
             self.needs_fork = True
             pytest.skip(NOTE)  # ends the trials before anything is launched
         os.environ[environ.ONLY_TEST] = self._item.nodeid

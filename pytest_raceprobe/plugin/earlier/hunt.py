@@ -214,7 +214,9 @@ class Hunt:
         assert self.visit is not None
         after = tuple(one.nodeid for one in self.culprits)
         schedule = Schedule(records="nothing")
-        return Token(self.visit.entry.nodeid, schedule, None, self.settings.isolate, after=after)
+        return Token(
+            self.visit.entry.nodeid, schedule, None, self.settings.isolate is True, after=after
+        )
 
     def _blame(self) -> Watch | None:
         """Find the fewest leftovers with which it still fails, and return how to see them."""

@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import pytest
 
 from pytest_raceprobe.agent.session import environ
 from pytest_raceprobe.agent.session.actors import is_rank
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
+from pytest_raceprobe.engine.executor import TrialsMustStop
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.kept import rebuilding, registry
@@ -18,7 +20,7 @@ from pytest_raceprobe.processes import by_id
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.report.model import Entry
-from pytest_raceprobe.system import source
+from pytest_raceprobe.system import kernel, source
 from pytest_raceprobe.system.unpatched import os, time
 
 # Our signals and gloo's idle threads cost a dormant process less than this share of a CPU.
@@ -42,19 +44,18 @@ class OlderProcesses:
         self._gone: list[Resident] = []  # the suspects before the last rebuild
         self._awaits_new = False  # it isn't yet known whether a rebuild has replaced them
         self._echoes = Echoes()
-        self._stopped: str | None = None
+        self._has_stopped = False
         self._rebuilds = 0
         self._reached: set[int] = set()
         self._reached_names: set[str] = set()
         self._started_names: dict[str, None] = {}
         self._cpu_before = _cpu_of_children()
+        self._left_alone: dict[int, tuple[str, str]] = {}  # each one's name, and what it has read
         if self._residents is not None:
             self._residents.after_fixture = self._after_fixture
             self._residents.after_start = self._after_start
 
     def __call__(self, trial: Trial) -> Result:
-        if self._stopped is not None:
-            return Result(skipped=self._stopped)
         self._trial, self._workspace, self._called = trial, trial.workspace, {}
         if self._residents is not None:
             self._residents.trial_under_way = (trial.epoch, self._owners)
@@ -85,6 +86,7 @@ class OlderProcesses:
             return
         with trial.probe.unobserved():
             running = [one for one in self._residents.refresh() if one.owner in self._owners]
+            running = [one for one in running if one.process.pid not in self._left_alone]
             # Of those that trials keep leaving behind under one name, only the last is in use.
             newest = {one.name: one for one in running if one.is_from_trial}
             for one in running:
@@ -98,15 +100,44 @@ class OlderProcesses:
                 if one.owner == STARTUP or (one.owner and not self._may_rebuild)
             }
 
+    def are_running(self) -> bool:
+        running = self._residents.refresh() if self._residents else []
+        return any(one.owner in self._owners for one in running)
+
+    def leave_strangers_alone(self) -> None:
+        """Call none that other tests have left. Our signal would make an idle one seem to work."""
+        running = self._residents.refresh() if self._residents else []
+        self._left_alone = {
+            one.process.pid: (one.name, _bytes_read(one.process.pid))
+            for one in running
+            if not one.owner
+        }
+
+    def call_strangers(self) -> None:
+        self._left_alone = {}
+
+    def one_at_work(self) -> str | None:
+        """Name one that has joined the latest trial, or that was left alone and has had input."""
+        workspace = self._workspace
+        joined = [pid for pid in self._called if workspace and workspace.shared.is_actor(pid)]
+        names = [self._called[pid].name for pid in joined]
+        names += [
+            name for pid, (name, read) in self._left_alone.items() if read != _bytes_read(pid)
+        ]
+        return next(iter(names), None)
+
     def may_be_echo(self, outcome: Outcome) -> bool:
-        if self._residents is None or self._stopped is not None or outcome.result.interrupt:
+        """Raises TrialsMustStop if a failure has broken processes that can't be replaced."""
+        if self._residents is None or outcome.result.interrupt:
             return False
         took_part = self._note_processes(outcome)
+        if outcome.is_in_copy and not took_part:
+            return False
         has_failed = outcome.finding is not None
         if has_failed:
             rebuilding.let_class_go_on(self._item)
         if self._awaits_new and has_failed and not took_part:
-            return self._stop()
+            self._stop()
         self._awaits_new = False
         if not took_part and not self._suspects:
             return False
@@ -115,7 +146,7 @@ class OlderProcesses:
                 self._rebuild()
                 return True
         elif self._is_new_failure(outcome):
-            return self._stop()
+            self._stop()
         self._suspects = took_part if has_failed else []
         is_broken = self._echoes.count(outcome)
         has_lost_one = not all(by_id.is_running(one.process) for one in self._suspects)
@@ -124,7 +155,7 @@ class OlderProcesses:
                 self._echoes.last_failure = None
                 self._rebuild()
             elif has_lost_one and not any(one.is_from_trial for one in self._suspects):
-                self._stop()
+                self._stop(outcome)
         return False
 
     def _note_processes(self, outcome: Outcome) -> list[Resident]:
@@ -145,6 +176,8 @@ class OlderProcesses:
         for pid, name in joined.items():
             if pid in self._called:
                 took_part.append(replace(self._called[pid], name=name))
+            elif outcome.is_in_copy:  # what that has started ends with it
+                took_part += [one for one in self._residents.refresh() if one.process.pid == pid]
             elif not evidence.processes[pid].supervised:
                 took_part += filter(None, [self._residents.adopt(pid, name)])
         return took_part
@@ -200,19 +233,20 @@ class OlderProcesses:
             if owner in owners and (pool._cache or not only_busy):
                 rebuilding.end_pool(pool)
 
-    def _stop(self) -> bool:
+    def _stop(self, culprit: Outcome | None = None) -> NoReturn:
+        """`culprit` is the failure that broke them, if that's the latest run and so must count."""
         assert self._residents is not None
         suspects = self._suspects or self._gone
         self._end_pools({one.owner for one in suspects} - {""}, only_busy=True)
         names = ", ".join(sorted({one.name for one in suspects}))
         self._residents.broken.append(f"{self._item.name} left {names} broken")
         why = "isolate can't" if not self._may_rebuild else "no fixture owns them, so nothing can"
-        self._stopped = (
-            f"a failure left {names} broken, and {why} start them again. "
-            "Start them in a fixture, without isolate, to go on past such a failure"
+        self._has_stopped, self._suspects = True, []
+        raise TrialsMustStop(
+            f"trials stopped: a failure left {names} broken, and {why} start them again. "
+            "Start them in a fixture, without isolate, to go on past such a failure",
+            culprit,
         )
-        self._suspects = []
-        return True
 
     def complete(self, entry: Entry, *, is_paused: bool) -> Entry:
         """Adds what wasn't reached, and what was done about broken processes."""
@@ -222,7 +256,7 @@ class OlderProcesses:
             notes.append(
                 f"wider fixtures were set up anew {times}, after a failure in their processes"
             )
-        if self._residents is not None and entry.failures and self._stopped is None:
+        if self._residents is not None and entry.failures and not self._has_stopped:
             notes += [f"earlier, {broken}" for broken in self._residents.broken]
         unprobed = self._unprobed(entry.seconds) if is_paused and entry.trials else []
         return replace(
@@ -259,6 +293,10 @@ class OlderProcesses:
             self._end_pools({one.owner for one in self._suspects} - {""}, only_busy=True)
         for one in self._residents.refresh():
             self._residents.call(one, 0)
+
+
+def _bytes_read(pid: int) -> str:
+    return kernel.read_all(f"/proc/{pid}/io").partition("\n")[0]
 
 
 def _is_a_plugins(function: object) -> bool:

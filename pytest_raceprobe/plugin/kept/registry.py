@@ -13,7 +13,7 @@ import pytest
 
 from pytest_raceprobe.agent import dormant, probe
 from pytest_raceprobe.agent.session import environ, state
-from pytest_raceprobe.execution import live
+from pytest_raceprobe.execution.trial_files import is_stopped
 from pytest_raceprobe.model.address import CHILD, Address
 from pytest_raceprobe.processes import by_id
 from pytest_raceprobe.processes.own_psutil import psutil
@@ -59,7 +59,6 @@ class Residents(dormant.Starts):
         self._workspace: Workspace | None = None
         self._lock = threading.RLock()  # a pool replaces its workers from a thread
         self._known: dict[int, Resident] = {}
-        self._called: dict[int, int] = {}  # the epoch that each was last called to
         self._pools: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.definitions: dict[str, Any] = {}  # of the wide fixtures, by name
         self.after_fixture: Callable[[str], None] | None = None
@@ -177,7 +176,6 @@ class Residents(dormant.Starts):
     def _forget(self, one: Resident) -> None:
         assert self._workspace is not None
         del self._known[one.process.pid]
-        self._called.pop(one.process.pid, None)
         self._workspace.release(one.process.pid)
         self._remove_file(one.process.pid)
 
@@ -188,8 +186,8 @@ class Residents(dormant.Starts):
     def call(self, one: Resident, epoch: int) -> None:
         """Have it join this trial when it next runs, or with epoch 0, leave the last."""
         pid, root = one.process.pid, self._open_folder()
-        if self._called.get(pid, 0) != epoch and not _minds_a_signal(one.process):
-            self._called[pid] = epoch
+        last = dormant.read_address(root, pid)  # a copy of pytest may have made the last call
+        if (last.epoch if last else 0) != epoch and not _minds_a_signal(one.process):
             address = Address(epoch, CHILD, one.parents_rank, one.name, root)
             dormant.write_address(pid, address, replace=True)
             with contextlib.suppress(psutil.Error):
@@ -201,7 +199,7 @@ def _minds_a_signal(process: psutil.Process) -> bool:
     with contextlib.suppress(OSError), FileIO(f"/proc/{process.pid}/wchan") as waits_in:
         if waits_in.readall().endswith(b"sys_pause"):
             return True
-    return live.is_stopped(process)
+    return is_stopped(process)
 
 
 def _short_name(fixture: str) -> str:

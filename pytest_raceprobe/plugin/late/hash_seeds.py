@@ -284,7 +284,7 @@ class Interpreters:
         settings = self.probed.settings
         conditions: dict[str, ConditionValue] = {"hash_seed": {"main": seed}}
         schedule = Schedule(records="nothing", conditions=conditions)
-        token = Token(self.probed.item.nodeid, schedule, None, settings.isolate)
+        token = Token(self.probed.item.nodeid, schedule, None, settings.isolate is True)
         runs: list[Counts] = []
         for left in range(_CONFIRMING_INTERPRETERS, 0, -1):
             if now() > self.deadline:

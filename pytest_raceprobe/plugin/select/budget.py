@@ -128,6 +128,10 @@ class Budget:
         self._ends: float | None = None
         self._began = self._kept = 0.0
 
+    def seconds_to_limit(self) -> float:
+        """What is left beside the first trials of later tests. Below zero if they'll overrun."""
+        return (self._ends or 0.0) - now() - self._set_aside
+
     def _expect(self, item: pytest.Item, count: float) -> None:
         """Add an item to those that are still to come, or take it from them."""
         claim = self._claims[item]

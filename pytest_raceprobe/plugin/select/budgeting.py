@@ -42,7 +42,8 @@ class Budgeting:
             return None, None
         if (function := function_of(self._tests[item])) != self._function:
             self._function, self._siblings = function, Siblings()
-        return seconds, Plan(functools.partial(self._budget.allow, item), self._siblings)
+        allow = functools.partial(self._budget.allow, item)
+        return seconds, Plan(allow, self._siblings, self._budget.seconds_to_limit)
 
     def settle(self, item: pytest.Item, entry: Entry) -> None:
         self._budget.settle(item, used_it_all=entry.stopped_by == "time")

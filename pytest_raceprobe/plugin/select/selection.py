@@ -100,7 +100,7 @@ def _aimed(probed: Probed, seen: Sighting, run: RunSettings) -> Probed:
     if "match" in run.options or (seen.target is None and settings.target is not None):
         seen = replace(seen, notes=())
     elif seen.target is not None:
-        isolate = settings.isolate or seen.target.kind == "crash"  # or it would end this run too
+        isolate = seen.target.kind == "crash" or settings.isolate  # or it would end this run too
         settings = replace(settings, target=seen.target, isolate=isolate)
     return replace(probed, settings=settings, sighting=seen)
 

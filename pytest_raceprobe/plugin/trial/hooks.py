@@ -32,6 +32,11 @@ class TrialHooks:
             if trials and internals.is_tmp_path(fixturedef):
                 trials.traces.folder = value
             return value
+        if trials is not None and trials.recorder is not None and trials.is_in_copy:
+            # Nobody would tear it down, and pytest's own process may have it up already.
+            trials.recorder.lacked_fixture = fixturedef.argname
+            pytest.skip("the trial runs again, once this fixture is up in pytest's own process")
+        trial.has_set_up_wider_fixture = True
         with trial.suspended(at_most=max(FIRST_LIMIT, trial.allowed)):
             try:
                 return (yield)

@@ -1,10 +1,14 @@
 """Stands between one trial's item and pytest's hooks: keeps its reports out of the run's."""
 
 import contextlib
+import inspect
+import math
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 from typing import Any, NoReturn
 
 import pytest
@@ -23,6 +27,7 @@ from pytest_raceprobe.system.clock import now, trace_time
 from pytest_raceprobe.system.unpatched import os as real_os
 
 _OUTPUT_LIMIT = 12_000
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class TrialTimeout(pytest.fail.Exception):  # type: ignore[name-defined,misc]
@@ -43,7 +48,9 @@ class PhaseRecorder:
         expired_waits.forget()
         self._failure: Failure | None = None
         self._result = Result()
+        self._errors: list[BaseException] = []
         self.wide_fixture_failed = False
+        self.lacked_fixture: str | None = None  # a wider one that a copy mustn't set up
         self.last_report: pytest.TestReport | None = None
         self.ending: pytest.TestReport | None = None  # the skip or error that ends the trials
 
@@ -87,7 +94,8 @@ class PhaseRecorder:
 
     def pytest_exception_interact(self, node: Any, call: Any, report: Any) -> None:
         if self._result.error is None and self._may_debug():
-            with self._trial.suspended():
+            is_debugged = node.config.getoption("usepdb", False)
+            with self._trial.suspended(at_most=math.inf if is_debugged else FIRST_LIMIT):
                 self._hooks.pytest_exception_interact(node=node, call=call, report=report)
 
     def pytest_runtest_makereport(self, item: Any, call: Any) -> pytest.TestReport:
@@ -134,6 +142,7 @@ class PhaseRecorder:
             return
         elif self._failure is None:
             self._failure = _failure(error, report, when, expected=is_xfail)
+            self._errors += [error] if error else []
 
     def _end(self, report: pytest.TestReport, error: BaseException | None) -> None:
         self.ending = report
@@ -153,6 +162,24 @@ class PhaseRecorder:
     def interrupt(self, error: BaseException) -> None:
         self._result = replace(self._result, interrupt=error)
 
+    def release_frames(self) -> None:
+        """Let a failed test's variables go now, as they do when it passes. pytest keeps its last
+        exception, and the collector would later finalize them in any order: a DataLoader's iterator
+        after its queues, so that it waits in vain for each worker."""
+        if not self._errors:
+            return
+        self._trial.interruptible = True  # a finalizer may hang too
+        try:
+            for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+                vars(sys).pop(name, None)
+            while self._errors:
+                for frame, _ in traceback.walk_tb(self._errors.pop().__traceback__):
+                    _clear(frame)
+        except TrialTimeout:
+            pass
+        finally:
+            self._trial.interruptible = False
+
     def result(self, item: pytest.Item) -> Result:
         failure = self._failure
         xfail, expects_anything = internals.xfail_of(item, has_failed=failure is not None)
@@ -170,6 +197,16 @@ class PhaseRecorder:
         return replace(
             self._result, failure=failure, xfail=xfail, expects_anything=expects_anything
         )
+
+
+def _clear(frame: FrameType) -> None:
+    """Only a plain function's. To clear a generator's frame is to close that."""
+    flags = frame.f_code.co_flags
+    if flags & inspect.CO_OPTIMIZED and not flags & _SUSPENDABLE:
+        with contextlib.suppress(RuntimeError):  # it's still running
+            frame.clear()
+            if sys.version_info < (3, 13):
+                frame.f_locals.clear()  # a copy, which formatting the traceback has made
 
 
 def _end_fork(error: BaseException | None) -> NoReturn:

@@ -1,10 +1,9 @@
 """Runs an item's trial in another process, and brings back all that it would have left here.
 
-An isolated trial's fork and a torchrun stand-in are both workers. Each has its own way to carry
+A copy of pytest's process and a torchrun stand-in are both workers. Each has its own way to carry
 the bytes.
 """
 
-import contextlib
 import os
 import pickle
 import sys
@@ -18,11 +17,7 @@ import cloudpickle
 
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.agent.session.postmortem import error_message
-from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Result
-from pytest_raceprobe.diagnose.stacks import signal_name
-from pytest_raceprobe.diagnose.symptom import Failure
-from pytest_raceprobe.system.clock import trace_time
 
 
 @dataclass
@@ -56,36 +51,56 @@ def answer(run: Callable[[], Reply]) -> bytes:
             os._exit(0)  # a child that the test forked has come back here
         if probe is not None:
             probe.at_work = False
-    properties = [(name, str(value)) for name, value in traces.properties]
-    warned = list(map(_flatten, traces.warned))
-    packed: bytes = cloudpickle.dumps(
-        (result, replace(traces, properties=properties, warned=[]), warned)
-    )
+    packed: bytes = cloudpickle.dumps((result, pack_traces(traces)))
     return packed
 
 
 def unpack(packed: bytes) -> Reply:
-    result, traces, warned = pickle.loads(packed)
-    return Reply(result, replace(traces, warned=list(map(_rebuild, warned))))
+    result, traces = pickle.loads(packed)
+    return Reply(result, unpack_traces(traces))
 
 
-def death(actor: str, pid: int, status: int, *, expected: bool) -> Failure:
-    """Describe the end of a worker that gave no answer."""
-    origin, name = (
-        ("crash", signal_name(-status)) if status < 0 else ("exit", f"os._exit({status})")
+class PackedTraces(NamedTuple):
+    """Traces that are sure to survive pickling, and the lines that coverage.py saw run."""
+
+    traces: Traces
+    warned: list["_FlatWarning"]
+    covered: dict[str, set[Any]]
+    file_tracers: dict[str, str]  # the plugins of coverage.py that measured some of those files
+
+
+def pack_traces(traces: Traces) -> PackedTraces:
+    properties = [(name, str(value)) for name, value in traces.properties]
+    collector = _coverage_collector()
+    measured = dict(collector.data) if collector else {}
+    return PackedTraces(
+        replace(traces, properties=properties, warned=[]),
+        list(map(_flatten, traces.warned)),
+        {file: set(lines) for file, lines in measured.items() if lines},
+        dict(collector.file_tracers) if collector else {},
     )
-    incident = Incident(origin, actor, name, time=trace_time(), pid=pid)
-    return Failure(incident, expected=expected, rank_pids=[pid])
 
 
-def save_coverage() -> None:
-    """Write what coverage.py has measured, since a worker leaves by os._exit."""
-    coverage = sys.modules.get("coverage")
-    measuring = coverage.Coverage.current() if coverage else None
-    if measuring is not None:
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            measuring.stop()
-            measuring.save()
+def unpack_traces(packed: PackedTraces) -> Traces:
+    """A worker leaves by os._exit, so its coverage is added to this process's."""
+    if (collector := _coverage_collector()) is not None:
+        for file, lines in packed.covered.items():
+            collector.data.setdefault(file, set()).update(lines)
+        collector.file_tracers.update(packed.file_tracers)
+    return replace(packed.traces, warned=list(map(_rebuild, packed.warned)))
+
+
+def forget_coverage() -> None:
+    """In a fork, whose parent has all that was measured so far."""
+    if (collector := _coverage_collector()) is not None:
+        for lines in collector.data.values():
+            lines.clear()
+
+
+def _coverage_collector() -> Any:
+    """No public call gives the measurements without writing the data file, which is pytest's."""
+    coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
+    return getattr(coverage and coverage.current(), "_collector", None)
 
 
 class _FlatWarning(NamedTuple):

@@ -14,12 +14,13 @@ from types import ModuleType
 from typing import NoReturn
 
 from pytest_raceprobe.processes.warm import fork_safety
-from pytest_raceprobe.processes.warm.link import Fork
+from pytest_raceprobe.processes.warm.requests import Fork
+from pytest_raceprobe.system.kernel import OUR_THREADS_NAME
 from pytest_raceprobe.system.unpatched import os as real_os
 
 # Those of a group that nobody destroyed, and the pool that RPC leaves when it has shut down. Most
 # tests leave one, and a real exit costs them fourfold.
-_IDLE_THREADS = (b"gloo_", b"pt_gloo_", b"pt_tcpstore", b"pt_thread_pool")
+_IDLE_THREADS = (b"gloo_", b"pt_gloo_", b"pt_tcpstore", b"pt_thread_pool", OUR_THREADS_NAME)
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -51,6 +52,9 @@ def _renumber(received: list[int], numbers: list[int]) -> None:
 
 def _take_on(request: Fork) -> None:
     """What a new interpreter would have inherited."""
+    waiter = real_os.getppid()
+    os.getppid = lambda: request.parent if (real := real_os.getppid()) == waiter else real
+    os.setpgid(0, request.process_group)
     os.chdir(request.folder)
     for name, value in request.variables.items():
         if value is None:

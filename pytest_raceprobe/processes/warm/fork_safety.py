@@ -11,6 +11,8 @@ from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.processes.forking import fork
 
 _MADV_COLLAPSE = 25  # Linux 6.1
+# To move a snapshot's memory is to stop sharing it with pytest, and a data set is in large spans.
+_MOST_MOVED = 1 << 30
 
 
 def get_ready_to_fork() -> None:
@@ -18,11 +20,13 @@ def get_ready_to_fork() -> None:
     # In huge pages, a heap that holds torch takes a third of the time to fork and to let go of.
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    room = _MOST_MOVED
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         for span, access, _, _, inode, *_ in map(bytes.split, maps.readlines()):
             if (access, inode) == (b"rw-p", b"0"):
                 start, end = (int(address, 16) for address in span.split(b"-"))
-                madvise(start, end - start, _MADV_COLLAPSE)
+                if end - start < room and not madvise(start, end - start, _MADV_COLLAPSE):
+                    room -= end - start
 
 
 def reseed() -> None:

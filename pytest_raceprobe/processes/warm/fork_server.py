@@ -20,6 +20,7 @@ from pytest_raceprobe.agent.session import environ
 from pytest_raceprobe.processes import by_id
 from pytest_raceprobe.processes.environment import replaced
 from pytest_raceprobe.processes.warm import fork_server_boot, variables
+from pytest_raceprobe.system.unpatched import os as real_os
 
 _ALWAYS = ("pytest_raceprobe.ranks.worker", __name__, "_pytest.assertion.rewrite")
 # A socket's path holds 104 bytes on macOS, and ours goes 40 beyond the temporary folder's.
@@ -38,9 +39,17 @@ class _Server(forkserver.ForkServer):
         self._answer = f"{folder}/{secrets.token_hex(8)}"
         self.set_forkserver_preload([fork_server_boot.__name__])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """In a copy of pytest. Its owner keeps it alive, so any descriptor will do for that."""
+        super().__init__()
+        vars(self).update(attributes, _forkserver_alive_fd=real_os.open(os.devnull, os.O_WRONLY))
+
     def ensure_running(self) -> None:
         if os.getpid() != self.owner:
-            return  # an isolated trial uses its parent's server, which it can't wait for
+            return  # a copy uses pytest's server, which it can't wait for
         if self._is_running():
             return
         request = json.dumps([[*self.modules, *_ALWAYS], list(map(str, sys.path)), self._answer])
@@ -112,6 +121,20 @@ def ready(modules: Iterable[str], env: Mapping[str, str]) -> forkserver.ForkServ
     server.wait_until_loaded()
     _servers.sort(key=lambda one: one in earlier)
     return server
+
+
+def lend() -> list[forkserver.ForkServer]:
+    """List this process's servers, to be sent to a copy of it."""
+    return list(_servers)
+
+
+def borrow(servers: Iterable[Any]) -> None:
+    _servers[:] = servers
+
+
+def started_here() -> list[tuple[Mapping[str, str], Mapping[str, str]]]:
+    """List the arguments of `start` for the servers that end with this process."""
+    return [(one.modules, one.env) for one in _servers if one.owner == os.getpid()]
 
 
 def _new_folder() -> str:

@@ -1,5 +1,6 @@
 """The templates of one pytest process, kept from test to test while they suit."""
 
+import contextlib
 import secrets
 import weakref
 from collections.abc import Iterable, Sequence
@@ -18,8 +19,6 @@ class Pool:
         self._workspace = weakref.proxy(workspace)
         self.templates: list[Template] = []
         self._early: set[str] = set()
-        # The workspace ends their processes as it closes. This reaps them.
-        weakref.finalize(workspace, _stop_all, self.templates)
 
     def fit(self, like: Launch, imports: Imports, seeds: Sequence[int], count: int) -> None:
         """Have at least `count` that suit, with `seeds` among them. They load side by side."""
@@ -35,12 +34,11 @@ class Pool:
             while len(known) + len(wanted) < count:
                 wanted.append(1 + secrets.randbelow(_HASH_SEEDS - 1))
             for seed in wanted:
-                self.templates.append(Template(like, seed))
-                self._workspace.keep(self.templates[-1].pid)
-            for template in self.templates:
-                template.start_loading([*imports.early, *imports.late])
-            for template in self.templates:
-                template.finish_loading()
+                self.templates.append(Template(like, seed, self._workspace.scratch("")))
+            with contextlib.ExitStack() as side_by_side:
+                for template in self.templates:
+                    side_by_side.enter_context(template.loading([*imports.early, *imports.late]))
+                    self._workspace.keep(template.pid)
         except BaseException:
             self._drop(self.templates)
             raise
@@ -53,11 +51,6 @@ class Pool:
             template.stop()
             self.templates.remove(template)
             self._workspace.release(template.pid)
-
-
-def _stop_all(templates: Iterable[Template]) -> None:
-    for template in templates:
-        template.stop()
 
 
 _pools: weakref.WeakKeyDictionary[Workspace, Pool] = weakref.WeakKeyDictionary()

@@ -41,12 +41,27 @@ def preload(names: Iterable[str]) -> set[str]:
         set[str](),
     )
     with variables.watching(read.add):
-        import_trusted(list(filter(_is_trusted, names)))
-        for name in names:
-            if not _is_trusted(name) and _is_next(name, names) and _can_be_shared(name):
-                _import(name)
+        import_shareable(names)
     fork_safety.get_ready_to_fork()
     return read
+
+
+def import_shareable(names: Sequence[str]) -> None:
+    _import_trusted(list(filter(_is_trusted, names)))
+    for name in names:
+        if not _is_trusted(name) and _is_next(name, names) and _can_be_shared(name):
+            _import(name)
+
+
+def is_the_projects(name: str) -> bool:
+    """Whether a module's package is anything but an installed one."""
+    try:
+        spec = importlib.util.find_spec(name.partition(".")[0])
+    except (ImportError, ValueError):
+        return True
+    if spec is None or _is_trusted(name):
+        return spec is None
+    return not source.is_installed(spec.origin or "".join(spec.submodule_search_locations or ()))
 
 
 def _is_trusted(name: str) -> bool:
@@ -72,7 +87,7 @@ def _is_next(name: str, names: Sequence[str]) -> bool:
         return False
 
 
-def import_trusted(names: list[str]) -> None:
+def _import_trusted(names: list[str]) -> None:
     """Of one that starts the driver, as torch's test harness does, all that it imports but that."""
     if any(name.partition(".")[0] == "torch" for name in names):
         _import("torch")
@@ -91,7 +106,7 @@ def _can_be_shared(name: str) -> bool:
     found = _rehearse([name], is_strict=True)
     if not found.clean and found.trusted:
         # They are worth having either way, and may have been what started a thread or a generator.
-        import_trusted(found.trusted)
+        _import_trusted(found.trusted)
         found = _rehearse([name], is_strict=True)
     return bool(found.clean)
 

@@ -1,37 +1,51 @@
 """What a template runs: it imports when asked, and forks when asked."""
 
+import _socket
 import contextlib
 import os
 import sys
-import time
 
+from pytest_raceprobe.processes.link import Link
 from pytest_raceprobe.processes.warm import child
-from pytest_raceprobe.processes.warm.link import Fork, Link, Load, Loaded
 from pytest_raceprobe.processes.warm.preload import preload
+from pytest_raceprobe.processes.warm.requests import Fork, Forked, Load, Loaded
 
-_ADOPTION_SECONDS = 0.0005
+_IDLE_SECONDS = 5.0
 
 
-def serve(fd: int) -> None:
+def serve(fd: int, address: str) -> None:
     """Returns only in a child, which has then run its program."""
-    link = Link(fd)
-    while True:
+    if os.fork():
+        os._exit(0)  # so that a test which looks at pytest's children finds none of ours
+    server = _socket.socket(fileno=fd)
+    server.settimeout(_IDLE_SECONDS)
+    while os.path.exists(address):
+        _reap_waiters()
         try:
+            link = Link(server._accept()[0])  # type: ignore[attr-defined]
             request, descriptors = link.receive()
-        except ConnectionError:
-            os._exit(0)
-        if isinstance(request, Load):
-            link.send(_load(request, fd))
-        elif pid := _fork_orphan(request):
-            for descriptor in descriptors:
-                os.close(descriptor)
-            link.send(pid)
-        else:
-            link.socket.close()
-            return child.run(request, descriptors)
+            if isinstance(request, Load):
+                link.send(os.getpid())
+                link.send(_load(request, {fd, link.socket.fileno()}))
+        except OSError:
+            continue  # nobody has asked, or the one who did was killed
+        if isinstance(request, Fork) and os.fork() == 0:
+            server.close()
+            _fork_and_wait(descriptors, link)
+            return child.run(request, descriptors[:-1])
+        link.close()
+        for descriptor in descriptors:
+            os.close(descriptor)
+    os._exit(0)
 
 
-def _load(request: Load, link: int) -> Loaded:
+def _reap_waiters() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _load(request: Load, ours: set[int]) -> Loaded:
     sys.path[:], sys.argv[:] = request.path, request.argv
     read = preload(request.names)
     held = set()
@@ -39,26 +53,22 @@ def _load(request: Load, link: int) -> Loaded:
         with contextlib.suppress(OSError):  # one of them was the listing's own
             os.fstat(fd)
             held.add(fd)
-    return Loaded(read, held - {0, 1, 2, link})
+    return Loaded(read, held - {0, 1, 2, *ours})
 
 
-def _fork_orphan(request: Fork) -> int:
-    """As os.fork, through a process that exits at once, so that pytest adopts the child."""
-    reader, writer = os.pipe()
-    if (middle := os.fork()) == 0:
-        os.close(reader)
-        middle = os.getpid()
-        if (pid := os.fork()) == 0:
-            os.close(writer)
-            while os.getppid() == middle:
-                time.sleep(_ADOPTION_SECONDS)
-            if os.getppid() != request.parent:
-                os._exit(1)  # pytest has given up waiting
-            return 0
-        os.setpgid(pid, request.process_group)
-        os.write(writer, str(pid).encode())
+def _fork_and_wait(descriptors: list[int], link: Link) -> None:
+    """Returns in the child. No process can be given a child, so this one reports for it."""
+    *inherited, status_pipe = descriptors
+    os.setpgid(0, 0)  # the child may outlive the template, whose group is ended with it
+    if (pid := os.fork()) == 0:
+        link.close()
+        os.close(status_pipe)
+        return
+    try:
+        for descriptor in inherited:
+            os.close(descriptor)
+        link.send(Forked(pid, os.getpid()))
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        os.write(status_pipe, str(status).encode())
+    finally:
         os._exit(0)
-    os.close(writer)
-    os.waitpid(middle, 0)
-    with open(reader, "rb") as pipe:
-        return int(pipe.read())

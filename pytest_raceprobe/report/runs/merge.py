@@ -71,6 +71,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         strip="".join(part.strip for part in parts)[:STRIP_LIMIT],
         times=dict(sorted(times.items())),
         margin=min(filter(None, (part.margin for part in parts)), key=_lateness, default=None),
+        in_place=_first(part.in_place for part in parts),
         real_time=_first(part.real_time for part in parts),
         first_trial_seconds=_first(part.first_trial_seconds for part in parts),
         ran={

@@ -63,8 +63,12 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     return remarks + note_remarks(entry.notes)
 
 
-def clock_remarks(entry: Entry) -> list[Remark]:
-    return [("clock", f"it ran on real time: {entry.real_time}")] if entry.real_time else []
+def verbose_remarks(entry: Entry) -> list[Remark]:
+    """Say where and on which clock the provoked trials ran, if that isn't as usual."""
+    remarks = [("in place", f"it ran in pytest's own process: {entry.in_place}")] * bool(
+        entry.in_place
+    )
+    return remarks + [("clock", f"it ran on real time: {entry.real_time}")] * bool(entry.real_time)
 
 
 def tightest(entries: Sequence[Entry]) -> list[tuple[Entry, Margin]]:

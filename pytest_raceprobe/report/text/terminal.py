@@ -44,7 +44,7 @@ def result_lines(
         lines += words.aligned([[words.one_line(cell) for cell in row] for row in rows])
     told = [entry for entry in entries if not is_folded(entry)]
     for entry in sorted(told, key=verdict.urgency, reverse=True):
-        more = [*(extra or {}).get(entry.nodeid, ()), *remarks.clock_remarks(entry) * verbose]
+        more = [*(extra or {}).get(entry.nodeid, ()), *remarks.verbose_remarks(entry) * verbose]
         lines += ["", *entry_lines(entry, more, report_file)]
     if len(entries) > 1 and (targets := words.targets(entries)):
         lines += ["", targets]

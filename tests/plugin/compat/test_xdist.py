@@ -272,3 +272,13 @@ def test_the_report_keeps_the_order_of_collection(project):
     """
     probed = run(project, source, "--race-trials=1", "--race-no-spread", "--dist=loadgroup")
     assert list(by_name(probed)) == ["test_first", "test_second"]
+
+
+@pytest.mark.parametrize("worker", [None, "gw0"])
+def test_execnet_is_a_library_unless_it_runs_the_tests(monkeypatch, worker):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    if worker:
+        monkeypatch.setenv("PYTEST_XDIST_WORKER", worker)
+    asks = "print(source.is_harness('/venv/site-packages/execnet/gateway_base.py'))"
+    command = [sys.executable, "-c", f"from pytest_raceprobe.system import source; {asks}"]
+    assert subprocess.check_output(command, text=True).strip() == str(bool(worker))

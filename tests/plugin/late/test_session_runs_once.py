@@ -75,9 +75,8 @@ def test_session_hooks_run_once(project, woken_by):
     project.write("mine", ".env")
     project.write("def test_other(): ...", "test_other.py")
     project.write(module("def test_pid(): log('pids', os.getpid())"), "test_a.py")
-    project.write(
-        module("@pytest.mark.raceprobe(2)\ndef test_it(): log('pids', os.getpid()); 1 / 0")
-    )
+    marker = "@pytest.mark.raceprobe(2, isolate=False)"
+    project.write(module(f"{marker}\ndef test_it(): log('pids', os.getpid()); 1 / 0"))
     words = [one for one in project.command() if woken_by == "option" or "--race-" not in one]
     project.pytester.run(*words).assert_outcomes(passed=2, failed=1)
     assert len(set(logged(project, "pids"))) == 2

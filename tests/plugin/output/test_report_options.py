@@ -75,7 +75,8 @@ def test_a_baselines_replays_run_first_and_say_whether_they_still_fail(project):
     (project.path / "before.json").write_text(json.dumps(baseline))
     (project.path / "runs").unlink()
     probed = project.run(None, "--race-baseline=before.json")
-    assert logged(project, "runs")[:20] == ["True"] * 20
+    # The second has no pause: it shows that the test can pass in a copy.
+    assert logged(project, "runs")[:21] == ["True", "False", *["True"] * 19]
     assert probed.entry["trials"] == 10
     assert probed.result.ret == 1
     probed.result.stdout.fnmatch_lines(

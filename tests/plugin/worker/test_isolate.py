@@ -98,4 +98,4 @@ def test_cuda_that_the_fork_has_lost_is_explained(project):
             monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
             torch.cuda.init()
     """)
-    assert "isolate forks too" in run.finding["notes"][0]
+    assert "a copy is forked too" in run.finding["notes"][0]

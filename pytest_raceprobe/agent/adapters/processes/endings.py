@@ -34,6 +34,8 @@ _SENDERS = (
 def install(host: Host) -> None:
     def watch_child() -> None:
         if host.probe.supervises:
+            if host.probe.plan["in_copy"]:
+                host.wrap("os", "_exit", _around_exit)
             return
         postmortem.accounted[:] = 0, id(sys.exception())
         host.wrap("sys", "excepthook", _around_process_error)

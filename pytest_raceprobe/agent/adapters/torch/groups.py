@@ -15,6 +15,7 @@ from pytest_raceprobe.agent.session import postmortem, state
 from pytest_raceprobe.agent.session.actors import is_rank, rank_name
 from pytest_raceprobe.agent.session.shared_state import DUMP_REQUESTS
 from pytest_raceprobe.model.records import CollectivesDumped, HasGroup, ShapePassed
+from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -90,6 +91,7 @@ def record_last_collectives() -> None:
 
 
 def _listener() -> None:
+    kernel.name_this_thread()
     while True:
         if (probe := _newest_probe) is not None:
             _answer_dump_requests(probe)

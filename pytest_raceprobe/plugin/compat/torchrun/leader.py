@@ -9,6 +9,7 @@ import pytest
 
 from pytest_raceprobe.agent.session.shared_state import SPAWNED
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
+from pytest_raceprobe.execution.copies.running import death
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
 from pytest_raceprobe.model.address import RANK
@@ -151,7 +152,7 @@ class Leader:
             return result
         rank, pid = dead[0], self._pids[dead[0]]
         status = self._stop().get(rank, 0)
-        failure = item_worker.death(f"rank{rank}", pid, status, expected=result.expects_anything)
+        failure = replace(death(f"rank{rank}", pid, status), expected=result.expects_anything)
         return replace(result, failure=failure, error=None, skipped=None, gave_up=None)
 
     def _stop(self) -> dict[int, int]:

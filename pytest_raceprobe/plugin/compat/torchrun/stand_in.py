@@ -7,7 +7,6 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
 
@@ -126,7 +125,7 @@ def _answer(request: str, facts: dict[str, object], item: pytest.Item, trials: I
                 result = trials(_LeadersTrial(facts))
         except Exception as error:
             result = Result(error=describe(error))
-        return Reply(result, replace(trials.traces, folder=None))  # which it removes itself
+        return Reply(result, trials.traces)
 
     if request in (SET_UP, TEAR_DOWN):
         return item_worker.answer(run)
@@ -140,5 +139,4 @@ def _answer(request: str, facts: dict[str, object], item: pytest.Item, trials: I
 def _tear_down(item: pytest.Item, trials: ItemTrials) -> Result:
     trials.close()
     error = internals.tear_down_to(item, None)
-    item_worker.save_coverage()
     return Result(error=error and f"a wider fixture failed in its teardown\n\n{error}")
