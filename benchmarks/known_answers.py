@@ -6,7 +6,7 @@ Each project is a folder with a `test_it.py` and an `expect.json`. It's copied, 
   args           more arguments for pytest
   needs          packages to install first, into a temporary folder
   before         the arguments of a run to make first, in the same folder
-  exit           pytest's exit status; negative for a signal
+  exit           pytest's exit status, or a list of those that are right; negative for a signal
   trials, kinds  for each test in the report, its count of trials and the kinds of its findings
   says, never    patterns that the output must and must not hold, in any letter case
   seconds        when to give up
@@ -64,11 +64,15 @@ def run(command, folder, env, seconds):
         return status, log.read()
 
 
+def _as_list(value):
+    return value if isinstance(value, list) else [value]
+
+
 def faults(expect, status, output, report):
     """Yield each way in which a run differs from what's expected."""
     if status is None:
         yield "it ran out of time"
-    elif status != expect.get("exit", status):
+    elif status not in _as_list(expect.get("exit", status)):
         yield f"exit status {status}, not {expect['exit']}"
     tests = {test["nodeid"].partition("::")[2]: test for test in report.get("tests", ())}
     for key in ("trials", "kinds"):

@@ -2,8 +2,8 @@
 
 One-off start-up is left out on both sides of a ratio, in one of two ways:
 
-- Laps (fresh, reuse, auto, scale, long): the test marks the start of each trial, and the time per
-  trial is the mean gap from the second mark to the last.
+- Laps (fresh, reuse, auto, scale, copy, long): the test marks the start of each trial, and the time
+  per trial is the mean gap from the second mark to the last.
 - Difference (empty, xdist): the wall time of a run less that of a run of two trials. This counts
   what happens outside the test too, such as pytest-repeat's collection.
 
@@ -249,6 +249,17 @@ def xdist_rows(scale):
     yield faster("CPU-bound test, `-n 2`", seconds(2), "one process", seconds(0), at_least=1.7)
 
 
+def copy_rows(scale):
+    """The target is 15 ms on a machine whose bare fork takes 6.5 ms."""
+    file, trials = WORKLOADS / "test_with_torch.py", scaled(600, scale)
+    in_place, copied = (
+        run_trials(f"{file}::test_empty", trials, f"--race-isolate={isolate}").lap_seconds
+        for isolate in ("false", "true")
+    )
+    fork = passing(run_pytest(f"{file}::test_bare_fork")).lap_seconds
+    yield slower("a copy, with torch loaded", copied - in_place, "a bare fork", fork, at_most=2.3)
+
+
 def startup_rows(scale):
     def seconds(*plugins):
         return passing(run_pytest(EMPTY, plugins=plugins)).wall_seconds
@@ -268,6 +279,7 @@ ROWS = {
     "auto": auto_rows,
     "scale": scale_rows,
     "empty": empty_rows,
+    "copy": copy_rows,
     "hot_loop": hot_loop_rows,
     "clock": clock_rows,
     "one_actor": one_actor_rows,

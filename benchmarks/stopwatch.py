@@ -4,24 +4,25 @@ It doesn't import pytest, and has no per-test hook, so it adds to neither side's
 """
 
 import json
+import mmap
 import os
 import resource
 import time
 
 _collected = time.perf_counter()  # xdist's controller collects nothing
 _is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-_laps = 0
-_second_lap = _last_lap = 0.0
+# In shared memory, since a trial may run in a copy of this process.
+_laps = memoryview(mmap.mmap(-1, 3 * 8)).cast("d")
+_COUNT, _SECOND, _LAST = range(3)
 
 
 def lap():
     """Mark the start of a trial."""
-    global _laps, _second_lap, _last_lap
-    _laps += 1
-    _last_lap = time.perf_counter()
+    _laps[_COUNT] += 1
+    _laps[_LAST] = time.perf_counter()
     # The first trial pays for one-off start-up, such as a fork server importing torch.
-    if _laps == 2:
-        _second_lap = _last_lap
+    if _laps[_COUNT] == 2:
+        _laps[_SECOND] = _laps[_LAST]
 
 
 def pytest_collection_finish():
@@ -33,9 +34,10 @@ def pytest_sessionfinish(session):
     if hasattr(session.config, "workerinput") or not _is_first_rank:
         return
     outcomes = session.config.pluginmanager.get_plugin("terminalreporter").stats
+    count, second, last = _laps
     readings = {
         "test_seconds": time.perf_counter() - _collected,
-        "lap_seconds": (_last_lap - _second_lap) / (_laps - 2) if _laps > 2 else None,
+        "lap_seconds": (last - second) / (count - 2) if count > 2 else None,
         "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
         "passed": len(outcomes.get("passed", [])),
         "failed": session.testsfailed,
