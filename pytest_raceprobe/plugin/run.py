@@ -153,7 +153,7 @@ class Run:
             with _as_pytest_usage_error():
                 self._choice.choose(items)
             if self._worker is not None:
-                self._worker.tell_choice(self._choice.lines)
+                self._worker.tell_choice(self._choice.lines, self._choice.has_unmatched_failures)
         result = yield
         if self._choice is not None:
             collection.of(self._config).selected.update(items)
@@ -408,7 +408,8 @@ class Run:
         except UsageError as error:
             self._write_error = str(error)
         if self._choice and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            session.exitstatus = pytest.ExitCode.OK
+            is_red = self._has_unmatched_failures()
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if is_red else pytest.ExitCode.OK
         # Whatever pytest.exit(returncode=0) said.
         has_failed = any(entry.outcome == "failed" for entry in self._entries)
         if session.exitstatus == pytest.ExitCode.OK and (has_failed or self._write_error):
@@ -427,12 +428,21 @@ class Run:
         if self._write_error:
             print(f"raceprobe: {self._write_error}", file=sys.stderr)
 
+    def _has_unmatched_failures(self) -> bool:
+        chooser = self._controller or self._choice
+        return chooser is not None and chooser.has_unmatched_failures
+
     def _selection_lines(self, exitstatus: int) -> list[str]:
         lines = []
         if self._choice is not None:
             lines += self._controller.choice_lines if self._controller else self._choice.lines
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-                lines.append("no test was selected, so there is nothing to probe")
+                lines.append(
+                    "no test was selected, so those failures were never probed, and this run "
+                    "fails. If their ids have changed, name the tests and pass --race-trials"
+                    if self._has_unmatched_failures()
+                    else "no test was selected, so there is nothing to probe"
+                )
         if self._settings.budget is not None:
             lines += overrun_lines(self._settings.budget, self._seconds, self._entries)
         if self._history is not None:

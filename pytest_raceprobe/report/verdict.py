@@ -127,6 +127,8 @@ def allowance(entry: Entry) -> str | None:
     limit = f"max_rate {words.percent(max_rate)}"
     if not entry.natural.trials:
         return f"no natural trial ran to hold against {limit}"
+    if _always_fails(entry):
+        return f"{limit} excuses no test that never passes"
     verb = "lies" if _failing(entry) else "doesn't lie"
     return (
         f"the natural rate's interval, {words.interval_text(entry.natural)}, {verb} above {limit}"
@@ -137,12 +139,16 @@ def _fails_outside_trials(entry: Entry) -> bool:
     return any(one.uncounted and not only_warns(entry, one) for one in entry.findings)
 
 
+def _always_fails(entry: Entry) -> bool:
+    return entry.failures == entry.trials > 0
+
+
 def _failing(entry: Entry) -> bool:
     max_rate = entry.settings.get("max_rate")
     if max_rate is None:
         return entry.failures > 0 or _fails_outside_trials(entry)
     bounds = interval(entry.natural.failures, entry.natural.trials)
-    return bounds is not None and bounds[0] > max_rate
+    return _always_fails(entry) or (bounds is not None and bounds[0] > max_rate)
 
 
 def _still_fails(recheck: Recheck) -> str:

@@ -33,8 +33,35 @@ def test_a_marker_beats_the_ini_file_which_probes_no_unmarked_test(project):
     assert by_name(probed, trials_and_timing) == {
         "test_bare": (2, "fail"),
         "test_inherits": (3, "warn"),
-        "test_closest": (4, "fail"),
+        "test_closest": (4, "warn"),
     }
+
+
+def test_a_pin_is_never_ignored_beside_another_marker(project):
+    probed = project.run(
+        module("""
+        from pytest_raceprobe import Pause
+
+        PAUSE = Pause(actor="main", at="test_it::work::int()", ms=1)
+        PIN = pytest.mark.raceprobe(2, pauses=[PAUSE])
+
+        def work():
+            int()
+
+        @PIN
+        @pytest.mark.raceprobe(timeout=5, max_rate="5%")
+        def test_above():
+            work()
+
+        @PIN
+        @PIN
+        def test_two(): ...
+        """)
+    )
+    settings = probed["test_above"]["settings"]
+    assert (settings["jitter"], settings["timeout"], settings["max_rate"]) == ("pinned", 5, None)
+    assert (probed["test_above"]["outcome"], probed["test_above"]["trials"]) == ("passed", 2)
+    assert "two raceprobe markers of this test have pauses=" in probed["test_two"]["error"]
 
 
 def test_an_option_beats_a_marker_and_trials_probes_every_test(project):

@@ -56,6 +56,7 @@ CASES = {
     "above max_rate": (entry("12/300", **TWO_PERCENT), "failed", "lies above max_rate 2%"),
     "max_rate ignores provoked": (entry("0/60", "99/240", **TWO_PERCENT), "passed", "max_rate"),
     "max_rate of zero": (entry("1/300", settings={"max_rate": 0}), "failed", "max_rate 0%"),
+    "no pass under max_rate": (entry("1/1", settings={"max_rate": 0.05}), "failed", "never passes"),
 }
 
 

@@ -104,8 +104,8 @@ class Worker:
         interactor = _interactor(self._config)
         interactor.sendevent("logstart", nodeid=_ADDRESS + kind, location=(text, os.getpid()))
 
-    def tell_choice(self, lines: Sequence[str]) -> None:
-        self._send("choice", json.dumps(lines))
+    def tell_choice(self, lines: Sequence[str], has_unmatched_failures: bool) -> None:
+        self._send("choice", json.dumps([lines, has_unmatched_failures]))
 
     def say(self, line: str) -> None:
         self._send("say", line)
@@ -169,6 +169,7 @@ class Controller:
         self._specs: list[Any] = []
         self._tests: int | None = None
         self.choice_lines: list[str] = []
+        self.has_unmatched_failures = False
         self.planned: list[str] = []  # the tests to be probed
         self.began: float | None = None  # the first of them
         self._has_said = False
@@ -233,7 +234,7 @@ class Controller:
         elif kind == "planned":
             self.planned = json.loads(text)
         elif kind == "choice":
-            self.choice_lines = json.loads(text)
+            self.choice_lines, self.has_unmatched_failures = json.loads(text)
         elif kind == "say":
             if not self._has_said:  # every worker has the same to say
                 self._display.say(text)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +31,7 @@ _OF_EVERY_TEST = (
 _OF_FUNCTIONS = ("setup_function", "teardown_function")
 _MOST_NAMES = 3
 # A test's remoteness, to which each call or import on the way adds one.
-_EDITED, _RAN_IT, _MENTIONS_IT, _IMPORTS_IT = 0, 1, 2, 1000
+_EDITED, _RAN_IT, _MENTIONS_IT, _IMPORTS_IT, _MAY_LOAD_IT = 0, 1, 2, 1000, 2000
 
 Place = tuple[Path, str]  # a file, and a qualified name in it
 Ran = Mapping[str, Collection[tuple[str, str]]]  # each test's modules and functions, by its id
@@ -60,8 +60,37 @@ class Changes:
             for name in (path.name, path.parent.name) if path.suffix != ".py" else ():
                 self._data.setdefault(name, []).append(path)
 
-    def reasons(self, items: Iterable[pytest.Item]) -> dict[pytest.Item, Reason]:
+    def reasons(self, items: Collection[pytest.Item]) -> dict[pytest.Item, Reason]:
         """Return the tests that are concerned, each with why."""
+        found = self._traced_reasons(items)
+        if (untraced := self._untraced_edit(items)) is None:
+            return found
+        text = f"may load {self._short(untraced)}, which was edited and which no test names"
+        return {item: found.get(item, Reason(_MAY_LOAD_IT, text)) for item in items}
+
+    def _untraced_edit(self, items: Collection[pytest.Item]) -> Path | None:
+        """Find an edited file of a package that only a name made at run time could lead to."""
+        edited = {
+            path
+            for path in self._checkout.changed
+            if (path.suffix != ".py" or (path in self._code and self._code[path].names))
+            and "__pycache__" not in path.parts
+            and any(folder / "__init__.py" in self._graph for folder in path.parents)
+        }
+        for item in items:
+            if not edited:
+                break
+            of_pytest = (*item.config.getini("python_files"), "conftest.py")
+            edited = {path for path in edited if not any(map(path.match, of_pytest))}
+            edited.discard(self._real(item.path))
+            if isinstance(item, pytest.Function):
+                places = self._places(item)
+                edited -= {*(file for file, _ in places), *self._named_data(places)}
+                for imported in set(self._imported(places)):
+                    edited = {one for one in edited if one not in self._graph.distances(imported)}
+        return min(edited, default=None)
+
+    def _traced_reasons(self, items: Collection[pytest.Item]) -> dict[pytest.Item, Reason]:
         found = {item: reason for item in items if (reason := self._reason(item))}
         importers = [item for item, reason in found.items() if reason.remoteness >= _IMPORTS_IT]
         if not importers:
@@ -181,15 +210,17 @@ class Changes:
             return {_WHOLE_FILE}
 
     def _data_edit(self, places: list[Place]) -> Reason | None:
+        if (path := next(self._named_data(places), None)) is None:
+            return None
+        return Reason(_EDITED, f"names {self._short(path)}, which was added or edited")
+
+    def _named_data(self, places: list[Place]) -> Iterator[Path]:
         """Cases may come from a file that the test names, or from a folder beside it."""
         for file, text in self._strings(places) if self._data else ():
             for part in text.split("/"):
                 for path in self._data.get(part, ()):
                     if path.name == part or file.parent in path.parent.parents:
-                        return Reason(
-                            _EDITED, f"names {self._short(path)}, which was added or edited"
-                        )
-        return None
+                        yield path
 
     @functools.cached_property
     def _code(self) -> dict[Path, CodeEdits]:

@@ -24,6 +24,7 @@ class Choice:
         self._config, self._run, self._cases = config, run, inputs.cases
         self._changes = Changes(run.changed, config.rootpath, inputs.ran) if run.changed else None
         self.lines: list[str] = []
+        self.has_unmatched_failures = False
         self._chosen: set[pytest.Item] = set()
         # Those that only run edited code, with their remoteness. A budget may leave some out.
         self.optional: dict[pytest.Item, int] = {}
@@ -49,6 +50,7 @@ class Choice:
         if self._run.junit:
             chosen, unmatched = junit.match(self._cases, items, self._config.rootpath)
             self.lines.append(f"--race-from: {len(chosen)} of {total} failed, erred or were rerun")
+            self.has_unmatched_failures = bool(unmatched)
             if unmatched:
                 self.lines.append(f"--race-from: no test matches {len(unmatched)} of the entries:")
                 self.lines += self._list(list(map(str, unmatched)))

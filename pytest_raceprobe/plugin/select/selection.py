@@ -52,13 +52,12 @@ def find_probed(
         )
     found = []
     for key, item in enumerate(items):
-        names = ("raceprobe", "repeat") if has_repeat_alias else ("raceprobe",)
-        marker = next((mark for mark in item.iter_markers() if mark.name in names), None)
-        is_asked = marker is not None or run.probes_everything or item in replayed
+        markers = _markers(item, has_repeat_alias=has_repeat_alias)
+        is_asked = bool(markers) or run.probes_everything or item in replayed
         if (is_asked or item.nodeid in also) and item.nodeid not in unprobed:
             try:
                 replay = run.replay if item in replayed else None
-                probed = _probed(item, key, run, _layer(marker), replay)
+                probed = _probed(item, key, run, _added_up(markers), replay)
                 found.append(_aimed(probed, seen[item], run) if item in seen else probed)
             except UsageError as error:
                 found.append(Probed(item, key, Settings(), str(error)))
@@ -68,9 +67,32 @@ def find_probed(
     return found
 
 
-def _layer(marker: pytest.Mark | None) -> Layer:
-    if marker is None:
-        return {}
+def _markers(item: pytest.Item, *, has_repeat_alias: bool) -> list[pytest.Mark]:
+    """The closest comes first. A `repeat` further out would turn its search off."""
+    names = ("raceprobe", "repeat") if has_repeat_alias else ("raceprobe",)
+    found = [mark for mark in item.iter_markers() if mark.name in names]
+    return found[:1] + [mark for mark in found[1:] if mark.name == "raceprobe"]
+
+
+def _added_up(markers: Sequence[pytest.Mark]) -> Layer:
+    """Take each argument from the closest marker that has it."""
+    layers = [_layer(marker) for marker in markers]
+    pins = [layer for layer in layers if layer.get("pauses")]
+    if len(pins) > 1:
+        raise UsageError(
+            "two raceprobe markers of this test have pauses=, and only one would be run. "
+            "Keep one, or give each to a case of its own with pytest.param(marks=...)"
+        )
+    # A pin has no natural trial for another marker's max_rate to judge.
+    return {
+        name: value
+        for layer in reversed(layers)
+        for name, value in layer.items()
+        if not (name == "max_rate" and pins and layer is not pins[0])
+    }
+
+
+def _layer(marker: pytest.Mark) -> Layer:
     if marker.name == "raceprobe":
         return read_marker(marker.args, marker.kwargs)
     count = values.bind_arguments("repeat", marker.args, marker.kwargs, ["count", "scope"]).get(

@@ -85,6 +85,31 @@ def test_a_deleted_join_is_found_by_imports_or_by_the_history(project):
     assert {line for file, line in leads if file == store} == {6, 7}
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "chosen"),
+    [
+        ("backends/store.py", "LIMIT = 2", 2),
+        ("backends/tables/limits.csv", "2", 2),
+        ("backends/store.py", "LIMIT = 1  # a comment", 0),
+        ("backends/__pycache__/store.pyc", "", 0),
+        ("backends/test_store.py", "CASES = 2", 0),
+        ("notes.txt", "2", 0),
+    ],
+)
+def test_an_edit_in_a_package_that_no_test_names_chooses_every_test(project, file, text, chosen):
+    project.write("", "backends/__init__.py")
+    project.write("LIMIT = 1", "backends/store.py")
+    project.write("""
+        def test_loads(): __import__("back" + "ends.sto" + "re")
+        def test_other(): ...
+    """)
+    commit(project.path)
+    project.write(text, file)
+    run = project.run(None, "test_it.py", "--race-changed=HEAD", "--collect-only", "-q")
+    assert run.out.count(f"may load {file}") == chosen
+    assert ("no test was selected" in run.out) == (not chosen)
+
+
 LOADER = """
     class Loader:
         def __len__(self): return 1

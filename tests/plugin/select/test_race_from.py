@@ -93,6 +93,13 @@ def test_it_probes_unmarked_tests_and_exits_0_if_it_selects_none(project):
     assert "no test matches" not in probed.out
 
 
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_failures_that_match_no_test_are_not_green(project, workers):
+    project.write(suite(case("test_it", "test_a[yesterday]")), "a.xml")
+    probed = project.run("def test_b(): ...", "--race-from=a.xml", *workers, plugins=["xdist"])
+    assert (probed.result.ret, "were never probed" in probed.out) == (1, True)
+
+
 @pytest.fixture
 def select(pytester):
     """The node ids that some <testcase> elements select, and how many select none."""
