@@ -27,6 +27,7 @@ from pytest_raceprobe.plugin.compat.lightning import NOTE as RELAUNCH_NOTE
 from pytest_raceprobe.plugin.compat.lightning import Relaunch
 from pytest_raceprobe.plugin.compat.torchrun import copies, stand_in
 from pytest_raceprobe.plugin.compat.torchrun.leader import Leader
+from pytest_raceprobe.plugin.copies.copying import ItemCopying
 from pytest_raceprobe.plugin.earlier import elsewhere
 from pytest_raceprobe.plugin.kept import rebuilding
 from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
@@ -36,7 +37,6 @@ from pytest_raceprobe.plugin.ranks import parameters
 from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
-from pytest_raceprobe.plugin.trial.copying import ItemCopying
 from pytest_raceprobe.plugin.trial.recorder import TrialTimeout
 from pytest_raceprobe.plugin.trial.trials import ItemTrials
 from pytest_raceprobe.processes.workspace import Workspace

@@ -15,6 +15,7 @@ from pytest_raceprobe.config.settings import read_run
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import internals, last_resort
 from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
+from pytest_raceprobe.plugin.copies import wide_fixtures
 from pytest_raceprobe.plugin.earlier import elsewhere
 from pytest_raceprobe.plugin.late.follow_up import FollowUp
 from pytest_raceprobe.plugin.late.held_results import HeldResults
@@ -33,7 +34,6 @@ from pytest_raceprobe.plugin.select.choice import Choice
 from pytest_raceprobe.plugin.select.claims import claims
 from pytest_raceprobe.plugin.select.run_inputs import RunInputs
 from pytest_raceprobe.plugin.select.selection import Probed
-from pytest_raceprobe.plugin.trial import wide_fixtures
 from pytest_raceprobe.plugin.trial.hooks import TrialHooks
 from pytest_raceprobe.plugin.worker import assignment
 from pytest_raceprobe.processes import shutdown

@@ -79,9 +79,13 @@ def test_a_finding_has_a_replay_and_explaining_enters_no_rate(race):
     assert Simulator(race(), 1)(Token.decode(finding.replay.token).schedule).failure
 
 
-def test_a_hangs_replay_carries_a_time_limit():
-    [finding] = Simulator(inverted_locks()).probe(stop_after=1, explains=True).findings
-    assert (finding.kind, Token.decode(finding.replay.token).timeout) == ("hang", 300)
+@pytest.mark.parametrize(("slowest", "limit"), [(2.0, 20), (None, None)])
+def test_a_hangs_replay_carries_the_time_limit_if_one_was_learned(slowest, limit):
+    simulator = Simulator(inverted_locks())
+    if slowest:
+        simulator.limit.learn(slowest)
+    [finding] = simulator.probe(stop_after=1, explains=True).findings
+    assert (finding.kind, Token.decode(finding.replay.token).timeout) == ("hang", limit)
 
 
 def test_two_bugs_are_two_findings():

@@ -11,11 +11,11 @@ from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.copies import wide_fixtures
+from pytest_raceprobe.plugin.copies.undoing import Undoing
 from pytest_raceprobe.plugin.kept.older_processes import OlderProcesses
-from pytest_raceprobe.plugin.trial import wide_fixtures
 from pytest_raceprobe.plugin.trial.recorder import shows_capture
 from pytest_raceprobe.plugin.trial.trials import ItemTrials
-from pytest_raceprobe.plugin.trial.undoing import Undoing
 from pytest_raceprobe.plugin.worker import item_worker
 from pytest_raceprobe.plugin.worker.item_worker import PackedTraces, Traces
 
