@@ -22,7 +22,7 @@ TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
 CHECKPOINT = "test_checkpoint.py"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_examples_pass(project):
     for name, source in EXAMPLES.items():
         project.write(source, name)

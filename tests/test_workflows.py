@@ -163,7 +163,7 @@ class GitHub:
         return {entry["nodeid"].rpartition("::")[2]: entry for entry in tests}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_nights_and_a_pull_request(tmp_path):
     github = GitHub(tmp_path)
     github.start("nightly.yml")

@@ -193,7 +193,7 @@ SET_ORDER = """
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_childrens_hash_seeds_are_the_cause_and_the_replay_sets_them(project):
     run = project.run(SET_ORDER, "--race-trials=300", "--race-stop-after=1")
     for test, names in [("spawn", ["main/first", "main/first#2"]), ("command", ["main/python"])]:

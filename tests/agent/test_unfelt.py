@@ -176,7 +176,7 @@ def test_threads_may_set_trace_functions_beside_the_audit_hook(project):
 
 
 @pytest.mark.torch
-@pytest.mark.long
+@pytest.mark.slow
 def test_torch_compiles_the_test_and_not_the_tracer(project):
     probed = project.run(
         """

@@ -76,7 +76,7 @@ def write_report(*nodeids):
     files.write_json(report, "races.json")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("is_editable", [False, True])
 def test_it_sees_past_a_rename_a_broken_commit_and_a_test_that_is_newer(
     project, git, commit, bisect, monkeypatch, tmp_path, is_editable

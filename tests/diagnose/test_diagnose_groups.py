@@ -104,7 +104,7 @@ def story(entry):
     return "\n".join([finding["summary"], *finding["notes"]])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_disagreements_and_echoes(project):
     run = project.run(SOURCE)
     crossed = "ranks issued all_reduce and barrier at the same turn"

@@ -36,17 +36,17 @@ TESTS = """
     def test_only_warm():
         assert run(fail_if_warm) == 0
 
-    calls = []
+    def call():
+        with open("calls", "a") as file:
+            return file.write(".") and file.tell()
 
     @pytest.mark.raceprobe(4, explain=0)
     def test_real():
-        calls.append(None)
-        assert run(fail_if, len(calls) > 2) == 0
+        assert run(fail_if, call() > 2) == 0
 
     @pytest.mark.raceprobe(3)
     def test_other_flags(monkeypatch, tmp_path):
-        monkeypatch.setenv("OMP_NUM_THREADS", str(len(calls)))
-        calls.append(None)
+        monkeypatch.setenv("OMP_NUM_THREADS", str(call()))
         assert run(fail_if_warm) == 0
 
     @pytest.mark.raceprobe(3, warm=False)
@@ -70,7 +70,7 @@ def run_logged(project, source, *args):
     return run, runs
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_only_what_also_fails_cold_is_reported(project):
     run, runs = run_logged(project, TESTS)
     run.result.assert_outcomes(passed=4, failed=1)
@@ -119,7 +119,7 @@ def test_forkserver_children_start_warm_and_leave_the_programs_server_alone(proj
 
 
 @pytest.mark.torch
-@pytest.mark.long
+@pytest.mark.slow
 def test_warm_ranks_of_mp_spawn_draw_their_own_numbers(project):
     source = """
         import random, numpy.random, pytest, torch

@@ -26,7 +26,7 @@ def test_broken():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs pthread_tryjoin_np")
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_line_is_named_only_if_a_delay_after_it_prevents_the_failure(project):
     run = project.run(TESTS, "--race-trials=2", "--race-seed=1")
     [native], [broken] = run["test_native"]["findings"], run["test_broken"]["findings"]

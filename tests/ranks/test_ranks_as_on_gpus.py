@@ -84,7 +84,7 @@ def story(entry):
     return "\n".join([finding["summary"], *finding["notes"]])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_what_gpus_would_do(project, monkeypatch):
     program = project.write("#!/bin/sh\necho GPU-a, A; echo GPU-b, B", "bin/nvidia-smi")
     program.chmod(0o755)

@@ -146,7 +146,7 @@ def test_a_failure_before_the_group_ends_the_rest_even_without_check(ranks):
 
 @pytest.mark.raceprobe(10, jitter="off")
 @pytest.mark.ranks([2, 3, 8], backend="gloo")
-@pytest.mark.long
+@pytest.mark.slow
 def test_leaving_right_after_the_last_collective_fails_no_peer(ranks):
     def work(rank):
         tensor = torch.full((1000,), rank + 1.0)

@@ -147,7 +147,7 @@ KILLS = """
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_what_a_killed_child_leaves_is_a_finding_and_its_death_is_none(project):
     run = project.run(KILLS, "--race-faults=kill", "--race-debug=debug.jsonl")
     run.result.assert_outcomes(failed=2, passed=2)

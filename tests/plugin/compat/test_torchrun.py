@@ -133,7 +133,7 @@ def test_copies_that_collect_different_tests_say_so(project):
 
 
 @pytest.mark.torch
-@pytest.mark.long
+@pytest.mark.slow
 def test_under_torchrun_a_new_group_follows_a_failure(project, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     project.write(

@@ -222,7 +222,7 @@ def test_a_remote_worker_sends_its_counts_and_writes_no_report(project, one_remo
     assert len(remote.read_text().splitlines()) == 10
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_signal_keeps_what_a_remote_worker_last_sent(project, one_remote_one_local):
     entry, _ = interrupt(project, one_remote_one_local, lambda pid: os.kill(pid, signal.SIGTERM))
     assert counts(entry) == ("failed", 2, 6)

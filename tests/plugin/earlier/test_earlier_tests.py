@@ -182,7 +182,7 @@ def test_a_port_that_an_import_has_bound_is_not_kept_from_a_later_test(project):
 
 
 @pytest.mark.parametrize(
-    "conftest", [pytest.param("", marks=pytest.mark.long), HOOKS], ids=["new", "fork"]
+    "conftest", [pytest.param("", marks=pytest.mark.slow), HOOKS], ids=["new", "fork"]
 )
 def test_a_module_that_pollutes_as_it_is_imported_is_named_and_none_of_it_run(project, conftest):
     project.write(conftest, "conftest.py")

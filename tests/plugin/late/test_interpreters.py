@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_seed_of_the_tests_own_process_is_found_and_replayed(project):
     source = "def test_it(): assert [*{*'ab'}][0] == 'a'"
     finding = project.run(

@@ -56,7 +56,7 @@ def suite(*cases, attributes=""):
     return f"<testsuites><testsuite {attributes}>{''.join(cases)}</testsuite></testsuites>"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_what_pytest_wrote_selects_what_failed_under_xdist_too(project, monkeypatch):
     project.write(SOURCE, FILE)
     with monkeypatch.context() as patch:
