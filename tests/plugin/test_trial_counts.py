@@ -157,7 +157,7 @@ def test_only_copies_lose_their_folders_and_a_few_failed_ones_keep_them(project)
         def test_fails(tmp_path):
             assert call() % 2
 
-        @pytest.mark.raceprobe(3, jitter="off")
+        @pytest.mark.raceprobe(3, isolate=False)
         def test_stays(tmp_path):
             os.chdir(tmp_path)
 
