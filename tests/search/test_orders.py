@@ -224,6 +224,7 @@ def test_a_test_that_cannot_run_twice_is_told_as_that(project):
     source = "seen = []\ndef test_it():\n    seen.append(1)\n    assert len(seen) == 1"
     probed = project.run(source, "--race-trials=5")
     assert probed.finding["conditions"] == [{"kind": "earlier_trial", "value": 1}]
+    assert "to provoke it" not in probed.out
     assert "can't run twice in one process" in probed.out
     assert "isolate" in probed.finding["explanation"]
     assert project.run(None, "--race-trials=5", "--race-isolate").entry["outcome"] == "passed"

@@ -116,7 +116,8 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
         return []
     why = finding.explanation or "its cause wasn't searched for"
     remarks = [("replay", f"none was confirmed: {why}")]
-    if finding.fix and not finding.schedule:
+    cannot_run_twice = any(one.kind == "earlier_trial" for one in finding.conditions)
+    if (finding.fix or cannot_run_twice) and not finding.schedule:
         return remarks
     if finding.natural and verdict.standing(entry) == "fails always":
         remarks += [] if finding.explanation else [("next", "run it again: it needs no pauses")]
