@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from pytest_raceprobe.system.unpatched import os
 
+_SET_CHILD_SUBREAPER = 36
+
 
 @contextlib.contextmanager
 def without_warning() -> Iterator[None]:
@@ -26,3 +28,20 @@ def flush() -> None:
 def fork() -> int:
     with without_warning():
         return os.fork()
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that no daemon gets away."""
+    import ctypes  # here, since few of the processes that fork need it
+
+    with contextlib.suppress(AttributeError):  # only Linux has it
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap_ended() -> dict[int, int]:
+    """Reap every child that has ended, and return their exit statuses by pid."""
+    statuses = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return statuses

@@ -28,16 +28,20 @@ _dump_fd: int | None = None
 accounted = [0, 0]
 
 
+def out_of_the_way(fd: int) -> int:
+    """Give a descriptor a high number in place of its own, and return that."""
+    try:
+        high: int = fcntl(fd, F_DUPFD_CLOEXEC, _HIGH_FD)
+    except OSError:
+        return fd  # the limit on open files is lower than that
+    os.close(fd)
+    return high
+
+
 def dump_to(path: str, *, crashes: bool) -> None:
     """faulthandler writes from the signal handler itself, so it needs no GIL."""
     global _dump_fd
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    try:
-        high = fcntl(fd, F_DUPFD_CLOEXEC, _HIGH_FD)
-    except OSError:
-        high = fd  # the limit on open files is lower than that
-    else:
-        os.close(fd)
+    high = out_of_the_way(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
     faulthandler.register(STACK_SIGNAL, high, all_threads=True)
     if crashes:
         faulthandler.enable(high, all_threads=True)

@@ -7,14 +7,13 @@ all that a copy has left before it forks the next.
 import _signal  # type: ignore[import-not-found]
 import _socket
 import contextlib
-import ctypes
-import fcntl
 import gc
 import signal
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from pytest_raceprobe.agent.session.postmortem import out_of_the_way
 from pytest_raceprobe.execution.copies import descriptors
 from pytest_raceprobe.processes import by_id, forking
 from pytest_raceprobe.processes.link import Link
@@ -23,12 +22,9 @@ from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.unpatched import os
 
-_SET_CHILD_SUBREAPER = 36
 _LONGEST_CALL_SECONDS = 300.0
 # For a process that was about to exit anyway.
 _GRACE_SECONDS = 0.02
-# Far above the descriptors that a test gets back after it has closed some that it didn't open.
-_HIGH_FD = 700
 
 Work = Callable[[Any, list[int]], None]  # is given a job and its descriptors, in a copy
 
@@ -112,10 +108,7 @@ class Snapshot:
 
 def _pair() -> tuple[int, int]:
     ours, theirs = (end.detach() for end in _socket.socketpair())
-    with contextlib.suppress(OSError):  # the limit on open files is lower than that
-        low, ours = ours, fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, _HIGH_FD)
-        os.close(low)
-    return ours, theirs
+    return out_of_the_way(ours), theirs
 
 
 class _Server:
@@ -143,8 +136,7 @@ class _Server:
             os._exit(0)
 
     def _serve(self) -> NoReturn:
-        with contextlib.suppress(AttributeError):  # only Linux has it
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        forking.adopt_orphans()
         while True:
             (request, details), passed = self._link.receive()
             if request == "call":
@@ -205,9 +197,7 @@ class _Server:
             by_id.kill(orphans)
             if len(left) > len(set(left)):
                 break  # it survives SIGKILL
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        forking.reap_ended()
         return left
 
     def _orphans(self) -> list[psutil.Process]:

@@ -4,7 +4,6 @@ A fork of it is as good as a new pytest that has collected the same files, and p
 """
 
 import contextlib
-import ctypes
 import fcntl
 import inspect
 import multiprocessing
@@ -21,13 +20,12 @@ from pytest_raceprobe.config import adapters
 from pytest_raceprobe.execution import live
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.worker.assignment import Assignment
-from pytest_raceprobe.processes import by_id
+from pytest_raceprobe.processes import by_id, forking
 from pytest_raceprobe.processes.child import Child
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.warm.fork_safety import fork_breaks_cuda
 from pytest_raceprobe.system import kernel
 
-_SET_CHILD_SUBREAPER = 36
 _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.002, 0.2
 # For a fork whose pytest has died, to clean up.
 _EXIT_SECONDS = 5.0
@@ -129,8 +127,7 @@ class _Server:
     def serve(self) -> None:
         _let_go_of_outputs()
         internals.fall_silent(self._config)
-        with contextlib.suppress(AttributeError):  # only Linux has it
-            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that no daemon gets away
+        forking.adopt_orphans()
         with contextlib.suppress(EOFError, OSError):
             self._line.send(os.getpid())
             while by_id.is_running(self._owner):
@@ -154,7 +151,8 @@ class _Server:
         adapters.installed()
         child = Child.fork(work)
         try:
-            while (status := self._reap(child.pid)) is None:
+            # Orphans too, since a test may be waiting for one to be gone.
+            while (status := forking.reap_ended().get(child.pid)) is None:
                 if not by_id.is_running(self._owner):
                     child.ask_to_stop()
                     return child.stop(_EXIT_SECONDS)
@@ -165,13 +163,4 @@ class _Server:
             return status
         finally:
             by_id.kill(psutil.Process().children())
-            self._reap(child.pid)
-
-    @staticmethod
-    def _reap(pid: int) -> int | None:
-        """Return its status if it has ended. Reap orphans too, since a test may wait for that."""
-        statuses = {}
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-        return statuses.get(pid)
+            forking.reap_ended()

@@ -19,7 +19,7 @@ from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.worker import file_guard, file_journal
 from pytest_raceprobe.plugin.worker.assignment import Assignment, Phase
-from pytest_raceprobe.processes import by_id, shutdown
+from pytest_raceprobe.processes import by_id, forking, shutdown
 from pytest_raceprobe.processes.own_psutil import psutil
 
 
@@ -114,8 +114,7 @@ class SideSession:
             self._guard.take_down()
             self._close()
             by_id.kill([one for one in psutil.Process().children() if not by_id.is_helper(one)])
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
+            forking.flush()
         finally:
             os._exit(status)
 

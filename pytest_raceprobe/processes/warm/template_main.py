@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 
+from pytest_raceprobe.processes import forking
 from pytest_raceprobe.processes.link import Link
 from pytest_raceprobe.processes.warm import child
 from pytest_raceprobe.processes.warm.preload import preload
@@ -20,7 +21,7 @@ def serve(fd: int, address: str) -> None:
     server = _socket.socket(fileno=fd)
     server.settimeout(_IDLE_SECONDS)
     while os.path.exists(address):
-        _reap_waiters()
+        forking.reap_ended()  # the waiters
         try:
             link = Link(server._accept()[0])  # type: ignore[attr-defined]
             request, descriptors = link.receive()
@@ -37,12 +38,6 @@ def serve(fd: int, address: str) -> None:
         for descriptor in descriptors:
             os.close(descriptor)
     os._exit(0)
-
-
-def _reap_waiters() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
 
 
 def _load(request: Load, ours: set[int]) -> Loaded:
