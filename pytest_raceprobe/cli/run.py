@@ -21,7 +21,7 @@ from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.diagnose.symptom import Failure
 from pytest_raceprobe.engine import real
-from pytest_raceprobe.engine.trial_loop import Request
+from pytest_raceprobe.engine.session import Request
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.subject import Subject

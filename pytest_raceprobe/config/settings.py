@@ -26,10 +26,9 @@ _MOST_TRIALS = 10**9  # that a report can hold
 
 
 def _strategy_names(value: Any) -> tuple[str, ...]:
-    from pytest_raceprobe.search.strategies import FORMER_NAMES, STRATEGIES
+    from pytest_raceprobe.search.strategies import STRATEGIES
 
-    names = values.some_of(*(strategy.name for strategy in STRATEGIES), *FORMER_NAMES)(value)
-    return tuple(FORMER_NAMES.get(name, name) for name in names)
+    return values.some_of(*(strategy.name for strategy in STRATEGIES))(value)
 
 
 def _fault_names(value: Any) -> tuple[str, ...]:

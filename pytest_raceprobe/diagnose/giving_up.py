@@ -1,12 +1,14 @@
 """Tells, from two traces, whether an actor that gave up waiting only said so, or went on to act."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 
 from pytest_raceprobe.diagnose.evidence import Incident
+from pytest_raceprobe.diagnose.failing_step import up_to_failure
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.tasks import is_of_a_loop, is_task, thread_of
 from pytest_raceprobe.model.trace import Access, Event, Timer, Trace, Verb
+from pytest_raceprobe.search.failing_statement import resources_checked
 from pytest_raceprobe.search.timers import POLLING_ROUNDS, expired_during
 from pytest_raceprobe.system import source
 
@@ -44,6 +46,9 @@ def has_acted(given_up: Sequence[Timer], failure: Incident, failed: Trace, passe
     last = given_up[-1]
     events = [one for one in failed.events if one.site and one.time <= failure.time]
     last_uses = _last_uses(events)
+    # A pool raises its worker's exception again in another actor, so ask who ran the line.
+    until_failure = up_to_failure(failed, failure)
+    failing, needed = until_failure.failing, resources_checked(until_failure)
     if any(_takes_the_late_answer(timer, events) for timer in given_up if timer.kind == "limit"):
         return True
     if last.where in lines or (last.via in lines and thread_of(last.actor) == failure.actor):
@@ -61,7 +66,9 @@ def has_acted(given_up: Sequence[Timer], failure: Incident, failed: Trace, passe
     ]
     if any(_is_new_or_again(event, access, events, passed) for event, access in changes):
         return True
-    if failure.actor in threads:
+    if any(_undoes_the_late_ones_work(event, access, failed, needed) for event, access in changes):
+        return True
+    if failure.actor in threads or (failing and thread_of(failing.actor) in threads):
         return False
     if any(_ends_at_a_lock(one, failed) for one in given_up):
         return True
@@ -72,6 +79,22 @@ def has_acted(given_up: Sequence[Timer], failure: Incident, failed: Trace, passe
         for one in failed.timers
     )
     return bool(goes_on) or failure.name not in _CHECKS
+
+
+def _undoes_the_late_ones_work(
+    event: Event, change: Access, trace: Trace, needed: Set[Hashable]
+) -> bool:
+    """Whether it went on to change what the failure is about, and the held actor then did too.
+
+    That is what the wait was there to prevent, as when `acquire(timeout)` is ignored. To add to a
+    container undoes nothing, and is how a watcher reports.
+    """
+    if change.mode != "write" or change.verb is Verb.ADDS_TO or change.resource not in needed:
+        return False
+    held = {wait.strand for wait in trace.waits} - {event.strand}
+    later = (one for one in trace.events if one.strand in held and one.time > event.time)
+    uses = (access for one in later for access in one.accesses)
+    return any((one.resource, one.mode) == (change.resource, "write") for one in uses)
 
 
 def _ends_at_a_lock(timer: Timer, trace: Trace) -> bool:

@@ -1,6 +1,7 @@
 """How one trial ended."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.failing_step import up_to_failure
@@ -57,6 +58,23 @@ class Outcome:
     is_in_copy: bool = False
     has_left_actors: bool = False  # threads or processes, in pytest's own process
     earlier_runs: int = 0  # of this test, in the same process. Known for failures, and in copies
+    # If its finding is named for another actor's exception: diagnoses it again, since later runs
+    # may show that the test has that exception when it passes too.
+    diagnose_again: "Callable[[], Outcome] | None" = None
+
+    @property
+    def failure(self) -> str | None:
+        """The id of its finding."""
+        return self.finding.id if self.finding else None
+
+    @property
+    def has_shortcut(self) -> bool:
+        return self.warm > 0 or self.on_clock
+
+    def as_passed(self) -> "Outcome":
+        """Return it without its failure, which has turned out to be none."""
+        result = replace(self.result, failure=None)
+        return replace(self, result=result, finding=None, cause=None, hung=False)
 
     @property
     def ran(self) -> bool:
@@ -71,7 +89,6 @@ class Outcome:
         return bool(trace.waits or trace.faults or schedule.switch_interval or schedule.one_cpu)
 
     def attempt(self) -> Attempt:
-        failure = self.finding.id if self.finding else None
         seeds: dict[str, ConditionValue] = {}
         if self.evidence.hash_seeds:
             seeds["hash_seed"] = dict(sorted(self.evidence.hash_seeds.items()))
@@ -81,5 +98,5 @@ class Outcome:
         if self.cause is not None:
             trace = up_to_failure(trace, self.cause)
         return Attempt(
-            self.schedule, trace, self.seconds, failure, self.is_timing, seeds, self.timer
+            self.schedule, trace, self.seconds, self.failure, self.is_timing, seeds, self.timer
         )

@@ -1,6 +1,7 @@
 """Picks the first failure of a trial from among its echoes, and names it."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,9 @@ _HANG_MESSAGES = {
     "test's time ran out. If it's only slow, give it a `timeout` or more time",
 }
 _PLACES_IN_TITLE, _TEXT_IN_TITLE = 3, 48
+
+# A module, a function, a line's text, and how many lines above it in that function read the same.
+Spot = tuple[str, str, str, int]
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,16 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
-def _spot(frame: tuple[str, int, str]) -> tuple[str, int, str]:
-    """Without the folder, which may be a trial's own."""
-    return source.module_name(frame[0]), frame[1], frame[2]
+def _spot(frame: tuple[str, int, str]) -> Spot:
+    """Name a line by what it says, so that edits elsewhere leave it the same. The folder is left
+    out, since it may be a trial's own."""
+    file, line, function = frame
+    if not (text := source.line_text(file, line)):
+        return source.module_name(file), function, "", line
+    above = map(str.strip, reversed(source.source_lines(file)[: line - 1]))
+    starts = (f"def {function}(", f"async def {function}(")
+    in_function = itertools.takewhile(lambda code: not code.startswith(starts), above)
+    return source.module_name(file), function, text, sum(code == text for code in in_function)
 
 
 def loop_head(frame: tuple[str, int, str]) -> tuple[str, int, str]:
@@ -95,6 +106,9 @@ class Diagnostician:
         self.locator = locator
         self._harmless: set[str] = set()
         self._usual_deaths: set[tuple[str, str]] = set()  # by actor, and how
+        self._hangs: dict[
+            str, tuple[set[Spot], set[Spot]]
+        ] = {}  # by id: main's place, and the rest
 
     def identify(self, incident: Incident) -> str:
         """By type and place. Messages hold pids, ports, paths and values, so they're left out."""
@@ -106,9 +120,27 @@ class Diagnostician:
             inner = None
         return _digest(incident.name, blamed and _spot(blamed), inner)
 
-    def identify_hang(self, stacks: Sequence[ThreadStack]) -> str:
-        spots = {_spot(loop_head(frame)) for _, frame in self._stuck(stacks)}
-        return _digest("hang", sorted(spots))
+    def identify_stacks(self, stacks: Sequence[ThreadStack]) -> str:
+        """Return a value that is equal only if every actor stands where it did."""
+        return _digest(sorted({_spot(loop_head(frame)) for _, frame in self._stuck(stacks)}))
+
+    def _identify_hang(self, stacks: Sequence[ThreadStack]) -> str:
+        """A hang is known by where its actors are stuck. Any that isn't stuck stands somewhere else
+        each time, or has ended, so one place in common is enough. `main` mostly just waits for the
+        rest, so it counts only if no other's place is known."""
+        stuck = [
+            (actor, _spot(loop_head(frame))) for actor, frame in self._stuck(idlers.busy(stacks))
+        ]
+        main = {spot for actor, spot in stuck if actor == "main"}
+        others = {spot for actor, spot in stuck if actor != "main"}
+        for identity, (known_main, known_others) in self._hangs.items():
+            if others & known_others:
+                known_others &= others
+                return identity
+            if main == known_main and not (others and known_others):
+                return identity
+        self._hangs[identity := _digest("hang", sorted(others or main))] = (main, others)
+        return identity
 
     def _stuck(self, stacks: Sequence[ThreadStack]) -> list[tuple[str, tuple[str, int, str]]]:
         """Where each actor stands: in the test's own code, if any does. `main` comes last."""
@@ -274,9 +306,11 @@ class Diagnostician:
             }
             if others := others - {"main"}:
                 where += f", with {_some(sorted(others))} still running"
-        stuck = {source.line_text(*loop_head(frame)[:2]) for _, frame in self._stuck(hang.stacks)}
+        frames = self._stuck(idlers.busy(hang.stacks))
+        frames = [pair for pair in frames if pair[0] != "main"] or frames
+        stuck = {source.line_text(*loop_head(frame)[:2]) for _, frame in frames}
         return Finding(
-            id=self.identify_hang(hang.stacks),
+            id=self._identify_hang(hang.stacks),
             symptom=Symptom("hang", "\n".join(sorted(stuck))),
             kind="hang",
             count=1,

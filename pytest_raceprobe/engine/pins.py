@@ -1,21 +1,15 @@
-"""What became of pinned pauses: in a pinned test, and in the replays of an earlier report."""
+"""What became of pinned pauses, and which replays of an earlier report may be run at all."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.engine.counting import Counting
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.explain.confirmation import MOST_RUNS
 from pytest_raceprobe.model import sites
-from pytest_raceprobe.model.attempt import Errand, Purpose
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.search.timers import is_proof
 
-# A slow replay that has had the same result this often, and no other, needs no more runs.
-_DECISIVE, _PATIENT_SECONDS = 5, 10.0
 # By which a replay may overrun its test's time, so that a tight budget still runs the usual ones.
 _SLACK_SECONDS = 5.0
 _LONGEST_UNASKED_SECONDS = 60.0
@@ -69,40 +63,3 @@ def refuse_if_unwelcome(
             f"it pauses for over {_LONGEST_UNASKED_SECONDS:g} s, which a history may not do. "
             "Run it with --race-replay"
         )
-
-
-class Replayed(NamedTuple):
-    """The runs of an earlier finding's replay."""
-
-    total: int
-    failed: list[Outcome]
-    is_reached: bool  # each of its pauses was
-    last: Outcome
-
-
-def replay(
-    token: Token, counting: Counting, suffice: Callable[[list[Outcome]], bool]
-) -> Replayed | None:
-    """Run a replay until more runs would tell nothing, or its failures `suffice`.
-
-    Returns None if the test didn't run.
-    """
-    record, now = PinRecord(token.pauses), counting.runner.executor.now
-    runs, began = 0, now()
-    failed: list[Outcome] = []
-    while True:
-        outcome = counting.run(token.schedule, Errand(Purpose.RECHECK, "recheck"))
-        if not outcome.ran and not runs:
-            return None
-        runs += 1
-        record.add(outcome)
-        if outcome.finding and (token.is_timing or not outcome.is_timing):
-            failed.append(outcome)
-        is_decisive = runs >= _DECISIVE and len(failed) in (0, runs)
-        is_pointless = is_decisive and not failed and len(record.unreached()) > 0
-        is_enough = is_pointless or (is_decisive and now() > began + _PATIENT_SECONDS)
-        if is_enough or suffice(failed) or runs == MOST_RUNS or counting.runner.seconds_left() <= 0:
-            break
-    if failed and counting.is_our_doing(failed[-1]):
-        return replay(token, counting, suffice)
-    return Replayed(runs, failed, not record.unreached(), outcome)

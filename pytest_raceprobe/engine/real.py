@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.engine.session import ProbeSession, Request
 from pytest_raceprobe.execution.executor import RealExecutor
 from pytest_raceprobe.execution.placement import Wish
 from pytest_raceprobe.execution.subject import Subject
@@ -19,7 +19,7 @@ def trial_loop(
     settings: Settings,
     request: Request,
     on_wedged: Callable[[Entry], NoReturn],
-) -> TrialLoop:
+) -> ProbeSession:
     """`on_wedged` is given the result, in another thread, if the test's own is stuck for good."""
     starts = WarmStarts(workspace, subject.own_files, is_on=settings.warm)
     executor = RealExecutor(
@@ -30,7 +30,7 @@ def trial_loop(
         _wish(settings, request),
         lambda hang: on_wedged(loop.end_at(hang)),
     )
-    loop: TrialLoop = TrialLoop(executor, settings, request)
+    loop: ProbeSession = ProbeSession(executor, settings, request)
     return loop
 
 

@@ -6,9 +6,11 @@ from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.engine.findings import Explained
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.trace import Timer
-from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding
+from pytest_raceprobe.report.model import STRIP_LIMIT, Counts, Entry, Finding, Margin
+from pytest_raceprobe.report.text import causes
 from pytest_raceprobe.report.verdict import is_tolerated
 
 _MOST_SAMPLES = 3
@@ -35,9 +37,14 @@ class Group:
     came_warm: bool = False
     came_on_clock: bool = False
     has_margin: bool = False  # the least lateness that brings it on has been searched for
+    margin: Margin | None = None
+    explained: Explained | None = None  # what `finding` was worded from
     is_explained: bool = False
-    needs_no_order: bool = False  # runs have shown that it comes as often without pauses
-    settled: str = ""  # what showed that it races with something that no pause reaches
+    # Whether its failing schedule may be put into words, marked as unconfirmed. None if no
+    # experiment has told.
+    may_be_order: bool | None = None
+    is_unpausable: bool = False  # it races with something that no pause reaches
+    first_outcome: Outcome | None = None  # kept only if it can be diagnosed again
     symptoms: list[str] = field(default_factory=list)  # the findings that its cause led to
     same_as: str | None = None  # the id of a group that has the same cause
 
@@ -62,8 +69,11 @@ class Group:
             # What was said of it no longer holds.
             self.finding = replace(finding, is_target=finding.is_target or was_target)
             self.is_explained = self.has_margin = False
+            self.explained = self.margin = None
             self.samples = [] if is_first_hit else self.samples
         self.is_real |= not outcome.is_timing
+        if outcome.diagnose_again is not None:
+            self.first_outcome = self.first_outcome or outcome
         if self.earlier_runs is None or outcome.earlier_runs < self.earlier_runs:
             self.earlier_runs = outcome.earlier_runs
         self.came_warm |= outcome.warm > 0
@@ -72,6 +82,16 @@ class Group:
             samples = [*self.samples, attempt]
             samples = [one for one in samples if one.is_timing == self.is_timing]
             self.samples = sorted(samples, key=_complexity)[:_MOST_SAMPLES]
+
+    def tell(self, explained: Explained) -> None:
+        self.explained, self.finding = explained, explained.in_words()
+
+    def absorb(self, other: "Group") -> None:
+        self.first = min(self.first, other.first)
+        self.count, self.natural = self.count + other.count, self.natural + other.natural
+        self.hits += other.hits
+        self.is_real |= other.is_real
+        self.expected &= other.expected
 
 
 def _complexity(attempt: Attempt) -> tuple[bool, bool, bool, int, bool]:
@@ -85,12 +105,6 @@ def _complexity(attempt: Attempt) -> tuple[bool, bool, bool, int, bool]:
         len(waits),
         not attempt.timer,
     )
-
-
-def _outlasted(finding: Finding) -> str:
-    timer = finding.timer
-    limit = f"the limit at {timer.file}:{timer.line}  {timer.text}" if timer else "a limit"
-    return f"the pause only outlasts {limit}"
 
 
 class Tally:
@@ -147,10 +161,28 @@ class Tally:
 
     def tolerate(self, identities: Set[str]) -> None:
         """Let no trial fail by these exceptions in threads, which the test always has."""
+        if identities - self._tolerated:
+            self.rename_failures()
         self._tolerated = set(identities)
         for identity in identities & self.groups.keys():
             if not self.groups[identity].natural:
                 del self.groups[identity]
+
+    def rename_failures(self) -> None:
+        """Name each failure after what failed the test, if it was named after an exception that
+        has since come in passing runs too."""
+        for old, group in list(self.groups.items()):
+            first = group.first_outcome
+            if first is None or first.diagnose_again is None or group.is_explained:
+                continue
+            if (found := first.diagnose_again().finding) is None or found.id == old:
+                continue
+            del self.groups[old]
+            group.finding = replace(found, is_target=group.finding.is_target)
+            group.samples = [replace(sample, failure=found.id) for sample in group.samples]
+            if (known := self.groups.setdefault(found.id, group)) is not group:
+                known.absorb(group)
+            self._strip = [(kind, found.id if one == old else one) for kind, one in self._strip]
 
     def void(self, identity: str) -> None:
         """Forget the provoked trials that failed in this way, since that was our doing."""
@@ -201,9 +233,10 @@ class Tally:
                 natural=group.natural,
                 uncounted=0 if group.count else group.uncounted,
                 expected=group.expected,
+                first_trial=group.first,
             )
             if group.is_timing:
-                said = finding.explanation or _outlasted(finding)
+                said = finding.explanation or causes.only_outlasted(finding.timer)
                 finding = replace(finding, kind="timing", explanation=said)
             twin = findings.get(group.same_as or "")
             if twin is not None and (twin.kind == "timing") == group.is_timing:

@@ -3,6 +3,7 @@
 import stat
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
@@ -124,7 +125,8 @@ class RealExecutor:
         return plan
 
     def _on_allowed_clock(self, schedule: Schedule) -> Schedule:
-        must_change = not schedule.real_time and self.real_time_reason
+        is_barred = self.runs_in_place or (self._writes_times and not schedule.needs_clock)
+        must_change = is_barred and not schedule.real_time
         return replace(schedule, real_time=True) if must_change else schedule
 
     def set_up(self) -> Outcome | None:
@@ -237,7 +239,10 @@ class RealExecutor:
         if result.failure is None or hang is not None:
             finding = replace(finding, expected=finding.expected or result.expects_anything)
         outcome = replace(outcome, finding=finding, hung=hang is not None)
-        return replace(outcome, cause=self._first_failure(outcome))
+        cause = self._first_failure(outcome)
+        is_anothers = cause is not None and result.failure and cause is not result.failure.incident
+        again = partial(self._judge, schedule, ending, evidence) if is_anothers else None
+        return replace(outcome, cause=cause, diagnose_again=again)
 
     def _first_failure(self, outcome: Outcome) -> Incident | None:
         """Find the incident that the outcome's finding is named for."""

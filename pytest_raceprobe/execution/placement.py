@@ -20,6 +20,7 @@ from pytest_raceprobe.diagnose.outcome import Outcome, RunInterrupted
 from pytest_raceprobe.execution.copies.older_threads import OlderThreads
 from pytest_raceprobe.execution.copies.running import Copies
 from pytest_raceprobe.execution.subject import Copyable
+from pytest_raceprobe.experiment.compare import runs_to_rule_out
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.processes.warm.fork_safety import fork_breaks_cuda
 from pytest_raceprobe.system import kernel
@@ -29,9 +30,8 @@ from pytest_raceprobe.system.clock import now
 # Which trials are to run in copies. With "replays", natural trials are plain repetition.
 Wish = Literal["all", "provoked", "replays"]
 
-# A test that fails every other time is taken for one that can't pass in a copy once in 64. A slow
-# one is let off with fewer runs, since the mistake only keeps it in place.
-_MOST_CONTROLS, _FEWEST_CONTROLS, _CONTROL_SECONDS = 6, 2, 3.0
+# A slow test is let off with fewer runs, since a mistake only keeps it in place.
+_MOST_CONTROLS, _FEWEST_CONTROLS, _CONTROL_SECONDS = runs_to_rule_out(0.5) - 1, 2, 3.0
 _CUDA = "CUDA is in use, and doesn't work in a fork"
 
 

@@ -239,7 +239,7 @@ class Watchdog:
         # process. So not without cause.
         needs_stacks = not is_alive or is_out_of_time or life.is_busy in limit.known_hangs.values()
         stacks = trial.snapshot() if needs_stacks else []
-        identity = self._diagnostician.identify_hang(stacks)
+        identity = self._diagnostician.identify_stacks(stacks)
         is_polling_on = is_out_of_time and identity == self._polled_at
         if is_alive and not (is_polling_on or (stacks and identity in limit.known_hangs)):
             self._polled_at = identity if is_out_of_time else None
@@ -269,7 +269,7 @@ class Watchdog:
         trial.allowed = min(trial.longest, elapsed + limit.seconds, for_polling, for_work)
 
     def _describe(self, trial: Trial, stacks: list[ThreadStack], *, is_busy: bool) -> Hang:
-        identity = self._diagnostician.identify_hang(stacks)
+        identity = self._diagnostician.identify_stacks(stacks)
         if identity not in self._limit.known_hangs:
             stacks = add_native_frames(stacks)
         self._limit.known_hangs[identity] = is_busy

@@ -2,6 +2,7 @@
 
 from pytest_raceprobe.explain import places
 from pytest_raceprobe.model.trace import Event, Trace
+from pytest_raceprobe.report.causes import RankAhead
 from pytest_raceprobe.search.orders import family, rank_of
 
 
@@ -44,24 +45,19 @@ def _call_under_way(rank: str, event: Event, trace: Trace) -> tuple[Event, str] 
     return latest and places.call_from_test(latest, trace)
 
 
-def fix(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> str:
+def who_is_ahead(early: tuple[Event, Trace], late: tuple[Event, Trace]) -> RankAhead | None:
     """Say who has to wait for whom, and in which call, if both make the same."""
+    first, second = early[0].actor, late[0].actor
     if (names := ranks(early[0], late[0])) is None:
-        if early[0].actor == rank_of(late[0].actor) and call_served(*late):
-            return (
-                f"have {early[0].actor} wait until its peers' calls have returned, as with a "
-                "barrier, before it goes on"
-            )
-        if late[0].actor == rank_of(early[0].actor) and (call := call_served(*early)):
-            return f"have callers of {call}() wait for {late[0].actor} first, as with a barrier"
-        return ""
+        if first == rank_of(second) and (call := call_served(*late)):
+            return RankAhead(first, second, "left its callers", call)
+        if second == rank_of(first) and (call := call_served(*early)):
+            return RankAhead(first, second, "called early", call)
+        return None
     ahead, behind = names
     gone_on, still_in = places.call_from_test(*early), _call_under_way(behind, *late)
     if gone_on and still_in and still_in[1] and gone_on[0].site != still_in[0].site:
         before = (one for one in early[1].events if one.time < early[0].time)
         if any((one.actor, one.site) == (ahead, still_in[0].site) for one in before):
-            return (
-                f"{ahead} has returned from {still_in[1]}() while {behind} is still in it: "
-                f"have {ahead} wait for {behind} there or after it, as with a barrier"
-            )
-    return f"have {ahead} wait for {behind} first, as with a barrier"
+            return RankAhead(ahead, behind, "left the call", still_in[1])
+    return RankAhead(ahead, behind)

@@ -1,23 +1,22 @@
-"""Asks whether a schedule brings about one finding, within a time limit."""
+"""Runs schedules for the passes that explain one finding. They search, and claim nothing."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 
-from pytest_raceprobe.model.attempt import Attempt, Errand, Purpose, Run
+from pytest_raceprobe.experiment.budget import Budget, OutOfTime
+from pytest_raceprobe.experiment.compare import runs_to_rule_out
+from pytest_raceprobe.model.attempt import Attempt, Purpose, Run, RunLabel
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Timer, Trace
 
-# A schedule is believed once luck alone would give its run of failures less often than this.
+# A pass keeps a schedule once luck would give its run of failures less often than this.
 _LUCK = 0.02
 _MOST_REPEATS = 12
 _OFTEN = 0.5
+_PASSING_TRACES = 3
 # Runs this quick are repeated anyway, to turn away schedules that fail only now and then.
 _REPEAT_SECONDS = 0.15
 _LONGEST_SECONDS = 1.0  # slow runs are believed sooner: confirming will show if that was wrong
-
-
-class OutOfTime(Exception):
-    """There is no time for another run."""
 
 
 class Experiments:
@@ -27,27 +26,26 @@ class Experiments:
         self,
         execute: Run,
         finding: str,
-        seconds_left: Callable[[], float],
+        budget: Budget,
         natural_rate: float = 0.0,
         timer: Timer | None = None,
         surveys: Sequence[Trace] = (),
     ) -> None:
-        self._execute, self._finding, self.seconds_left = execute, finding, seconds_left
+        self._execute, self._finding, self.budget = execute, finding, budget
         self.timer = timer  # that an experiment has shown to be needed
         self.surveys = surveys  # which show what a held actor would have gone on to do
-        self._errand = Errand(Purpose.SIMPLIFY, "explain")
-        self.run_seconds = 0.0  # of the latest
+        self._label = RunLabel(Purpose.SIMPLIFY, "explain")
+        self.run_seconds = self._latest_seconds = 0.0
         self.latest_failure: Attempt | None = None  # of those that recorded everything
         self.latest_trace: Trace | None = None  # of the runs that recorded and had no pause
         self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
-        self.passing_trace: Trace | None = None  # of the latest run with no pause that passed
+        self.passing_traces: deque[Trace] = deque(maxlen=_PASSING_TRACES)  # the latest first
         self._unpaused_failures, self._natural_rate = 0, natural_rate
         self.unpaused_pass: Attempt | None = None  # the latest
         self.seeds_decide_nothing = False  # the same seeds have passed and failed
         self.reserve = 0.0  # the runs that are kept back for later
-        rate = min(0.9, max(natural_rate, _LUCK))
-        self.repeats = min(_MOST_REPEATS, math.ceil(math.log(_LUCK) / math.log(rate)))
+        self.repeats = min(_MOST_REPEATS, runs_to_rule_out(max(0.1, 1 - natural_rate), _LUCK))
 
     @property
     def comes_often_unpaused(self) -> bool:
@@ -55,20 +53,22 @@ class Experiments:
 
     def begin(self, name: str, purpose: Purpose = Purpose.SIMPLIFY, *, reserve: float = 0) -> None:
         """Say what the next runs are for, and how many runs' time to keep back for later."""
-        self._errand, self.reserve = Errand(purpose, name), reserve
+        self._label, self.reserve = RunLabel(purpose, name), reserve
 
     def run(self, schedule: Schedule) -> Attempt:
-        if self.seconds_left() <= self.run_seconds * (1 + self.reserve):
+        if not self.budget.allows(self.run_seconds * (1 + self.reserve)):
             self.has_run_out = True
             raise OutOfTime
-        attempt = self._execute(schedule, self._errand)
-        self.run_seconds = attempt.seconds
+        attempt = self._execute(schedule, self._label)
+        # A warm run is far quicker than a cold one, and most are warm.
+        self.run_seconds = min(attempt.seconds, self._latest_seconds or attempt.seconds)
+        self._latest_seconds = attempt.seconds
         if attempt.trace.events and not attempt.trace.waits:
             self.latest_trace = attempt.trace
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt
-        if not (attempt.failure or attempt.trace.waits) and schedule.records != "nothing":
-            self.passing_trace = attempt.trace
+        if attempt.trace.events and not (attempt.failure or attempt.trace.waits):
+            self.passing_traces.appendleft(attempt.trace)
         if schedule.records == "nothing" and not (schedule.pauses or schedule.conditions):
             self._unpaused_failures += self.shows(attempt)
             self.unpaused_pass = self.unpaused_pass if attempt.failure else attempt

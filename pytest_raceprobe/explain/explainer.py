@@ -1,94 +1,117 @@
-"""Runs the passes over a failing attempt, and confirms the best result on fresh runs."""
+"""Runs the passes over failing attempts, and takes what they propose to the gate."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from pytest_raceprobe.experiment.budget import OutOfTime
+from pytest_raceprobe.experiment.compare import Answer
 from pytest_raceprobe.explain import contrast, seeds
-from pytest_raceprobe.explain.confirmation import (
-    CONFIRMING_SECONDS,
-    LEAST_RUNS,
-    MOST_RUNS,
-    Confirmation,
-)
-from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
+from pytest_raceprobe.explain.confirm import LEAST_RUNS, Confirmation, Gate
+from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.passes import PASSES, anchored, enforce, overdue, repeat, trimmed
-from pytest_raceprobe.model.attempt import Attempt, Purpose
+from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Trace
+from pytest_raceprobe.search import timers
 
 _MOST_SHOWN = 6
 _LONG_WAIT = 0.2
-_MOSTLY = 0.5
+_RUNS_FOR_THE_GATE = 2 * (LEAST_RUNS - 1)
+# Orders that are proposed before seeds that are dear to try.
+_ORDERS_BEFORE_SEEDS = 2
+# Proposals. A test that fails by chance gives the passes no end of failing runs to start from.
+_MOST_WHERE_IT_FAILS_ANYWAY = 6
 
 
-def explain(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
-    """The first schedule that proves reliable, or else the nearest, with its controls."""
-    samples = iter(samples)
-    best = _best(experiments, samples)
-    if best is not None and best.control_rate > _MOSTLY and not seeds.has_seeds(best.schedule):
-        return _contrasted(experiments, best, samples) or best
-    return best
-
-
-def _best(experiments: Experiments, samples: Iterable[Attempt]) -> Confirmation | None:
-    results: list[Confirmation] = []
-    with contextlib.suppress(OutOfTime):
-        for schedule, attempt in _candidates(experiments, samples):
-            if seeds.has_seeds(schedule):
-                if seeds.follows_seeds(experiments, result := Confirmation(schedule, attempt)):
-                    return result
-            elif all(schedule != result.schedule for result in results):
-                results.append(Confirmation(schedule, attempt))
-                _confirm(experiments, results[-1])
-                if results[-1].is_reliable:
-                    break
-    best = max(results, key=lambda one: (one.is_reliable, one.failures), default=None)
-    if best is not None and best.failures:
-        _control(experiments, best)
-    return best
-
-
-def _contrasted(
-    experiments: Experiments, result: Confirmation, samples: Iterator[Attempt]
+def explain(
+    experiments: Experiments, samples: Iterable[Attempt], unavoidable: Attempt | None = None
 ) -> Confirmation | None:
-    """Luck alone may have led the passes to this result, so it needs a like run that passes.
+    """Return the first proposal that is confirmed and reliable, or else the one that came nearest.
 
-    If the test passes when its threads take turns, that is such a run for an order, but not for a
-    sleep, under which they don't.
+    `unavoidable` is a run of a test that has failed in every order so far.
     """
+    gate = Gate(experiments)
     with contextlib.suppress(OutOfTime):
-        if contrast.passes(experiments, contrast.IN_TURNS):
-            orders = (one for one in samples if one.schedule.takes_turns and one.trace.waits)
-            order = result if result.schedule.takes_turns else _best(experiments, orders)
-            if order is not None and order.is_reliable:
-                return replace(order, passes_otherwise=True)
-    return explain_by_contrast(experiments, result.attempt)
+        if unavoidable is not None:
+            found = _by_contrast(experiments, gate, unavoidable)
+        else:
+            found = _by_passes(experiments, gate, samples)
+        if found is not None:
+            return found
+    best = gate.best()
+    if best is not None and best.replay.failures and best.answer is Answer.UNDECIDED:
+        gate.test(best)
+    return best
 
 
-def explain_by_contrast(experiments: Experiments, failed: Attempt) -> Confirmation | None:
-    with contextlib.suppress(OutOfTime):
-        for attempt in contrast.deciding_orders(experiments, failed):
-            result = Confirmation(_pinned(attempt.schedule, attempt.trace), attempt)
-            _confirm(experiments, result)
+def _is_good(gate: Gate, result: Confirmation) -> bool:
+    if result.is_confirmed:
+        gate.measure(result)
+    return result.is_confirmed and result.is_reliable
+
+
+def _by_passes(
+    experiments: Experiments, gate: Gate, samples: Iterable[Attempt]
+) -> Confirmation | None:
+    has_contrasted = False
+    for schedule, attempt in _candidates(experiments, samples):
+        if seeds.has_seeds(schedule):
+            if (result := seeds.confirm(experiments, gate, schedule, attempt)) is not None:
+                return result
+        elif all(schedule != known.schedule for known in gate.proposals):
+            if _is_good(gate, result := _tested(gate, schedule, attempt)):
+                return result
+            if result.mostly_fails_left_alone and not has_contrasted:
+                has_contrasted = True
+                if (found := _by_contrast(experiments, gate, attempt)) is not None:
+                    return found
             if result.is_reliable:
-                _control(experiments, result)
-                return replace(result, passes_otherwise=True)
+                gate.test(result, unless=result.is_unreliable)
+                if _is_good(gate, result) or result.answer is Answer.NO_MORE:
+                    return result
+            if (
+                sum(one.control.failures > 0 for one in gate.proposals)
+                >= _MOST_WHERE_IT_FAILS_ANYWAY
+            ):
+                break
+    return None
+
+
+def _tested(gate: Gate, schedule: Schedule, attempt: Attempt) -> Confirmation:
+    result = gate.propose(schedule, attempt)
+    gate.test(result, unless=lambda: result.is_unreliable() or result.mostly_fails_left_alone)
+    # If the test passes when its threads take turns, that is a like run for an order. It isn't for
+    # a sleep, under which they don't.
+    if result.mostly_fails_left_alone and schedule.takes_turns and schedule.pauses:
+        gate.test_against(result, gate.arm(contrast.IN_TURNS, "contrast"))
+    return result
+
+
+def _by_contrast(experiments: Experiments, gate: Gate, failed: Attempt) -> Confirmation | None:
+    for attempt, passing in contrast.opposites(experiments, failed):
+        result = gate.propose(_pinned(attempt.schedule, attempt.trace), attempt)
+        gate.test_against(result, gate.arm(passing, "contrast"))
+        if _is_good(gate, result):
+            return result
     return None
 
 
 def _candidates(
     experiments: Experiments, samples: Iterable[Attempt]
 ) -> Iterator[tuple[Schedule, Attempt]]:
-    """Pinned as a user would paste them, so that what is confirmed is what they run."""
-    repeats, tried = experiments.repeats, []
+    """Yield schedules pinned as a user would paste them, so that those are what is confirmed."""
+    repeats, tried, put_off = experiments.repeats, list[Attempt](), list[Attempt]()
     seed_kinds: list[set[str]] = []
     for sample in seeds.without_and_then_with(samples):
         if set(sample.seeds) not in seed_kinds:  # if seeds decide it, any one sample shows that
             seed_kinds.append(set(sample.seeds))
-            yield from seeds.seeds_alone(experiments, sample)
+            if seeds.are_dear_to_try(experiments, sample):
+                put_off.append(sample)
+            else:
+                yield from seeds.seeds_alone(experiments, sample)
         if not sample.schedule.provoked:
             continue
         tried.append(trimmed(sample))
@@ -96,11 +119,15 @@ def _candidates(
             simplest, first = stages[0], stages[-1]
             for schedule in _variations(simplest):
                 yield _pinned(schedule, simplest.trace), simplest
-            experiments.repeats = (
-                repeats + 2
-            )  # luck has misled the passes, so they must look harder
+            experiments.repeats = repeats + 2  # luck has misled the passes
             if first is not simplest and len(first.schedule.pauses) <= _MOST_SHOWN:
                 yield _pinned(first.schedule, first.trace), first
+        if not experiments.budget.allows(experiments.run_seconds * (1 + _RUNS_FOR_THE_GATE)):
+            yield tried[-1].schedule, tried[-1]  # there's no time to make it simpler
+        while put_off and len(tried) >= _ORDERS_BEFORE_SEEDS:
+            yield from seeds.seeds_alone(experiments, put_off.pop())
+    for sample in put_off:
+        yield from seeds.seeds_alone(experiments, sample)
     for sample in tried[:2]:
         yield sample.schedule, sample
 
@@ -127,12 +154,12 @@ def _simplify(
 ) -> list[Attempt]:
     """Each stage that failed, the simplest first."""
     stages: list[Attempt] = []
-    experiments.begin(start.__name__, reserve=LEAST_RUNS)
+    experiments.begin(start.__name__, reserve=_RUNS_FOR_THE_GATE)
     with contextlib.suppress(OutOfTime):
         if (again := start(experiments, sample)) is not None:
             stages.append(again)
             for name, improve in PASSES.items():
-                experiments.begin(name, reserve=LEAST_RUNS)
+                experiments.begin(name, reserve=_RUNS_FOR_THE_GATE)
                 if (better := improve(experiments, stages[0])) is not None:
                     stages.insert(0, better)
     return [stage for stage in stages if len(stage.schedule.pauses) <= MOST_PAUSES]
@@ -148,9 +175,19 @@ def _variations(attempt: Attempt) -> Iterator[Schedule]:
     ):
         pauses = (replace(one, ms=round(2 * (one.ms or 0), 1)) for one in attempt.schedule.pauses)
         yield replace(attempt.schedule, pauses=tuple(pauses))  # it may have been only just enough
+        yield from _with_head_start(attempt)
         return
     if (more := anchored(attempt)) is not None and len(more.pauses) <= MOST_PAUSES:
         yield more
+
+
+def _with_head_start(attempt: Attempt) -> Iterator[Schedule]:
+    """A limit runs out only if the late actor was there first, which a sleep leaves to luck."""
+    trace, schedule = attempt.trace, attempt.schedule
+    for wait in trace.waits[:1]:
+        limits = [one for one in timers.expired_during(wait, trace) if one.kind == "limit"]
+        if limits and (first := timers.head_start(wait.strand, wait.began, limits[0], trace)):
+            yield replace(schedule, pauses=(first, *schedule.pauses))
 
 
 def _pinned(schedule: Schedule, trace: Trace) -> Schedule:
@@ -193,26 +230,3 @@ def _with_time_limits(attempt: Attempt) -> Schedule:
             ms = max(pause.ms or 0, 10 * math.ceil(150 * wait.seconds + 2))
             pauses[wait.rule] = replace(pause, ms=ms, until=pause.until if pause.is_order else None)
     return replace(attempt.schedule, pauses=tuple(pauses))
-
-
-def _confirm(experiments: Experiments, result: Confirmation) -> None:
-    experiments.begin("confirm", Purpose.CONFIRM)
-    spent = 0.0
-    while result.runs < MOST_RUNS:
-        attempt = experiments.run(result.schedule)
-        result.runs += 1
-        result.failures += experiments.shows(attempt)
-        spent += attempt.seconds
-        experiments.reserve = result.runs / 2
-        misses = result.runs - result.failures
-        is_decided = misses == 0 and result.runs >= LEAST_RUNS and spent > CONFIRMING_SECONDS
-        if is_decided or misses > 1 + result.runs // 8:
-            return
-
-
-def _control(experiments: Experiments, result: Confirmation) -> None:
-    experiments.begin("control", Purpose.CONTROL)
-    with contextlib.suppress(OutOfTime):
-        while result.control_runs < result.runs:
-            result.control_failures += experiments.shows(experiments.run(result.schedule.control()))
-            result.control_runs += 1

@@ -1,12 +1,9 @@
-"""Finds the timer that a failing pause outlasted, and the least lateness that still fails."""
+"""Reads from a failing trace which timer a pause outlasted, and by how much."""
 
-import contextlib
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from pytest_raceprobe.explain.experiments import OutOfTime
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -16,9 +13,6 @@ from pytest_raceprobe.model.trace import Timer, Trace, Wait
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.timers import POLLING_ROUNDS, expired_during, is_own
 
-# The search ends once the lateness is known to this share, or to these seconds.
-_PRECISION, _FINEST_SECONDS = 0.12, 0.002
-_MOST_RUNS = 10
 _SHORTEST_TIMER = 0.001  # a shorter sleep only lets others run
 
 
@@ -111,25 +105,3 @@ def as_sleep(attempt: Attempt, wait: Wait) -> Callable[[float], Schedule]:
         return Schedule((*others, pause), conditions=schedule.conditions)
 
     return sleeping
-
-
-def least(fails: Callable[[float], bool], guess: float, most: float) -> float | None:
-    """Bisect for the least lateness that fails, starting near a guess. None if none is found."""
-    low, high = 0.0, math.inf
-    step = max(_FINEST_SECONDS, _PRECISION * guess) / 2.1
-    first = [min(most, guess + step), guess - step]
-    with contextlib.suppress(OutOfTime):
-        for _ in range(_MOST_RUNS):
-            first = [one for one in first if low < one < high]
-            if first:
-                seconds = first.pop(0)
-            elif high == math.inf:
-                seconds = min(most, 2 * low + _FINEST_SECONDS)
-            else:
-                seconds = math.sqrt(low * high) if low else high / 4
-            low, high = (low, seconds) if fails(seconds) else (seconds, high)
-            if low >= most or high - low <= max(_FINEST_SECONDS, _PRECISION * low):
-                break
-    if high == math.inf:
-        return None
-    return guess if low < guess < high <= guess + 2 * step else high

@@ -7,6 +7,7 @@ Hildebrandt, 2002), and `to_orders` and `narrow` bisect as Hermit's `analyze` do
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from pytest_raceprobe.experiment import shrink
 from pytest_raceprobe.explain import lateness
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.short_reads import one_short_read
@@ -340,7 +341,7 @@ def shortest(experiments: Experiments, attempt: Attempt) -> Attempt | None:
         return _with(attempt, 0, replace(pauses[0], ms=round(1000 * seconds, 1)))
 
     late, most = lateness.estimate(attempt, experiments.timer), pauses[0].ms / 1000
-    seconds = lateness.least(
+    seconds = shrink.least(
         lambda seconds: experiments.shows(experiments.run(sleeping(seconds))),
         late.seconds if late else most / 4,
         most,

@@ -1,29 +1,23 @@
 """Finds out whether a failure follows the seeds of its trial.
 
-Every run has seeds, so a race that often fails would seem to. The test is Fisher's exact one, on
-runs with those seeds against runs with fresh ones.
+Every run has seeds, so a race that often fails would seem to. Runs with those seeds are compared
+with runs that have fresh ones, or the seeds of a run that passed.
 """
 
-import contextlib
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pytest_raceprobe.explain.confirmation import (
-    CONFIRMING_SECONDS,
-    LEAST_RUNS,
-    MOST_RUNS,
-    Confirmation,
-)
-from pytest_raceprobe.explain.experiments import Experiments, OutOfTime
-from pytest_raceprobe.model.attempt import Attempt, Purpose
+from pytest_raceprobe.experiment.compare import Arm
+from pytest_raceprobe.explain.confirm import Confirmation, Gate
+from pytest_raceprobe.explain.experiments import Experiments
+from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import SEED_KINDS, Schedule
 
-_LUCK = 0.01
-_LEAST_CONTROLS = 3
 _HOPELESS = 7  # fresh seeds that all fail too
 _MOST_WITH_SEEDS = 2
 _RUNS_OF_PASSING_SEEDS = 2
+# Hash seeds need cold children. If such a run takes this share of the time, orders are tried first.
+_DEAR_SHARE = 0.05
 
 
 def has_seeds(schedule: Schedule) -> bool:
@@ -43,6 +37,11 @@ def without_and_then_with(samples: Iterable[Attempt]) -> Iterator[Attempt]:
         yield replace(sample, schedule=without_seeds(sample.schedule))
     for sample in [one for one in provoked if one.seeds][:_MOST_WITH_SEEDS]:
         yield replace(sample, schedule=sample.seeded_schedule)
+
+
+def are_dear_to_try(experiments: Experiments, sample: Attempt) -> bool:
+    is_slow = sample.seconds > _DEAR_SHARE * experiments.budget.seconds_left
+    return "hash_seed" in sample.seeds and not sample.schedule.provoked and is_slow
 
 
 def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Schedule, Attempt]]:
@@ -66,64 +65,36 @@ def seeds_alone(experiments: Experiments, sample: Attempt) -> Iterator[tuple[Sch
     yield together, attempt
 
 
-def follows_seeds(experiments: Experiments, result: Confirmation) -> bool:
-    """Fills in the counts. Time is shared between the two sides, since only one may start warm."""
-    fresh = without_seeds(result.schedule)
-    if "hash_seed" in result.schedule.conditions:
+def confirm(
+    experiments: Experiments, gate: Gate, schedule: Schedule, attempt: Attempt
+) -> Confirmation | None:
+    """Return the confirmation if the failure follows the seeds in this schedule."""
+    fresh, passed = without_seeds(schedule), list[Attempt]()
+    if "hash_seed" in schedule.conditions:
         fresh = replace(fresh, cold=True)  # warm children have only a few seeds among them
-    # Seeds that have passed can start warm, and are a sharper contrast where many fresh ones fail.
-    passing: Confirmation | None = None
-    seconds = control_seconds = 0.0
 
-    def luck() -> float:
-        sides = [(result.control_runs, result.control_failures)]
-        sides += [(passing.runs, passing.failures)] if passing and passing.runs else []
-        return len(sides) * min(
-            chance_of_split(result.runs, result.failures, *side) for side in sides
-        )
+    def fails_with_fresh_seeds() -> bool:
+        experiments.begin("fresh_seeds")
+        if (run := experiments.run(fresh)).failure is None:
+            passed.append(run)
+        return experiments.shows(run)
 
-    with contextlib.suppress(OutOfTime):
-        while min(result.runs, result.control_runs) < MOST_RUNS:
-            is_enough = result.runs >= LEAST_RUNS and result.control_runs >= _LEAST_CONTROLS
-            if is_enough and seconds > CONFIRMING_SECONDS and luck() < _LUCK:
-                break
-            is_due = seconds <= control_seconds or result.control_runs == MOST_RUNS
-            if result.runs < LEAST_RUNS or (is_due and result.runs < MOST_RUNS):
-                experiments.begin("confirm", Purpose.CONFIRM)
-                seconds += _count(experiments, result).seconds
-                if result.runs - result.failures > result.runs // 10:
-                    return False
-            elif passing and passing.runs < LEAST_RUNS and (fresh.cold or result.control_failures):
-                experiments.begin("passing_seeds")
-                control_seconds += _count(experiments, passing).seconds
-                if passing.failures:
-                    experiments.seeds_decide_nothing = True
-                    break  # the same seeds pass and fail, so more runs would only cost time
-            else:
-                experiments.begin("fresh_seeds")
-                attempt = experiments.run(fresh)
-                result.control_runs += 1
-                result.control_failures += experiments.shows(attempt)
-                control_seconds += attempt.seconds
-                if result.control_failures == result.control_runs == _HOPELESS:
-                    return False
-                if passing is None and attempt.failure is None:
-                    passing = Confirmation(replace(attempt.seeded_schedule, cold=False), attempt)
-    return luck() < _LUCK
+    result = gate.propose(schedule, attempt, Arm(fails_with_fresh_seeds))
 
+    def is_over() -> bool:
+        # Seeds that have passed can start warm, and are a sharper contrast if many fresh ones fail.
+        has_contrast = bool(passed) and (fresh.cold or result.control.failures > 0)
+        is_hopeless = not passed and result.control.trials >= _HOPELESS
+        return result.replay.passes > 0 or has_contrast or is_hopeless
 
-def _count(experiments: Experiments, side: Confirmation) -> Attempt:
-    attempt = experiments.run(side.schedule)
-    side.runs += 1
-    side.failures += experiments.shows(attempt)
-    return attempt
-
-
-def chance_of_split(runs: int, failed: int, controls: int, failed_controls: int) -> float:
-    """The chance of so many of the failures falling to one side, if the sides were alike."""
-    failures = failed + failed_controls
-    ways = sum(
-        math.comb(runs, share) * math.comb(controls, failures - share)
-        for share in range(failed, min(runs, failures) + 1)
-    )
-    return ways / math.comb(runs + controls, failures)
+    gate.test(result, unless=is_over)
+    if passed and not (result.is_confirmed or result.replay.passes):
+        passing = gate.arm(replace(passed[0].seeded_schedule, cold=False), "passing_seeds")
+        gate.test_against(result, passing)
+        experiments.seeds_decide_nothing = passing.failures > 0
+    if result.is_confirmed:
+        gate.measure(result, with_control=not fresh.cold)
+    if result.is_confirmed and result.is_reliable:
+        return result
+    gate.proposals.remove(result)
+    return None

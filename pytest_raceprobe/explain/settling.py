@@ -5,18 +5,17 @@ line after which a delay prevents the failure, and before which it doesn't.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from pytest_raceprobe.experiment.compare import Answer, Arm, compare
 from pytest_raceprobe.explain.experiments import Experiments
-from pytest_raceprobe.explain.seeds import chance_of_split
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import STRAND_BITS, Event, Trace
 
 DELAY_MS = 200
-_LUCK = 0.02
-_MOST_RUNS = 20  # on each side of the line
 _RUNS_TO_PASS = 2  # while the line is looked for
 _MOST_LINES = 12
 _MOST_TOO_LATE = 5  # lines at the end where the harm is done already
@@ -28,8 +27,8 @@ class Settling(NamedTuple):
     line: Event
     trace: Trace
     is_last: bool  # its process or thread then ends
-    runs: int  # with the delay before it. As many with the delay after it all passed
-    failures: int
+    delayed_before: Arm
+    delayed_after: Arm
 
 
 def find(experiments: Experiments, trace: Trace) -> Settling | None:
@@ -47,16 +46,17 @@ def find(experiments: Experiments, trace: Trace) -> Settling | None:
         return experiments.run(schedule).failure is not None
 
     index = _latest_too_early(fails, len(lines))
-    runs = failures = 0
-    while index is not None and index + 1 < len(lines) and runs < _MOST_RUNS:
-        if fails(index + 1):  # it had only passed by luck
-            index, runs, failures = index + 1, 0, 0
-            continue
-        runs, failures = runs + 1, failures + fails(index)
-        if chance_of_split(runs, failures, runs, 0) < _LUCK:
+    while index is not None and index + 1 < len(lines):
+        before, after = Arm(partial(fails, index)), Arm(partial(fails, index + 1))
+        if _is_cured(before, after, experiments):
             is_last = index + 2 == len(lines) and lines[-1].site.endswith(sites.RETURN_TEXT)
-            return Settling(lines[index], trace, is_last, runs, failures)
+            return Settling(lines[index], trace, is_last, before, after)
+        index = index + 1 if after.failures else None  # it had only passed by luck
     return None
+
+
+def _is_cured(before: Arm, after: Arm, experiments: Experiments) -> bool:
+    return compare(before, after, experiments.budget, unless=lambda: after.failures) is Answer.MORE
 
 
 def _latest_too_early(fails: Callable[[int], bool], count: int) -> int | None:

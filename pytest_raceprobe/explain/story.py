@@ -1,216 +1,210 @@
-"""Tells what a simplified failing trace shows: which lines came in which order, over what."""
+"""Reads the cause from a simplified failing trace: which lines came in which order, over what.
+
+An order of two uses is named only if `contested` finds one that passing runs lack. Otherwise the
+story is who was late, where, and what another actor did meanwhile.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from pytest_raceprobe.explain import between_ranks, contested, deadlock, places
+from pytest_raceprobe.explain.contested import Candidate
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.sites import RETURN_TEXT, split
-from pytest_raceprobe.model.trace import Access, Event, Trace, Verb
+from pytest_raceprobe.model.sites import RETURN_TEXT
+from pytest_raceprobe.model.trace import Event, Trace, Verb
+from pytest_raceprobe.report.causes import Deadlock, EarlyUse, Late, LockWait, Order, Told, Use
 from pytest_raceprobe.search import awaits
-from pytest_raceprobe.search.conflicts import Conflict, Touching
+from pytest_raceprobe.search.conflicts import Touching
 from pytest_raceprobe.search.labels import shown_label
 from pytest_raceprobe.system.source import PROGRAM
 
 _MOST_STEPS = 6
-_MODES = {"read": "reads", "write": "writes", "lock": "takes"}
-_VERBS = {
-    Verb.ITERATES: "iterates over",
-    Verb.ADDS_TO: "adds to",
-    Verb.TAKES_FROM: "takes from",
-    Verb.LOOKS_AT: "looks at",
-    Verb.CALLS: "calls {method}() on",
-    Verb.USES: "uses",
-    Verb.LOOKS_FOR: "looks for",
-    Verb.LISTS: "lists",
-    Verb.CHANGES: "changes",
-    Verb.CREATES: "creates",
-    Verb.RENAMES: "renames",
-    Verb.REPLACES: "replaces",
-    Verb.REMOVES: "removes",
-    Verb.LOCKS: "locks",
-    Verb.SIGNALS: "sends",
-    Verb.SETS_HANDLER: "sets a handler for",
-    Verb.BINDS: "binds",
-    Verb.CONNECTS: "connects to",
-    Verb.SENDS_TO: "sends to",
-    Verb.CALLS_COLLECTIVE: "calls a collective on",
-    Verb.ISSUES: "uses",
-    Verb.CANCELS: "cancels",
-    Verb.COMPLETES: "completes",
-    Verb.RESUMES: "resumes",
-    Verb.RETAKES: "retakes",
-    Verb.UNLOCKS: "unlocks",
-    Verb.KILLS: "signals",
-    Verb.ENDS: "ends",
-    Verb.WAITS_FOR: "waits for",
-    Verb.LETS_GO: "lets go of",
-    Verb.CALLS_MOCK: "calls",
-    Verb.PATCHES: "patches",
-    Verb.RESTORES: "restores",
-}
 _OF_FIELDS = (Verb.PLAIN, Verb.ITERATES, Verb.ADDS_TO, Verb.TAKES_FROM)
-_ONE_STEP = "hold one lock from the look at {} to the change, or use one call that does both"
 _NEVER = 1e9  # seconds, to put a step of another trace last
-_NOUNS = {"read": "read", "write": "store"}
+
+Steps = list[tuple[Event, Trace]]
 
 
 @dataclass(frozen=True)
 class Story:
-    """The steps that make a test fail, first to last, each with the trace that it's from."""
+    """What makes a test fail, and its steps, first to last, each with the trace that it's from."""
 
+    causes: tuple[Told, ...] = ()
     steps: tuple[tuple[Event, Trace], ...] = ()
     resource: str | None = None
-    sentence: str = ""
-    fix: str = ""  # the usual one, where the story itself tells it
 
 
-class _Telling:
-    """Gathers the steps and sentences of one failing attempt."""
+@dataclass
+class _Part:
+    """What one pause, or one order that no pause spans, adds to a story."""
 
-    def __init__(self, trace: Trace, surveys: Sequence[Trace]) -> None:
-        self.trace, self.surveys = trace, surveys
-        self.needed: list[tuple[Event, Trace]] = []
-        self.context: list[tuple[Event, Trace]] = []
-        self.races: list[tuple[str | None, str]] = []  # each resource, and what is said of it
-        self.plain: list[str] = []  # of the pauses that no conflict explains
-        self.has_checked_race = self.has_sound_race = False
-        self.fix = ""
-        self.cure = ""  # for an order between ranks, where nothing better is known
-
-    def add_window(self, window: Window, pause: Pause) -> None:
-        held = window.held._replace(time=window.ended)
-        if pause.on == "collective":
-            use, label = _early_use(window)
-            self._add_steps(*((use, held._replace(time=inf)) if use else (held,)))
-            self.has_checked_race = True
-            what = f"uses {label}" if use else "goes on"
-            self.races.append((label, f"{held.actor} {what} before its collective has finished"))
-            return
-        awaited = _awaited(window, pause)
-        if awaited is None and (self.races or self.plain) and pause.on == "host":
-            return
-        if (conflict := _deciding(window, window.overtaking, awaited)) is None:
-            if awaited and (caller := between_ranks.as_caller(awaited, window.trace)) != awaited:
-                window, awaited = replace(window, overtaken=[]), caller
-            shown = [places.out_of_plumbing(one, window.trace) for one in (awaited, held) if one]
-            self._add_steps(*shown)
-            if awaited is not None:
-                self.cure = between_ranks.fix((awaited, window.trace), (held, window.trace))
-            self.plain.append(
-                _plain_sentence(window, pause, shown[-1], shown[0] if awaited else None)
-            )
-        else:
-            if awaited is not None and awaited.strand != conflict.first.event.strand:
-                awaited = None
-            # The pause's own lines are steps only if the race is in them, or they are all we have.
-            is_plain = contested.is_checked(conflict, self.trace)
-            self._add_steps(
-                *(
-                    one
-                    for one in (awaited, held)
-                    if one and self._is_telling(one)
-                    if not is_plain or any(_is_part_of(side.event, one) for side in conflict[:2])
-                )
-            )
-            self.add_race(conflict, window.trace)
-            if (check := _own_check(conflict, window.trace)) is not None:
-                self.context.append((self._shown(check, self.trace), self.trace))
-                self.fix = _ONE_STEP.format(shown_label(check.access))
-        undone = _deciding(window, window.overtaken, awaited)
-        if undone is not None and not (undone.first.access.is_weak or undone.second.access.is_weak):
-            is_beside = self.has_checked_race and not contested.is_checked(undone, self.trace)
-            if not (is_beside or contested.is_in_plumbing(undone, self.trace)):
-                self.context += [(self._shown(side, self.trace), self.trace) for side in undone[:2]]
-
-    def add_race(self, conflict: Conflict, later_trace: Trace) -> None:
-        first, second = conflict.first, conflict.second
-        if later_trace.points is not self.trace.points:  # it never came in the failing run
-            second = second._replace(event=second.event._replace(time=second.event.time + _NEVER))
-        is_begun = first.access.mode == "read" and second.event.time < first.event.time
-        label, sentence = shown_label(first.access), _sentence(conflict, is_begun=is_begun)
-        sides = [(first, self.trace), (second, later_trace)]
-        events = [(self._shown(side, trace), trace) for side, trace in sides]
-        if contested.is_in_plumbing(conflict, later_trace) and awaits.share_a_loop(
-            first.event, second.event
-        ):
-            # Tasks can't race inside a stream or a queue, only in who uses it first.
-            label = f"the {self.trace.point(first.event.site).function.partition('.')[0]}"
-            sentence = f"{first.event.actor} uses {label} before {second.event.actor} does"
-            events = [(places.out_of_plumbing(*pair), pair[1]) for pair in events]
-        early, late = (first.event, self.trace), (conflict.second.event, later_trace)
-        if between_ranks.ranks(first.event, second.event):
-            surveyed = [
-                contested.as_surveyed(*side, self.surveys)
-                for side in ((first, self.trace), (conflict.second, later_trace))
-            ]
-            early, late = ((side.event, trace) for side, trace in surveyed)
-            events = [
-                (between_ranks.in_project(self._shown(*side), side[1])._replace(time=time), side[1])
-                for side, time in zip(surveyed, (first.event.time, second.event.time), strict=True)
-            ]
-        self.cure = between_ranks.fix(early, late)
-        self.needed += events
-        self.races.append((label, sentence))
-        is_weak = first.access.is_weak or second.access.is_weak
-        self.has_sound_race |= not (is_weak or contested.is_in_plumbing(conflict, later_trace))
-        self.has_checked_race |= contested.is_checked(conflict, self.trace)
-
-    @staticmethod
-    def _shown(side: Touching, trace: Trace) -> Event:
-        """Only a field of the standard library's is raced for at a line of that library."""
-        is_field = side.access.verb in _OF_FIELDS and not side.access.is_external
-        return side.event if is_field else places.out_of_plumbing(side.event, trace)
-
-    def keep_only_users_lines(self) -> None:
-        """Forget the races that the failure turns out not to be about."""
-        self.needed = [step for step in self.needed if self._is_telling(step[0])]
-        self.context, self.races, self.fix = [], [], ""
-
-    def _is_telling(self, event: Event) -> bool:
-        return places.is_by_user(event, self.trace) and not event.site.endswith(RETURN_TEXT)
-
-    def _add_steps(self, *events: Event) -> None:
-        self.needed += [(event, self.trace) for event in events]
-
-    def story(self) -> Story:
-        steps: dict[object, tuple[Event, Trace]] = {}
-        for event, trace in (*self.needed, *self.context):
-            steps.setdefault((event.actor, trace.point(event.site)[:3]), (event, trace))
-        ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda step: step[0].time)
-        resource = next((label for label, _ in reversed(self.races) if label), None)
-        sentences = [sentence for _, sentence in self.races]
-        sentences = sentences if self.has_checked_race else [*self.plain, *sentences]
-        sentence = ", and ".join(list(dict.fromkeys(sentences))[:3])
-        return Story(tuple(ordered), resource, sentence, self.fix or self.cure)
+    cause: Told
+    steps: Steps
+    context: Steps = field(default_factory=list)  # shown if there is room
+    candidate: Candidate | None = None
 
 
-def tell(attempt: Attempt, surveys: Sequence[Trace] = ()) -> Story:
-    """`surveys` are passing runs, which show what the failure kept from happening."""
+def tell(attempt: Attempt, passing: Sequence[Trace] = ()) -> Story:
+    """`passing` are traces of runs that passed. They show what is usual, and what never came."""
     attempt = _with_threads_apart(attempt)
-    telling = _Telling(attempt.trace, surveys)
+    trace, parts = attempt.trace, list[_Part]()
     for rule, pause in enumerate(attempt.schedule.pauses):
-        if (window := Window.of(attempt, rule)) is not None:
-            telling.add_window(window, pause)
-    is_open = (telling.races or telling.plain) and not telling.has_checked_race
-    early = contested.too_early(attempt.trace, surveys) if is_open else None
-    if early is not None and not contested.is_in_plumbing(*early):
-        telling.keep_only_users_lines()
-        if between_ranks.ranks(early[0].first.event, early[0].second.event):
-            telling.needed.clear()  # a rank is as late wherever it's held
-        telling.add_race(*early)
-    elif (
-        is_open
-        and not telling.has_sound_race
-        and (turned := contested.turned_round(attempt.trace, surveys))
-    ):
-        telling.keep_only_users_lines()
-        telling.add_race(turned, attempt.trace)
-    return telling.story()
+        if (window := Window.of(attempt, rule)) is None:
+            continue
+        awaited = _awaited(window, pause)
+        if pause.on == "collective":
+            parts.append(_early_use(window))
+        elif awaited is not None or pause.on != "host" or not parts:
+            parts.append(_of_pause(window, pause, awaited, trace, passing))
+    if parts and not any(isinstance(part.cause, EarlyUse) for part in parts):
+        found = [part.candidate for part in parts if part.candidate]
+        best = contested.best([*found, *contested.elsewhere(trace, passing)], trace, passing)
+        if best is not None and best.window is None:
+            # A rank is as late wherever it's held, so the lines of its pause tell nothing.
+            is_of_ranks = between_ranks.ranks(best.conflict.first.event, best.conflict.second.event)
+            kept = (
+                []
+                if is_of_ranks and best.is_needed
+                else [step for part in parts for step in part.steps]
+            )
+            late = [part.cause for part in parts if not (part.candidate or best.is_needed)]
+            part = _of_order(best, trace, passing)
+            part.steps[:0] = [step for step in kept if _is_telling(*step)]
+            parts = [*(_Part(cause, []) for cause in late), part]
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[_Part]) -> Story:
+    steps: dict[object, tuple[Event, Trace]] = {}
+    for group in (*(part.steps for part in parts), *(part.context for part in parts)):
+        for event, trace in group:
+            steps.setdefault((event.actor, trace.point(event.site)[:3]), (event, trace))
+    ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda step: step[0].time)
+    races = [part.cause for part in parts if isinstance(part.cause, Order | EarlyUse)]
+    is_about_the_failure = any(part.candidate and part.candidate.is_needed for part in parts)
+    late = [
+        part.cause for part in parts if isinstance(part.cause, Late) and not is_about_the_failure
+    ]
+    resource = next((race.resource for race in reversed(races) if race.resource), None)
+    return Story((*late, *races), tuple(ordered), resource)
+
+
+def _of_pause(
+    window: Window, pause: Pause, awaited: Event | None, trace: Trace, passing: Sequence[Trace]
+) -> _Part:
+    held = window.held._replace(time=window.ended)
+    best = contested.best(contested.across(window, window.overtaking, awaited), trace, passing)
+    if best is None:
+        if awaited and (caller := between_ranks.as_caller(awaited, window.trace)) != awaited:
+            window, awaited = replace(window, overtaken=[]), caller
+        part = _of_lateness(window, pause, held, awaited, trace)
+    else:
+        part, sides = _of_order(best, trace, passing), best.conflict[:2]
+        if awaited is not None and awaited.strand != best.conflict.first.event.strand:
+            awaited = None
+        # The pause's own lines are steps only if the race is in them, or they are all we have.
+        part.steps[:0] = [
+            (line, trace)
+            for line in (awaited, held)
+            if line and _is_telling(line, trace)
+            if not best.is_needed or any(contested.is_part_of(side.event, line) for side in sides)
+        ]
+    # What the held actor had done before, and another then undid, is usual and so no claim.
+    undone = contested.best(contested.across(window, window.overtaken, awaited), trace, ())
+    is_beside = undone is not None and best is not None and best.is_needed and not undone.is_needed
+    if undone is not None and not (undone.is_weak or undone.is_in_plumbing or is_beside):
+        part.context += [(_shown(side, trace), trace) for side in undone.conflict[:2]]
+    return part
+
+
+def _of_order(candidate: Candidate, trace: Trace, passing: Sequence[Trace]) -> _Part:
+    conflict, later_trace = candidate.conflict, candidate.later_trace
+    first, second = conflict.first, conflict.second
+    has_come = later_trace.points is trace.points
+    times = (first.event.time, second.event.time + (0 if has_come else _NEVER))
+    sides = [(first, trace), (second, later_trace)]
+    uses, resource = [_use(first), _use(second)], shown_label(first.access)
+    events = [_shown(*side) for side in sides]
+    if (ranks := between_ranks.ranks(first.event, second.event)) is not None:
+        sides = [contested.as_surveyed(*side, passing) for side in sides]
+        events = [between_ranks.in_project(_shown(*side), side[1]) for side in sides]
+        uses = [replace(use, actor=rank) for use, rank in zip(uses, ranks, strict=True)]
+    elif candidate.is_in_plumbing and awaits.share_a_loop(first.event, second.event):
+        # Tasks can't race inside a stream or a queue, only in who uses it first.
+        resource = f"the {trace.point(first.event.site).function.partition('.')[0]}"
+        uses = [replace(use, verb=Verb.USES) for use in uses]
+        events = [
+            places.out_of_plumbing(event, side[1])
+            for event, side in zip(events, sides, strict=True)
+        ]
+    early, late = ((side.event, its_trace) for side, its_trace in sides)
+    before = candidate.interrupted
+    order = Order(
+        *(uses[0], uses[1], resource),
+        is_variable=not (uses[0].verb or uses[1].verb or first.access.is_external),
+        is_half_done=second.access.verb is Verb.WRITES_FILE
+        and first.access.mode == "read"
+        and times[1] < times[0],
+        interrupted=before and _use(before),
+        is_only_between=candidate.is_only_between,
+        ranks=between_ranks.who_is_ahead(early, late),
+    )
+    steps = [
+        (event._replace(time=time), side[1])
+        for event, time, side in zip(events, times, sides, strict=True)
+    ]
+    is_shown = before is not None and (before.access.mode == "read" or candidate.is_only_between)
+    return _Part(
+        order, steps, [(_shown(before, trace), trace)] if before and is_shown else [], candidate
+    )
+
+
+def _of_lateness(
+    window: Window, pause: Pause, held: Event, awaited: Event | None, trace: Trace
+) -> _Part:
+    if awaited is not None and awaited.site.endswith(RETURN_TEXT):
+        lines = (one for one in reversed(window.during) if one.strand == awaited.strand)
+        awaited = next(
+            (one for one in lines if one.time <= awaited.time and _is_telling(one, trace)), awaited
+        )
+    # What matters most of all that was done meanwhile is the statement that failed.
+    failing = window.trace.failing
+    has_failed = (
+        failing is not None and failing.strand != held.strand and failing.time < window.ended
+    )
+    went_on = failing if has_failed else awaited
+    shown = [places.out_of_plumbing(one, window.trace) for one in (went_on, awaited, held) if one]
+    late = Late(held.actor, _line(shown[-1], window.trace))
+    if pause.on == "cuda":
+        late = replace(late, to="run on the GPU")
+    elif any(access.verb is Verb.RETAKES for access in held.accesses):
+        late = replace(late, to="retake a lock")
+    elif awaited and (call := between_ranks.call_served(window.held, window.trace)):
+        late = replace(late, to="reply", call=call)
+    elif awaits.is_await(pause.actor, pause.at, window.trace):
+        late = replace(late, to="resume")
+    if went_on is not None:
+        ranks = between_ranks.who_is_ahead((went_on, window.trace), (held, window.trace))
+        late = replace(
+            late, other=went_on.actor, other_place=_line(shown[0], window.trace), ranks=ranks
+        )
+    return _Part(late, [(event, trace) for event in shown])
+
+
+def _early_use(window: Window) -> _Part:
+    """Find the first later line that touches a tensor which the held line lent to a collective."""
+    held, trace = window.held, window.trace
+    given = {access.resource for access in held.accesses if not access.is_external}
+    for event in window.after:
+        lent = {one.label for one in event.accesses if one.is_external and not one.verb}
+        for access in event.accesses if held.place not in (event.place, event.via) else ():
+            if access.resource in given and access.label in lent:
+                steps = [(event, trace), (held._replace(time=inf), trace)]
+                return _Part(EarlyUse(held.actor, shown_label(access)), steps)
+    return _Part(EarlyUse(held.actor, None), [(held._replace(time=window.ended), trace)])
 
 
 def tell_deadlock(trace: Trace, is_stuck_at: Callable[[Event], bool]) -> Story | None:
@@ -221,45 +215,31 @@ def tell_deadlock(trace: Trace, is_stuck_at: Callable[[Event], bool]) -> Story |
     names = {one.wanted.resource: one.label for one in chain}
     if len(set(names.values())) < len(names):
         names = {lock: f"{name} (lock {n})" for n, (lock, name) in enumerate(names.items(), 1)}
-    parts = []
-    for one in chain:
-        holder = (
-            "it holds already"
-            if one.taken.strand == one.event.strand
-            else f"{one.taken.actor} holds"
+    waits = tuple(
+        LockWait(
+            *(one.event.actor, _line(one.event, trace), names[one.wanted.resource]),
+            holder=None if one.taken.strand == one.event.strand else one.taken.actor,
+            taken_at=_line(one.taken, trace),
         )
-        parts.append(
-            f"{one.event.actor} waits at {_line(one.event, trace)} "
-            f"for {names[one.wanted.resource]}, "
-            f"which {holder} since {_line(one.taken, trace)}"
-        )
-    events = sorted(
-        {*(one.taken for one in chain), *(one.event for one in chain)}, key=lambda one: one.time
+        for one in chain
     )
-    story = Story(
-        tuple((one, trace) for one in events), " and ".join(names.values()), "; ".join(parts)
-    )
-    if not deadlock.is_cycle(chain):
-        return story
-    fix = "take the locks in one order everywhere, or let go of one before taking the next"
-    fix = fix if len(chain) > 1 else "let go of the lock first, or use an RLock"
-    return replace(story, sentence=f"deadlock: {story.sentence}", fix=fix)
+    events = {*(one.taken for one in chain), *(one.event for one in chain)}
+    steps = tuple((one, trace) for one in sorted(events, key=lambda one: one.time))
+    return Story((Deadlock(waits, deadlock.is_cycle(chain)),), steps, " and ".join(names.values()))
 
 
-def _own_check(conflict: Conflict, trace: Trace) -> Touching | None:
-    """Find where the overtaken strand had just looked at what it then went on to change."""
-    event, change = conflict.second
-    if change.mode != "write" or change.verb in (Verb.CALLS, Verb.CALLS_MOCK) or change.is_weak:
-        return None
-    looks = (
-        Touching(one, access)
-        for one in reversed(trace.events)
-        if one.strand == event.strand and one.time < min(event.time, conflict.first.event.time)
-        if one.frame == event.frame and one.site
-        for access in one.accesses
-        if access.resource == change.resource and access.mode == "read"
-    )
-    return next(looks, None)
+def _use(side: Touching) -> Use:
+    return Use(side.event.actor, side.access.mode, side.access.verb, side.access.method)
+
+
+def _shown(side: Touching, trace: Trace) -> Event:
+    """Only a field of the standard library's is raced for at a line of that library."""
+    is_field = side.access.verb in _OF_FIELDS and not side.access.is_external
+    return side.event if is_field else places.out_of_plumbing(side.event, trace)
+
+
+def _is_telling(event: Event, trace: Trace) -> bool:
+    return places.is_by_user(event, trace) and not event.site.endswith(RETURN_TEXT)
 
 
 def _with_threads_apart(attempt: Attempt) -> Attempt:
@@ -299,97 +279,7 @@ def _awaited(window: Window, pause: Pause) -> Event | None:
     return next(iter(named), None) or next(reversed(others), None)
 
 
-def _early_use(window: Window) -> tuple[Event | None, str | None]:
-    """The first later line that touches a tensor which the held line lent to a collective."""
-    given = {access.resource for access in window.held.accesses if not access.is_external}
-    for event in window.after:
-        lent = {one.label for one in event.accesses if one.is_external and not one.verb}
-        for access in event.accesses if window.held.place not in (event.place, event.via) else ():
-            if access.resource in given and access.label in lent:
-                return event, shown_label(access)
-    return None, None
-
-
-def _is_part_of(event: Event, statement: Event | None) -> bool:
-    if statement is None:
-        return False
-    return event.strand == statement.strand and statement.place in (event.place, event.via)
-
-
-def _deciding(window: Window, conflicts: list[Conflict], awaited: Event | None) -> Conflict | None:
-    """Pick the conflict over what the failure read, or else the nearest to the pause's lines."""
-
-    def nearness(conflict: Conflict) -> tuple[bool, bool, int, int, float]:
-        events = (conflict.first.event, conflict.second.event)
-        sides = sum(
-            any(_is_part_of(event, statement) for event in events)
-            for statement in (awaited, window.held)
-        )
-        is_weak = conflict.first.access.is_weak or conflict.second.access.is_weak
-        is_near = sides > is_weak
-        is_in_plumbing = contested.is_in_plumbing(conflict, window.trace)
-        is_checked = contested.is_checked(conflict, window.trace) and not is_in_plumbing
-        is_sound = not is_in_plumbing and (is_near or (is_at_await and not is_weak))
-        return is_checked, is_sound, sides - is_weak, sides, window.promise(conflict)
-
-    # All that a task does up to its next `await` follows from the one at which it was held.
-    is_at_await = awaits.is_await(window.wait.actor, window.wait.site, window.trace)
-    best = max(conflicts, key=nearness, default=None)
-    return best if best is not None and max(nearness(best)[:3]) > 0 else None
-
-
-def _verb(access: Access) -> str:
-    words = _VERBS.get(access.verb) or _MODES[access.mode]
-    return words.format(method=access.method)
-
-
-def _released_lock(event: Event) -> str | None:
-    """Name the class of a lock that is written in Python, if this is a line of its release."""
-    owner, _, method = split(event.site)[1].rpartition(".")
-    return owner if method == "release" and owner.endswith(("Lock", "Semaphore")) else None
-
-
-def _sentence(conflict: Conflict, *, is_begun: bool) -> str:
-    (first, earlier), (second, later) = conflict.first, conflict.second
-    for event, other, way in ((first, second, "before"), (second, first, "after")):
-        if (lock := _released_lock(event)) is not None:
-            return f"{event.actor} releases the {lock} {way} {other.actor} comes to it"
-    if (ranks := between_ranks.ranks(first, second)) is not None:
-        first, second = first._replace(actor=ranks[0]), second._replace(actor=ranks[1])
-    label = shown_label(earlier)
-    if later.verb is Verb.WRITES_FILE and is_begun:
-        return f"{first.actor} reads {label} while {second.actor} is still writing it"
-    if later.verb is Verb.ENDS:
-        return f"{first.actor} {_verb(earlier)} {second.actor} while that is still running"
-    sentence = f"{first.actor} {_verb(earlier)} {label} before {second.actor} {_verb(later)} it"
-    is_plain = not (earlier.verb or later.verb or earlier.is_external)
-    if is_plain and {earlier.mode, later.mode} == set(_NOUNS):
-        return f"the {_NOUNS[earlier.mode]} comes before the {_NOUNS[later.mode]}: {sentence}"
-    return sentence
-
-
 def _line(event: Event, trace: Trace) -> str:
     point = trace.point(event.site)
     name = "python -c" if point.file.startswith(PROGRAM) else point.file.rpartition("/")[2]
     return f"{name}:{point.line}" if point.file else repr(event.site)
-
-
-def _plain_sentence(window: Window, pause: Pause, held: Event, awaited: Event | None) -> str:
-    line = partial(_line, trace=window.trace)
-    if pause.on == "cuda":
-        return f"the stream of {held.actor} is late at {line(held)}"
-    is_await = awaits.is_await(pause.actor, pause.at, window.trace)
-    if awaited and any(access.verb is Verb.RETAKES for access in window.held.accesses):
-        return (
-            f"{held.actor} has been woken at {line(held)}, but has yet to retake the lock when "
-            f"{awaited.actor} reaches {line(awaited)}"
-        )
-    if awaited is None:
-        return f"{held.actor} is late to {'resume from' if is_await else 'reach'} {line(held)}"
-    if call := between_ranks.call_served(window.held, window.trace):
-        return (
-            f"{awaited.actor} reaches {line(awaited)} before {held.actor} has replied to a peer's "
-            f"call of {call}()"
-        )
-    verb = "resumes from" if is_await else "reaches"
-    return f"{awaited.actor} reaches {line(awaited)} before {held.actor} {verb} {line(held)}"

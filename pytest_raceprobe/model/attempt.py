@@ -38,8 +38,8 @@ class Purpose(Enum):
     CHECK = auto()  # it tells whether another run counts
 
 
-class Errand(NamedTuple):
-    """Why a run is made."""
+class RunLabel(NamedTuple):
+    """What a run is for, and who asked for it."""
 
     purpose: Purpose
     by: str  # the strategy or pass. Only --race-debug reads it
@@ -49,4 +49,4 @@ class Errand(NamedTuple):
 class Run(Protocol):
     """Runs the test once: for real, or in a simulator."""
 
-    def __call__(self, schedule: Schedule, errand: Errand) -> Attempt: ...
+    def __call__(self, schedule: Schedule, label: RunLabel) -> Attempt: ...

@@ -20,6 +20,7 @@ _OF_ONE_RUN = (
     "earlier_runs",
     "spinning",
     "real_time",
+    "needs_clock",
     "outwaits",
     "real_budget",
     "eased",
@@ -70,6 +71,7 @@ class Schedule:
     spinning: tuple[str, ...] = ()  # functions that are traced, so that their loops let time pass
     earlier_runs: int = 0  # so many natural runs come first, in the same copy of pytest's process
     real_time: bool = False  # it doesn't use the trial clock
+    needs_clock: bool = False  # it does, though the test's other runs no longer may
     outwaits: float = 0.0  # a pinned pause waits out a sleep of up to this, beyond its budget
     real_budget: float | None = None  # a sleep ends after this much time that wasn't skipped
     # The time that we take isn't charged to these threads' clocks, nor to timers with these keys.

@@ -15,7 +15,7 @@ from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine import real
 from pytest_raceprobe.engine.pace import Allowance, Plan
-from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.engine.session import ProbeSession, Request
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.execution.subject import Copyable, Subject
@@ -96,7 +96,7 @@ class Probing:
         self._use(settings)
         self.interrupt: BaseException | None = None
         self._is_brief = False
-        self._loop: TrialLoop
+        self._loop: ProbeSession
         self.follow_up: FollowUp | None = None  # if its result isn't whole yet
         entry = Entry(
             item.nodeid,
@@ -247,7 +247,7 @@ class Probing:
             internals.has_own_wide_fixtures(item),
             (*context.leads, *(seen.leads if (seen := self._probed.sighting) else ())),
             plan=context.plan,
-            is_brief_if_alone=self._is_brief,
+            is_brief=self._is_brief,
         )
         loop = self._loop = real.trial_loop(
             context.open_workspace(),

@@ -39,7 +39,7 @@ from pytest_raceprobe.plugin.worker import assignment
 from pytest_raceprobe.processes import shutdown
 from pytest_raceprobe.processes.warm import fork_server
 from pytest_raceprobe.processes.workspace import Workspace
-from pytest_raceprobe.report import verdict
+from pytest_raceprobe.report import verdict, words
 from pytest_raceprobe.report.formats import github
 from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry
@@ -98,6 +98,7 @@ class Run:
         self._saving = Saving(self._assignment, self._worker)
         self._probed: dict[pytest.Item, Probed] = {}
         self._last_failed: set[str] = set()  # the tests that only --lf has probed
+        self.gone: list[str] = []  # the baseline's tests that no longer exist
         self._budgeting: Budgeting | None = None
         self._began: float | None = None
         self._results: list[tuple[int, Entry]] = []
@@ -166,6 +167,9 @@ class Run:
         collection.of(config).look_up(self._inputs.red_suites, config.rootpath)
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
+        self.gone = collection.of(config).gone(self._inputs.to_prove, config)
+        if worker is not None and self.gone:
+            worker.tell_gone(self.gone)
         with _as_pytest_usage_error():
             # One plain pass would look like the proof of a fix.
             is_asked = self._assignment is not None or config.getoption("race_baseline")
@@ -408,11 +412,11 @@ class Run:
         except UsageError as error:
             self._write_error = str(error)
         if self._choice and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-            is_red = self._has_unmatched_failures()
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED if is_red else pytest.ExitCode.OK
+            session.exitstatus = pytest.ExitCode.OK
         # Whatever pytest.exit(returncode=0) said.
         has_failed = any(entry.outcome == "failed" for entry in self._entries)
-        if session.exitstatus == pytest.ExitCode.OK and (has_failed or self._write_error):
+        is_red = has_failed or self._write_error or self._what_never_ran()
+        if session.exitstatus == pytest.ExitCode.OK and is_red:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         last_resort.exit_past_stuck_threads(session)
 
@@ -420,6 +424,7 @@ class Run:
         lines = [
             *self._selection_lines(exitstatus),
             *self._publisher.summary(self._entries, verbose=self._config.option.verbose > 0),
+            *map(github.defused, self._what_never_ran()),
         ]
         if lines and self._worker is None and exitstatus != pytest.ExitCode.USAGE_ERROR:
             terminalreporter.section("raceprobe")
@@ -428,21 +433,29 @@ class Run:
         if self._write_error:
             print(f"raceprobe: {self._write_error}", file=sys.stderr)
 
-    def _has_unmatched_failures(self) -> bool:
-        chooser = self._controller or self._choice
-        return chooser is not None and chooser.has_unmatched_failures
+    def _what_never_ran(self) -> list[str]:
+        """Say which earlier failures couldn't be probed. Any of that fails the run."""
+        chooser, gone = self._controller or self._choice, (self._controller or self).gone
+        lines = []
+        if chooser is not None and chooser.has_unmatched_failures:
+            lines.append(
+                "This run fails, since failures in the JUnit file match no test, and so were never "
+                "probed. Collect all of that run's tests, and narrow with -k. If their ids have "
+                "changed, name the tests and pass --race-trials"
+            )
+        if gone:
+            lines.append(
+                "This run fails, since tests that failed in the baseline no longer exist, so "
+                "nothing shows them fixed. If they were renamed, probe them without the baseline:"
+            )
+        return lines + [f"  {words.one_line(test)}" for test in gone]
 
     def _selection_lines(self, exitstatus: int) -> list[str]:
         lines = []
         if self._choice is not None:
             lines += self._controller.choice_lines if self._controller else self._choice.lines
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
-                lines.append(
-                    "no test was selected, so those failures were never probed, and this run "
-                    "fails. If their ids have changed, name the tests and pass --race-trials"
-                    if self._has_unmatched_failures()
-                    else "no test was selected, so there is nothing to probe"
-                )
+                lines.append("no test was selected, so there is nothing to probe")
         if self._settings.budget is not None:
             lines += overrun_lines(self._settings.budget, self._seconds, self._entries)
         if self._history is not None:

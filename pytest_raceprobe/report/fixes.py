@@ -1,16 +1,13 @@
-"""Decides from counts whether an earlier finding is fixed. engine/rechecking.py makes the runs."""
+"""Decides from counts whether an earlier finding is fixed. engine/recheck.py makes the runs."""
 
 from dataclasses import replace
 
 from pytest_raceprobe.config.settings import PINNED_TRIALS
+from pytest_raceprobe.experiment.compare import ALPHA, ALPHA_OF_ABSENCE, chance_of_split
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Replay, Verdict
 from pytest_raceprobe.report.pairing import is_alike, is_same
 
-# Passes show a fix once luck would give as many less often than this.
-LUCK = 0.05
 WORST_FIRST: tuple[Verdict, ...] = ("still_fails", "unknown", "fixed")
-_MOST_PASSES = 10**6
-_MISSED_BY_PIN = 0.01
 
 
 def to_recheck(entry: Entry, finding: Finding) -> Finding:
@@ -22,24 +19,10 @@ def to_recheck(entry: Entry, finding: Finding) -> Finding:
     # One that was run and never failed would pass for the proof of a fix.
     elif replay is None and finding.replay and not finding.replay.trials:
         replay = finding.replay
-    return replace(finding, replay=replay, out_of=finding.out_of or entry.trials)
-
-
-def luck(before: Counts, passes: int) -> float:
-    """The chance, if nothing changed, that all the failures fall among the earlier runs."""
-    chance = 1.0
-    for left in range(before.trials, max(0, before.trials - before.failures), -1):
-        chance *= left / (left + passes)
-    return chance
-
-
-def passes_needed(before: Counts) -> int:
-    """Return how many runs in a row must pass for that to be more than luck."""
-    too_few, enough = 0, _MOST_PASSES
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if luck(before, middle) < LUCK else (middle, enough)
-    return enough
+    out_of = finding.out_of or entry.trials
+    # For a report without it, the later of two guesses, since that asks more of a fix.
+    guess = max(entry.first_failure or 1, out_of // max(1, finding.count))
+    return replace(finding, replay=replay, out_of=out_of, first_trial=finding.first_trial or guess)
 
 
 def trials_to_pin(replay: Replay) -> int:
@@ -50,7 +33,7 @@ def trials_to_pin(replay: Replay) -> int:
     missed, passes = 1.0, replay.trials - replay.failures
     for trials in range(1, PINNED_TRIALS):
         missed *= (passes + trials) / (replay.trials + trials + 1)
-        if missed < _MISSED_BY_PIN:
+        if missed < ALPHA:
             return trials
     return PINNED_TRIALS
 
@@ -59,7 +42,10 @@ def has_outlasted_luck(finding: Finding, then: Entry, natural: int, provoked: in
     """For a finding with no replay: whether so many passing trials of each kind show a fix."""
     by_itself = Counts(then.natural.trials, finding.natural)
     when_provoked = Counts(then.provoked.trials, finding.count - finding.natural)
-    return luck(by_itself, natural) * luck(when_provoked, provoked) < LUCK
+    luck = chance_of_split(by_itself, Counts(natural)) * chance_of_split(
+        when_provoked, Counts(provoked)
+    )
+    return luck < ALPHA_OF_ABSENCE
 
 
 def came_again(recheck: Recheck, finding: Finding) -> Recheck:

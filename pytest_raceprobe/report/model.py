@@ -169,7 +169,7 @@ class Symptom:
 class Finding:
     """The failures of one test that have one cause."""
 
-    id: str  # equal for one cause, in every trial, worker and shard
+    id: str  # equal for one failure, in every trial, worker and shard, and after edits elsewhere
     kind: Kind
     count: int
     summary: str
@@ -199,6 +199,7 @@ class Finding:
     is_target: bool = False  # it's the failure that was asked for
     symptom: Symptom | None = None
     out_of: int = 0  # for one that comes from an earlier report: the trials of that run
+    first_trial: int = 0  # how many trials it took to come. 0 if that isn't known
 
     @property
     def confirmed(self) -> Replay | None:

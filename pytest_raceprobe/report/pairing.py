@@ -1,5 +1,6 @@
 """Tells which findings of two runs are one failure, though edits have moved or reworded it."""
 
+import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 
@@ -9,8 +10,16 @@ from pytest_raceprobe.report.model import Entry, Finding, Recheck
 def is_same(earlier: Finding | Recheck, now: Finding) -> bool:
     """Whether both are one error at one statement. Old reports have only a summary to go by."""
     if earlier.symptom and now.symptom:
-        return earlier.symptom == now.symptom
+        return earlier.symptom == now.symptom or is_same_hang(earlier, now)
     return earlier.summary == now.summary
+
+
+def is_same_hang(one: Finding | Recheck, other: Finding) -> bool:
+    """Whether both are hangs with an actor stuck at one statement, wherever the others stand."""
+    if not (one.symptom and other.symptom and one.symptom.error == other.symptom.error == "hang"):
+        return False
+    stuck, stuck_too = (set(each.statement.splitlines()) for each in (one.symptom, other.symptom))
+    return not stuck.isdisjoint(stuck_too)
 
 
 def is_alike(earlier: Finding | Recheck, now: Finding) -> bool:
@@ -35,7 +44,8 @@ def find_again(finding: Finding, entry: Entry, beside: Sequence[Finding] = ()) -
 def pair_up(earlier: Sequence[Finding], entry: Entry) -> dict[int, int]:
     """Say which of the earlier findings each of the entry's is. Both are given by their places.
 
-    The surest likeness comes first. An id holds a line number, so an edit further up changes it.
+    The surest likeness comes first. In old reports an id holds a line's number, which an edit may
+    have given to another statement, so it counts only together with the symptom.
     """
     pairs: dict[int, int] = {}
 
@@ -47,9 +57,16 @@ def pair_up(earlier: Sequence[Finding], entry: Entry) -> dict[int, int]:
                 pairs[index] = twin
 
     everywhere = range(len(earlier))
-    pair_by(lambda finding: finding.id, everywhere)
+    pair_by(lambda finding: (finding.id, finding.symptom), everywhere)
     pair_by(_cause, everywhere)
     pair_by(lambda finding: finding.symptom, everywhere)
+    for place, index in itertools.product(everywhere, range(len(entry.findings))):
+        then, now = earlier[place], entry.findings[index]
+        is_one = is_same_hang(then, now) or (
+            then.id == now.id and (now.kind == "hang" or not (then.symptom and now.symptom))
+        )
+        if is_one and index not in pairs and place not in pairs.values():
+            pairs[index] = place
     # What merely looks like a finding whose replay now passes is another bug.
     unfixed = [place for place in everywhere if not _replay_passes(earlier[place], entry)]
     pair_by(lambda one: (one.kind, _blur(one.summary), _blur(one.message)), unfixed)

@@ -37,9 +37,9 @@ class Publisher:
         self.baseline = files.read_report(run.baseline) if run.baseline and writes else None
 
     def replays(self) -> dict[str, list[Finding]]:
-        """The baseline's findings that can be run again, by test."""
+        """For each of the baseline's tests that has findings, those that can be run again."""
         tests = self.baseline.tests if self.baseline else ()
-        return {entry.nodeid: _replays(entry) for entry in tests}
+        return {entry.nodeid: _replays(entry) for entry in tests if entry.findings}
 
     def report(self, entries: Sequence[Entry], *, described: bool) -> Report:
         shard = self._run.shard and Shard(*self._run.shard)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from pytest_raceprobe.experiment.compare import chance_of_split
 from pytest_raceprobe.report.model import Counts
 
 ALPHA = 0.05
@@ -34,19 +35,7 @@ def fisher_p(first: Counts, second: Counts) -> float:
     if not first.trials or not second.trials:
         return 1.0
     high, low = sorted((first, second), key=rate, reverse=True)
-    failures = high.failures + low.failures
-    term = math.exp(
-        _log_choose(high.trials, high.failures)
-        + _log_choose(low.trials, low.failures)
-        - _log_choose(high.trials + low.trials, failures)
-    )
-    tail = term
-    for k in range(high.failures, min(failures, high.trials)):
-        term *= (high.trials - k) * (failures - k) / ((k + 1) * (low.trials - failures + k + 1))
-        tail += term
-        if term <= tail * 1e-15:
-            break
-    return min(1.0, 2 * tail)
+    return min(1.0, 2 * chance_of_split(high, low))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -81,10 +70,6 @@ def trials_to_decide(first: Counts, second: Counts, alpha: float) -> int | None:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
     return enough
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
 def _beta_quantile(p: float, a: int, b: int) -> float:

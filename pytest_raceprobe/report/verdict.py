@@ -64,16 +64,6 @@ def standing(entry: Entry) -> Standing:
     return "partly probed" if entry.unprobed else "clean"
 
 
-def left_alone(entry: Entry) -> Counts:
-    """Count the runs without pauses: the natural trials, and any controls in which it failed.
-
-    Controls that all passed are left out, since each counts only its own finding.
-    """
-    controls = [control for one in entry.findings if (control := _control(entry, one)).failures]
-    runs = (entry.natural, *controls)
-    return Counts(sum(one.trials for one in runs), sum(one.failures for one in runs))
-
-
 def _control(entry: Entry, finding: Finding) -> Counts:
     is_of_this_run = (finding.count or finding.uncounted) and not only_warns(entry, finding)
     return finding.replay.control if finding.replay and is_of_this_run else Counts()
@@ -89,18 +79,20 @@ def _comes_by_itself(entry: Entry, finding: Finding) -> bool:
 def urgency(entry: Entry) -> tuple[float, ...]:
     """Sorts what to fix first to the front."""
     kind = STANDINGS.index(standing(entry))
-    rates = -rate(left_alone(entry)), -rate(entry.provoked)
+    rates = -rate(entry.natural), -rate(entry.provoked)
     return entry.outcome != "failed", kind, *rates, not entry.gone
 
 
 def only_warns(entry: Entry, finding: Finding) -> bool:
     """Whether the finding is shown, but is no failure and enters no rate."""
-    if finding.kind == "timing" and finding.is_target:
-        longest_ms = 1000 * (entry.settings.get("max_pause") or 0)
-        return not finding.count and (finding.shortest_ms or 0) > longest_ms
-    return finding.kind == "timing" and is_tolerated(
-        entry.settings.get("timing"), finding.shortest_ms
-    )
+    is_timing = finding.kind == "timing" and not finding.is_target
+    return is_timing and is_tolerated(entry.settings.get("timing"), finding.shortest_ms)
+
+
+def needs_long_lateness(entry: Entry, finding: Finding) -> bool:
+    """Whether it came in no trial, but only with an actor later than `max_pause` allows."""
+    is_beyond = (finding.shortest_ms or 0) > 1000 * (entry.settings.get("max_pause") or 0)
+    return finding.kind == "timing" and not finding.count and is_beyond
 
 
 def is_tolerated(timing: object, shortest_ms: float | None) -> bool:

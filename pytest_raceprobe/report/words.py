@@ -80,8 +80,8 @@ def gist(message: str) -> list[str]:
     return [*lines[:_FIRST_LINES], f"... {left_out} more lines ...", *lines[-_LAST_LINES:]]
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+def count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}{ending}"
 
 
 def percent(fraction: float) -> str:
@@ -146,7 +146,7 @@ def _trial_counts(entry: Entry) -> str:
         clean = f"no failures in {count(entry.trials, 'trial')}"
         if any(recheck.fails for recheck in entry.rechecks):
             return f"{clean}, but an earlier finding still fails"
-        if any(finding.uncounted and finding.kind != "timing" for finding in entry.findings):
+        if any(one.uncounted and (one.is_target or one.kind != "timing") for one in entry.findings):
             return f"{clean}, but one in a further run"
         if entry.not_probed:
             return f"not probed: {clean}, but none of them was provoked"
@@ -226,7 +226,8 @@ def reach_text(entry: Entry) -> str:
     reached = pairs.both_ways + pairs.ordered
     if entry.findings or entry.outcome != "passed" or reached >= pairs.seen:
         return ""
-    text = f"{count(entry.trials, 'trial')} reached {reached} of {count(pairs.seen, 'conflict')}"
+    shared = count(pairs.seen, "shared access", "es")
+    text = f"{count(entry.trials, 'trial')} got round to {reached} of {shared}"
     # Some conflicts can neither be turned round nor proved ordered, however long it's tried.
     if entry.provoked.trials >= _TRIALS_PER_CONFLICT * pairs.seen:
         return ""
@@ -243,10 +244,8 @@ def reach_text(entry: Entry) -> str:
 
 
 def pairs_text(pairs: Pairs) -> str:
-    return (
-        f"{count(pairs.seen, 'conflicting pair')} seen, {pairs.both_ways} run both ways, "
-        f"{pairs.ordered} proved ordered"
-    )
+    text = f"tried both orders of {pairs.both_ways} of {count(pairs.seen, 'shared access', 'es')}"
+    return text + (f", and {pairs.ordered} can come in one order only" if pairs.ordered else "")
 
 
 def replay_counts(finding: Finding, replay: Replay) -> str:

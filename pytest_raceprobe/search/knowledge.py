@@ -44,6 +44,7 @@ class Knowledge:
         self.max_pause = max_pause
         self.leads = frozenset(leads)  # files and lines at which to search first
         self.surveys: deque[Trace] = deque(maxlen=3)
+        self.passing_surveys: deque[Trace] = deque(maxlen=3)
         self.has_much_own_code = False  # so that it's recorded as seldom as a library is
         self.is_recording_dear = False  # to record the project's code would double a trial
         self.spinning: set[str] = set()
@@ -101,6 +102,7 @@ class Knowledge:
             self._runtimes.append(attempt.seconds)
         if schedule.records == "all" and not schedule.pauses and trace.events:
             self.surveys.appendleft(trace)
+            self.passing_surveys.extendleft([trace] * (attempt.failure is None))
             own = sum(trace.point(one.site).is_own for one in trace.events if one.site)
             self.has_much_own_code = own > CHEAP_EVENTS // 2
             far = sum(

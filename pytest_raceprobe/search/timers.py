@@ -33,6 +33,9 @@ class Chance(NamedTuple):
     seconds: float | None  # how late it must be, where a deadline tells
     worth: float
     is_own: bool = False  # the timer is the actor's own
+    limit: str | None = None  # the key of the timer that is to run out, if it can end early
+    # Keeps the timer's actor from its wait until the late one has come this far, as it had here.
+    head_start: Pause | None = None
 
     def pause(self, seconds: float) -> Pause:
         actor, place = orders.literal(self.event.actor), self.event.place
@@ -104,7 +107,33 @@ def _of_others(trace: Trace, strands: dict[int, list[Event]]) -> Iterator[Chance
                 held = (one for one in held if timer.began < one.began + one.seconds <= event.time)
                 seconds = deadline - event.time + sum(one.seconds for one in held)
                 value *= _BEFORE_CHECKED if interest.has_yet_to_write(event, trace) else 1.0
-                yield Chance(event, seconds, weight * value / (1 + seconds))
+                chance = Chance(event, seconds, weight * value / (1 + seconds))
+                if timer.kind == "limit" and (
+                    pause := head_start(event.strand, event.time, timer, trace)
+                ):
+                    chance = chance._replace(limit=timer.key, head_start=pause)
+                yield chance
+
+
+def head_start(strand: int, since: float, timer: Timer, trace: Trace) -> Pause | None:
+    """Hold a timer's actor before its wait, until `strand` has come as far as it had by `since`."""
+
+    def last_statement(strand: int, before: float) -> Event | None:
+        events = reversed(trace.derived(_statements).get(strand, ()))
+        return next((one for one in events if one.time < before), None)
+
+    waits, ahead = last_statement(timer.strand, timer.began), last_statement(strand, since)
+    if waits is None or ahead is None:
+        return None
+    return orders.waiting_for(orders.giving_way(waits.actor, waits.place), waits, ahead, trace)
+
+
+def _statements(trace: Trace) -> dict[int, list[Event]]:
+    by_strand: dict[int, list[Event]] = {}
+    for event in trace.events:
+        if event.site and event.phase == "start":
+            by_strand.setdefault(event.strand, []).append(event)
+    return by_strand
 
 
 def _decisive(events: list[Event], timer: Timer, trace: Trace) -> Iterator[tuple[Event, float]]:

@@ -57,7 +57,7 @@ _UNSEEN_SLEEP_SECONDS = 0.02
 class ThreadState:
     """One thread at one moment."""
 
-    __slots__ = ("futex", "is_running", "is_sleep", "tid", "wakes_at")
+    __slots__ = ("futex", "is_running", "is_sleep", "is_unseen", "tid", "wakes_at")
 
     def __init__(self, tid: int, is_running: bool) -> None:
         self.tid = tid
@@ -66,6 +66,7 @@ class ThreadState:
         self.wakes_at = FOR_EVER
         self.futex = 0  # the address of the lock that it waits on
         self.is_sleep = False  # it waits for the time alone, and not for something with a timeout
+        self.is_unseen = False  # the system hides its call, so it may wake by itself at any time
 
 
 def read(path: str, size: int = 512, offset: int = 0) -> bytes:
@@ -143,7 +144,8 @@ def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
             return None
         state.is_running = letter in (b"R", b"D")
         # Yama lets a process see the calls of its descendants alone.
-        if timed and letter == b"S" and not words and b"nanosleep" in read(f"{folder}/wchan"):
+        state.is_unseen = letter == b"S" and not words
+        if timed and state.is_unseen and b"nanosleep" in read(f"{folder}/wchan"):
             state.wakes_at = time.clock_gettime(CLOCK_MONOTONIC) + _UNSEEN_SLEEP_SECONDS
             state.is_sleep = True
     elif timed:

@@ -81,6 +81,20 @@ def test_every_kind_of_wait_is_skipped_and_every_clock_agrees(project):
     assert [one["real_time"] for one in probed.report["tests"]] == [None] * 12
 
 
+def test_a_skipped_sleep_never_ends_early_by_the_clock(project):
+    source = """
+def test_it():
+    if timers := state.probe.timers():
+        monotonic()
+        timers.clock.discount(10**6)  # as much tracing does. The clock then stands for a time
+    seconds, began = long(), monotonic()
+    sleep(seconds)
+    assert monotonic() - began >= seconds
+"""
+    probed = project.run(PRELUDE + source, "--race-trials=2", "--race-max-pause=0", "--race-seed=1")
+    assert (probed.result.ret, probed.entry["real_time"]) == (0, None), probed.out
+
+
 def test_a_monotonic_clock_never_goes_back_while_it_stands_still(project):
     source = """
 import operator

@@ -6,10 +6,10 @@ import pytest
 from simulator import Fails, Simulator, join, read, sleep, start, write
 
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.engine.session import ProbeSession, Request
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.report import fixes
-from pytest_raceprobe.report.model import Counts, Replay
+from pytest_raceprobe.report.model import Replay
 from pytest_raceprobe.report.verdict import judge
 
 
@@ -32,7 +32,7 @@ def program(wait="sleep", name="store", variable="value", seconds=0.02, other_fl
 def rechecked(fixed, **settings):
     before = Simulator(program()).probe(trials=20, stop_after=1, explains=True)
     request = Request("sim", 1, Part(), rechecks=[fixes.to_recheck(before, before.findings[0])])
-    loop = TrialLoop(Simulator(fixed), Settings(**{"trials": 12, **settings}), request)
+    loop = ProbeSession(Simulator(fixed), Settings(**{"trials": 12, **settings}), request)
     entry = judge(loop.run())
     return entry.rechecks[0], entry
 
@@ -72,15 +72,28 @@ def test_the_trials_of_another_shard_overturn_a_verdict():
     assert recheck.verdict == "fixed"
 
 
+@pytest.mark.parametrize(("edit", "verdict"), [({}, "still_fails"), ({"wait": "join"}, "fixed")])
+def test_a_pause_that_ended_because_a_wait_was_hidden_proves_no_fix(edit, verdict):
+    class Blind(Simulator):
+        """It can't see that a sleeping thread will wake, so it holds no actor beside one."""
+
+        def run(self, schedule, *, is_counted):
+            outcome = super().run(replace(schedule, patience=1e-6), is_counted=is_counted)
+            waits = outcome.evidence.trace.waits
+            waits[:] = [
+                one._replace(ending="unseen") if one.ending == "idle" else one for one in waits
+            ]
+            return outcome
+
+    before = Simulator(program()).probe(trials=20, stop_after=1, explains=True)
+    rechecks = [fixes.to_recheck(before, before.findings[0])]
+    [recheck] = Blind(program(**edit)).probe(trials=12, rechecks=rechecks).rechecks
+    assert (recheck.verdict, recheck.failures) == (verdict, 0)
+
+
 def test_a_pin_has_as_few_trials_as_its_rate_needs():
     rates = [(20, 20), (5, 5), (20, 10), (20, 1)]
     assert [fixes.trials_to_pin(Replay("T", *rate)) for rate in rates] == [2, 4, 9, 20]
-
-
-def test_passes_are_needed_until_luck_is_under_one_in_twenty():
-    # One failure in 21 runs falls on the first 1/21 of the time, and one in 20 on it 1/20.
-    assert fixes.passes_needed(Counts(1, 1)) == 20
-    assert fixes.passes_needed(Counts(100, 10)) == 34
 
 
 SOURCE = """

@@ -2,14 +2,16 @@
 
 import itertools
 import random
+import statistics
 from dataclasses import replace
 
 import pytest
-from programs import late_store, lost_update
-from simulator import Simulator, read, sleep
+from programs import late_store
+from simulator import Simulator, read, sleep, start, write
 
+from pytest_raceprobe.experiment.budget import Budget
 from pytest_raceprobe.explain import seeds
-from pytest_raceprobe.explain.confirmation import Confirmation
+from pytest_raceprobe.explain.confirm import Gate
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.schedule import Schedule
@@ -49,10 +51,47 @@ def test_a_test_that_always_fails_is_told_so():
     assert "fails the same way every time" in finding.explanation
 
 
-def test_a_schedule_that_was_not_confirmed_is_put_into_words():
-    [finding] = Simulator(lost_update()).probe(stop_after=1, explains=False).findings
-    assert finding.cause.startswith("unconfirmed, from one failing run: ")
-    assert finding.resource == "count"
+def test_a_slow_test_that_fails_at_once_is_paused_before_it_is_run_plainly_again():
+    class Logging(Simulator):
+        def run(self, schedule, *, is_counted):
+            self.origins.append(schedule)
+            return super().run(schedule, is_counted=is_counted)
+
+    def store():
+        yield sleep(20)
+        yield write("value", 1)
+
+    def main():
+        yield start(store)
+        yield sleep(10)
+        assert (yield read("value"))
+
+    simulator = Logging(main)
+    simulator.probe(stop_after=1, explains=True)
+    assert [one.provoked for one in simulator.origins[:3]] == [False, True, True]
+
+
+def test_a_slow_test_is_searched_though_there_is_no_time_to_confirm():
+    calls = itertools.count()
+
+    def main():
+        yield sleep(5)
+        assert (yield from first_run_is_late(next(calls)))
+
+    def first_run_is_late(call):
+        def store():
+            yield sleep(0 if call else 0.05)
+            yield write("value", 1)
+
+        yield start(store)
+        yield sleep(0.02)
+        return (yield read("value"))
+
+    simulator = Simulator(main)
+    [finding] = simulator.probe(stop_after=1, explains=True, explain=55).findings
+    assert finding.cause.startswith("unconfirmed: ")
+    assert finding.schedule
+    assert finding.replay is None
 
 
 def test_the_advice_names_the_limit_that_ran_out():
@@ -68,14 +107,15 @@ def follows_seeds(fails):
     """Whether seed 0 is taken for the cause, and the runs that it took to tell."""
     fresh, runs = itertools.count(1), []
 
-    def run(schedule, errand):
+    def run(schedule, label):
         seed = schedule.conditions.get("random_seed")
         runs.append(seed := next(fresh) if seed is None else seed)
         failure = "it" if fails(seed) else None
         return Attempt(schedule, Trace(), 1.0, failure, seeds={"random_seed": seed})
 
-    result = Confirmation(Schedule(conditions={"random_seed": 0}), None)
-    return seeds.follows_seeds(Experiments(run, "it", lambda: 1000), result), len(runs)
+    experiments = Experiments(run, "it", Budget(lambda: len(runs)))
+    schedule = Schedule(conditions={"random_seed": 0})
+    return seeds.confirm(experiments, Gate(experiments), schedule, None) is not None, len(runs)
 
 
 def test_a_seed_is_the_cause_though_most_seeds_fail():
@@ -83,11 +123,10 @@ def test_a_seed_is_the_cause_though_most_seeds_fail():
 
 
 def test_a_failure_that_mostly_comes_by_itself_is_soon_told_from_a_seeds():
-    for number in range(30):
-        luck = random.Random(number)
-        is_blamed, runs = follows_seeds(lambda seed, luck=luck: luck.random() < 0.8)
-        assert not is_blamed
-        assert runs <= 20
+    coins = [random.Random(number) for number in range(200)]
+    results = [follows_seeds(lambda seed, coin=coin: coin.random() < 0.8) for coin in coins]
+    assert sum(is_blamed for is_blamed, _ in results) <= 0.02 * len(results)
+    assert statistics.median(runs for _, runs in results) <= 10
 
 
 @pytest.mark.parametrize(("max_pause", "findings"), [(1.0, 1), (0.005, 0)])
@@ -95,3 +134,31 @@ def test_what_the_search_for_a_margin_finds_within_max_pause_is_a_finding(max_pa
     entry = Simulator(late_store()).probe(trials=2, max_pause=max_pause, explains=True)
     assert (entry.failures, len(entry.findings)) == (0, findings)
     assert 15 < entry.margin.ms < 30
+
+
+def test_a_margin_is_the_least_over_like_threads():
+    def serve():
+        yield write("native socket", 1)
+
+    def main():
+        for seconds in (8, 8, 2):
+            yield write("native socket", None)
+            yield start(serve)
+            yield sleep(seconds)
+            assert (yield read("native socket"))
+
+    margin = Simulator(main).probe(trials=50).margin
+    assert (margin.actor, margin.ms) == ("main/serve#3", pytest.approx(2000, rel=0.15))
+
+
+def test_a_margin_that_does_not_come_again_is_not_given():
+    calls = itertools.count(1)
+
+    def main():
+        yield from late_store(joined=True)()
+        yield sleep(0.5)
+        assert next(calls) != 6  # the first run after the trials
+
+    entry = Simulator(main).probe(trials=5)
+    assert next(calls) > 7
+    assert entry.margin is None

@@ -109,13 +109,13 @@ LIMITS = """
 """
 
 
-def test_timing_that_is_the_target_fails_unless_it_is_beyond_max_pause(project):
+def test_timing_that_is_the_target_fails_however_much_lateness_it_takes(project):
     probed = project.run(LIMITS, "--race-seed=1")
     short, long = probed["test_short"], probed["test_long"]
-    for entry, outcome in ((short, "failed"), (long, "passed")):
+    for entry in (short, long):
         [finding] = entry["findings"]
         assert (entry["outcome"], finding["kind"], finding["is_target"]) == (
-            outcome,
+            "failed",
             "timing",
             True,
         )

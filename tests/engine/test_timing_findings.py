@@ -81,7 +81,7 @@ def test_a_lost_wake_up_is_real_though_it_ends_in_a_timeout(project):
 
 
 PINNED = """
-import concurrent.futures, datetime, multiprocessing, queue, socket, threading, time
+import concurrent.futures, datetime, multiprocessing, queue, signal, socket, threading, time
 import pytest
 from limits import LIMIT
 from pytest_raceprobe import Pause, jitter
@@ -208,6 +208,40 @@ def test_timer_that_a_watcher_reports(start):
     watcher.join()
     assert problems == []
 
+def test_timer_of_an_alarm(start):
+    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("too slow"))
+    signal.setitimer(signal.ITIMER_REAL, LIMIT)
+    try:
+        start(list).join()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+def test_timer_of_a_token_that_a_pool_checks():
+    def verify(expiry):
+        jitter("working")
+        if time.time() > expiry:
+            raise PermissionError
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(verify, time.time() + LIMIT).result()
+
+def test_bug_of_going_on_without_the_lock():
+    lock, has_read, account = threading.Lock(), threading.Event(), {"balance": 0}
+    def deposit():
+        is_held = lock.acquire(timeout=LIMIT)
+        balance = account["balance"]
+        has_read.set()
+        jitter("working")
+        account["balance"] = balance + 1
+        if is_held:
+            lock.release()
+    thread = threading.Thread(target=deposit)
+    thread.start()
+    has_read.wait()
+    deposit()
+    thread.join()
+    assert account["balance"] == 2
+
 def test_bug_of_a_missing_key_after_a_sleep(start):
     table = {}
     start(lambda: table.update(key=1))
@@ -306,5 +340,60 @@ def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     project.write("LIMIT = 0.1", "limits.py")
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
-    assert len(kinds) == 25
+    assert len(kinds) == 28
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}
+
+
+def test_a_pause_is_no_slow_callback_but_the_tests_own_slowness_is(project):
+    source = """
+        import asyncio, time
+        import pytest
+        from pytest_raceprobe import Pause, jitter
+
+        @pytest.mark.raceprobe(1, pauses=[Pause(actor="*", at="step", ms=700)], explain=0)
+        @pytest.mark.parametrize("own", [0, 0.6])
+        def test_it(caplog, own):
+            async def main():
+                loop = asyncio.get_running_loop()
+                loop.slow_callback_duration = 0.5
+                jitter("step")
+                time.sleep(own)
+                await asyncio.sleep(0)
+                assert type(loop.slow_callback_duration) is float
+
+            asyncio.run(main(), debug=True)
+            assert len(caplog.records) == bool(own)
+    """
+    project.run(source).result.assert_outcomes(passed=2)
+
+
+def test_a_clock_that_is_given_more_time_never_goes_back(project):
+    """If it did, a pool's wait of 0 s would outlast the pause, and a race would pass for timing."""
+    run = project.run("""
+        import pathlib, threading, time
+        import pytest
+        from pytest_raceprobe import Pause
+        from pytest_raceprobe.agent.session import state
+
+        def store(box):
+            box.append(1)
+
+        at, until = "test_it::store::box.append(1)", "test_it::test_it::seen = list(box)"
+
+        @pytest.mark.raceprobe(2, pauses=[Pause(actor="main/store", at=at, until=until)])
+        def test_it():
+            box, readings = [], [time.monotonic()]
+            thread = threading.Thread(target=store, args=(box,))
+            thread.start()
+            time.sleep(0.01)
+            for _ in range(50):
+                sum(range(20_000))
+                readings.append(time.monotonic())
+            seen = list(box)
+            thread.join()
+            if state.probe.provoker and state.probe.provoker.schedule.eased:
+                pathlib.Path(f"in order: {readings == sorted(readings)}").touch()
+            assert seen
+    """)
+    assert (run.entry["failures"], run.finding["kind"]) == (2, "error")
+    assert [path.name for path in project.path.glob("in order*")] == ["in order: True"]

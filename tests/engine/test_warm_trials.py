@@ -78,12 +78,16 @@ def test_only_what_also_fails_cold_is_reported(project):
 
     assert (run["test_only_warm"]["trials"], run["test_only_warm"]["findings"]) == (6, [])
     assert "showed only when children were started warm" in run.out
-    warm = [one["warm"] for one in runs["test_only_warm"] if one["by"] != "presence"]
+    warm = [one["warm"] for one in runs["test_only_warm"] if one["trial"]]
     assert warm[:4] == [0, 1, 1, 1]
     assert not any(warm[4:])
 
     failed = [(one["by"], one["warm"]) for one in runs["test_real"] if one["finding"]]
-    assert (run["test_real"]["failures"], failed[0][1], failed[2:]) == (2, 1, [("confirm", 0)])
+    assert (run["test_real"]["failures"], failed[0][1], failed[2:]) == (
+        2,
+        1,
+        [("without shortcuts", 0)],
+    )
 
     assert "a child was started cold: its OMP_NUM_THREADS, read at import" in run.out
     for name in ("test_other_flags", "test_off", "test_our_ranks"):

@@ -46,7 +46,7 @@ def test_a_probed_run_rewrites_the_tests_asserts_but_not_the_plugins(project):
 
         def test_it():
             assert "@pytest_ar" in globals()
-            assert "@pytest_ar" not in vars(sys.modules["pytest_raceprobe.engine.trial_loop"])
+            assert "@pytest_ar" not in vars(sys.modules["pytest_raceprobe.engine.session"])
     """
     project.run(source, "--race-trials=1").result.assert_outcomes(passed=1)
 

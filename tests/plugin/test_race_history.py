@@ -49,7 +49,7 @@ def test_findings_are_new_known_or_gone_though_their_lines_have_moved(project):
     )
     assert (project.path / "runs").read_text().split()[:20] == ["True"] * 20
     [known], [new] = second["test_stays"]["findings"], second["test_breaks"]["findings"]
-    assert known["id"] != first["test_stays"]["findings"][0]["id"]
+    assert known["id"] == first["test_stays"]["findings"][0]["id"]
     assert (known["history"], new["history"]) == ("known", "new")
     assert second["test_fixed"]["gone"] == [first["test_fixed"]["findings"][0]["summary"]]
     assert second["test_replayed"]["gone"] == ["it broke"]

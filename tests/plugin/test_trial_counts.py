@@ -90,10 +90,12 @@ def test_the_budget_probes_every_test_and_is_shared_among_them(project):
 def test_an_error_outside_the_test_fails_it_alone_and_keeps_its_counts(project):
     project.write(
         """
-        from pytest_raceprobe.engine.trial_loop import TrialLoop
+        from pytest_raceprobe.engine.allocate import Allocation
 
-        choose = TrialLoop._choose
-        TrialLoop._choose = lambda self, index: choose(self, index) if index < 7 else {}["oops"]
+        def choose(self, index, *args, choose=Allocation.choose, **kwargs):
+            return choose(self, index, *args, **kwargs) if index < 7 else {}["oops"]
+
+        Allocation.choose = choose
         """,
         "conftest.py",
     )

@@ -83,7 +83,7 @@ def test_a_pass_says_what_it_is_worth(render):
         assert "('raceprobe_pairs_both_ways', 11)" in text
         assert "('raceprobe_ruled_out', 'a-b')" in text
     else:
-        assert "17 conflicting pairs seen, 11 run both ways, 5 proved ordered" in text
+        assert "tried both orders of 11 of 17 shared accesses, and 5 can come in one order" in text
         assert "this order can no longer happen: a-b" in text
         assert "partly probed" in text
 

@@ -147,7 +147,8 @@ def test_passes_fold_and_the_most_pressing_finding_comes_last():
     shown = terminal.result_lines(tests)
     assert shown[:6] == [
         "100 tests passed, 1 only partly probed: no failures in 3000 trials, 2400 provoked; "
-        "297 conflicting pairs seen, 198 run both ways, 99 proved ordered (-v lists them)",
+        "tried both orders of 198 of 297 shared accesses, and 99 can come in one order only "
+        "(-v lists them)",
         "1 test not probed: no trial was provoked, so give more trials or time to t_idle",
         "  unprobed  t_pool: couldn't be paused: main/pool",
         "  note      t0 and 98 others: hm",

@@ -7,7 +7,6 @@ from programs import inverted_locks, late_store, lost_update, relink, together, 
 from simulator import Simulator, join, read, release, sleep, start, take, write
 
 from pytest_raceprobe.explain.contrast import IN_TURNS
-from pytest_raceprobe.explain.explainer import explain_by_contrast
 from pytest_raceprobe.explain.story import tell
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.search.conflicts import find_conflicts
@@ -25,7 +24,7 @@ def test_a_race_is_found_and_its_explanation_fails_again(race, seed):
     simulator = Simulator(race(), seed)
     assert simulator(Schedule()).failure is None
     result = simulator.explain(simulator.search(trials=40))
-    assert (result.failures, result.runs, result.control_failures) == (20, 20, 0)
+    assert (result.replay.failures, result.replay.trials, result.control.failures) == (20, 20, 0)
     pauses = result.schedule.pauses
     assert all(pause.ms is None for pause in pauses)
     assert any(pause.is_order for pause in pauses)
@@ -66,7 +65,8 @@ def test_the_cause_is_the_two_nearest_lines_and_the_fix_rules_it_out():
         "sim::main::read value",
         "sim::store::write value",
     ]
-    assert story.sentence.startswith("the read comes before the store")
+    [order] = story.causes
+    assert (order.first.mode, order.second.mode) == ("read", "write")
     assert story.resource == "value"
     fixed = Simulator(late_store(joined=True))(result.schedule)
     assert (fixed.failure, fixed.trace.waits[0].ending) == (None, "idle")
@@ -93,8 +93,8 @@ def test_a_race_that_always_fails_is_explained_by_the_order_that_passes():
 
     simulator = Simulator(main)
     failed = simulator(IN_TURNS)
-    result = explain_by_contrast(simulator.experiments(failed), failed)
-    assert (result.passes_otherwise, result.is_reliable, result.control_rate) == (True, True, 1)
+    result = simulator.explain(failed, is_unavoidable=True)
+    assert (result.is_confirmed, result.contrast.rate, result.control.rate) == (True, 0, 1)
     assert tell(result.attempt).resource == "value"
 
 
@@ -107,7 +107,7 @@ def test_a_failure_that_no_order_prevents_is_blamed_on_none():
 
     simulator = Simulator(together(store, store, check=check))
     failed = simulator(IN_TURNS)
-    assert explain_by_contrast(simulator.experiments(failed), failed) is None
+    assert simulator.explain(failed, is_unavoidable=True) is None
     assert "contrast" in simulator.origins
 
 

@@ -128,19 +128,21 @@ def both_pass_the_check():
     return together(claim, claim, check=check)
 
 
-def late_reply():
-    """A reply that comes after its timeout is taken for the next request's."""
+def sends_again():
+    """A request whose reply is late is sent once more, and so is served twice."""
 
     def serve():
-        yield write("reply", "first")
+        yield read("unrelated")
         yield signal("replied")
 
     def main():
         thread = yield start(serve)
-        if (yield wait("replied", 0.3)):
-            yield write("reply", None)
+        while True:
+            yield write("/requests", ((yield read("/requests")) or 0) + 1)
+            if (yield wait("replied", 0.3)):
+                break
         yield join(thread)
-        assert (yield read("reply")) is None
+        assert (yield read("/requests")) == 1
 
     return main
 
@@ -157,18 +159,18 @@ def swept_while_in_use():
     return together(sweep, use)
 
 
-def three_orders():
+def three_orders(part="part"):
     """Each of two readers must fall between a different pair of the writer's steps."""
 
     def publish():
         for version in (1, 2, 3):
-            yield write(f"part {version}", 1)
+            yield write(f"{part} {version}", 1)
 
     def first():
-        yield write("first saw", [(yield read("part 1")), (yield read("part 2"))])
+        yield write("first saw", [(yield read(f"{part} 1")), (yield read(f"{part} 2"))])
 
     def second():
-        yield write("second saw", [(yield read("part 2")), (yield read("part 3"))])
+        yield write("second saw", [(yield read(f"{part} 2")), (yield read(f"{part} 3"))])
 
     def check():
         assert [(yield read("first saw")), (yield read("second saw"))] != [[1, None]] * 2
@@ -185,7 +187,7 @@ ALL = [
     ready_too_early,
     native_lost_update,
     both_pass_the_check,
-    late_reply,
+    sends_again,
     swept_while_in_use,
     three_orders,
 ]

@@ -2,7 +2,10 @@
 
 An actor is a generator that yields steps such as `read("x")`, and gets their results. A step is its
 own site. A variable whose name begins with "native" shows in no trace.
-A failed `assert` fails the run, and so does a deadlock.
+A failed `assert` fails the run at that actor's latest step, and so does a deadlock.
+
+`chance(p)` is true so often, whatever the order. `feels("warm")`, "clock" or "tracer" says whether
+the run has that shortcut or that part of us, as only a test that is sensitive to it could tell.
 """
 
 import itertools
@@ -12,11 +15,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.diagnose.evidence import Evidence
+from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
-from pytest_raceprobe.engine.trial_loop import Request, TrialLoop
+from pytest_raceprobe.engine.session import ProbeSession, Request
 from pytest_raceprobe.execution.time_limit import TimeLimit
+from pytest_raceprobe.experiment.budget import Budget
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.explainer import explain
 from pytest_raceprobe.model.attempt import Attempt
@@ -24,7 +28,17 @@ from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import NATURAL
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.model.sites import IDLE
-from pytest_raceprobe.model.trace import Access, Event, Place, Point, Timer, Trace, Verb, Wait
+from pytest_raceprobe.model.trace import (
+    STRAND_BITS,
+    Access,
+    Event,
+    Place,
+    Point,
+    Timer,
+    Trace,
+    Verb,
+    Wait,
+)
 from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
@@ -47,6 +61,7 @@ def _step(kind):
 read, write, take, release = map(_step, ("read", "write", "take", "release"))
 start, join, sleep = map(_step, ("start", "join", "sleep"))
 signal, wait = map(_step, ("signal", "wait"))  # an event, and a wait for it with a time limit
+spawn, chance, feels = map(_step, ("spawn", "chance", "feels"))  # `spawn` starts a rank
 
 
 @dataclass
@@ -58,6 +73,7 @@ class Thread:
     turn: tuple = ()  # its place in the queue, while a pause holds it
     is_released: bool = False
     is_done: bool = False
+    latest_site: str = ""
     locks: list = field(default_factory=list)
     visits: Counter = field(default_factory=Counter)
 
@@ -65,17 +81,24 @@ class Thread:
 class Run:
     """One trial. A thread runs until it blocks, or by chance until it's preempted."""
 
-    def __init__(self, schedule, rng, preemption):
+    def __init__(self, schedule, rng, preemption, *, is_warm=False):
         self.schedule, self.rng, self.preemption = schedule, rng, preemption
-        self.time, self.trace = 1.0, Trace()
+        self.time, self.trace, self.incident = 1.0, Trace(), None
         self.memory, self.owners, self.gates = {}, {}, {}
         self.threads, self.bodies, self.names = [], {}, Counter()
+        self.felt = {"warm": is_warm, "clock": not schedule.real_time, "tracer": schedule.tracing}
 
-    def start(self, function, parent=None):
-        self.names[function.__name__] += 1
-        count = self.names[function.__name__]
-        name = f"main/{function.__name__}" + f"#{count}" * (count > 1) if parent else "main"
-        thread = Thread(name, len(self.threads))
+    def start(self, function, parent=None, *, is_rank=False):
+        self.names[key := "rank" if is_rank else function.__name__] += 1
+        count = self.names[key]
+        if is_rank:
+            name, process = f"rank{count - 1}", count
+        elif parent:
+            name = f"{parent.name.partition('/')[0]}/{key}" + f"#{count}" * (count > 1)
+            process = parent.number >> STRAND_BITS
+        else:
+            name, process = "main", 0
+        thread = Thread(name, (process << STRAND_BITS) + len(self.threads))
         self.threads.append(thread)
         self.bodies[thread.number] = self.body(thread, function)
         if parent:
@@ -102,6 +125,7 @@ class Run:
             line = len(self.trace.points) + 1
             self.trace.points.setdefault(site, Point("sim.py", line, function.__name__, text, True))
             thread.visits[site] += 1
+            thread.latest_site = site
             place = Place(site, thread.visits[site])
             yield from self.arrive(thread, place)
             result = yield from self.perform(thread, place, kind, subject, value)
@@ -123,25 +147,27 @@ class Run:
         self.record(
             thread, *place, *[Access(subject, "lock", subject, Verb.ENTERS)] * (kind == "take")
         )
+        if kind == "chance":
+            return self.rng.random() < subject
+        if kind == "feels":
+            return bool(self.felt[subject])
         if kind == "take":
-            yield from self.block(thread, lambda: subject in self.owners)
+            if not (
+                yield from self.wait_for(thread, place, lambda: subject not in self.owners, value)
+            ):
+                return False
             self.owners[subject] = thread
             thread.locks.append((subject, place))
-        elif kind == "release":
+            return True
+        if kind == "release":
             del self.owners[subject]
             thread.locks = [lock for lock in thread.locks if lock[0] != subject]
-        elif kind == "start":
-            child = self.start(subject, thread)
+        elif kind in ("start", "spawn"):
+            child = self.start(subject, thread, is_rank=kind == "spawn")
             yield "let it run"  # as Thread.start does
             return child
         elif kind == "wait":
-            began = self.time
-            yield from self.block(
-                thread, lambda: subject not in self.memory, began + (value or NEVER)
-            )
-            is_set = subject in self.memory
-            if value:
-                self.note_timer(thread, place, "limit", began, value, has_expired=not is_set)
+            is_set = yield from self.wait_for(thread, place, lambda: subject in self.memory, value)
             self.record(thread, *place, *[Access(subject, "receive")] * is_set, phase="within")
             return is_set
         elif kind == "join":
@@ -152,6 +178,15 @@ class Run:
             yield from self.block(thread, lambda: True, began + subject)
             self.note_timer(thread, place, "sleep", began, subject, has_expired=True)
         return None
+
+    def wait_for(self, thread, place, has_come, limit):
+        """An eased limit isn't charged for our pauses, and here none is longer than 200 s."""
+        began, seconds = self.time, limit or NEVER
+        is_eased = place.site in self.schedule.eased
+        yield from self.block(thread, lambda: not has_come(), began + seconds + 200 * is_eased)
+        if limit:
+            self.note_timer(thread, place, "limit", began, limit, has_expired=not has_come())
+        return has_come()
 
     def note_timer(self, thread, place, kind, began, seconds, *, has_expired):
         where = ("sim.py", self.trace.points[place.site].line)
@@ -224,6 +259,10 @@ class Run:
                 if next(self.bodies[current.number], None):
                     current = self.threads[-1]
             except AssertionError as error:
+                frames = [self.trace.point(current.latest_site)[:3]]
+                self.incident = Incident(
+                    "test", current.name, "AssertionError", "", frames, "", self.time
+                )
                 return getattr(error, "name", "assertion")
         return None
 
@@ -245,43 +284,55 @@ class Simulator:
     has_older_actors = left_stuck_threads = has_copies = runs_in_place = False
     why_in_place = real_time_reason = None
 
-    def __init__(self, main, seed=0, preemption=0.0):
+    def __init__(self, main, seed=0, preemption=0.0, *, warm=False, clock=False):
+        """With `warm` or `clock`, runs take that shortcut unless their schedule forbids it."""
         self.main, self.rng, self.preemption = main, random.Random(seed), preemption
         self.origins, self.seed, self.seconds = [], seed, 0.0
         self.limit, self.locator = TimeLimit(None), Locator(["sim.py"], "/")
+        self.has_templates, self.has_clock, self.failures = warm, clock, 0
 
     def now(self):
         return self.seconds
 
     def run(self, schedule, *, is_counted):
-        run = Run(schedule, self.rng, self.preemption)
+        is_warm = self.has_templates and not schedule.cold
+        run = Run(schedule, self.rng, self.preemption, is_warm=is_warm)
         failure = run.finish(self.main)
         seconds = run.time - 1.0
         self.seconds += seconds
+        self.failures += is_counted and failure is not None
         evidence = Evidence(lives={one.name: [1.0] for one in run.threads}, trace=run.trace)
+        evidence.skipped = seconds if self.has_clock and not schedule.real_time else 0.0
         is_hang = failure == "deadlock"
         finding = failure and Finding(failure, "hang" if is_hang else "error", 1, failure)
-        return Outcome(schedule, Result(), evidence, seconds, finding, hung=is_hang)
+        return Outcome(
+            *(schedule, Result(), evidence, seconds, finding, run.incident),
+            hung=is_hang,
+            warm=is_warm,
+        )
 
     def may_be_echo(self, outcome):
         return False
 
     def excuse(self, identity, is_excused): ...
 
-    def end_templates(self): ...
+    def end_templates(self):
+        self.has_templates = False
 
     def notes(self):
         return ()
 
     def close(self): ...
 
-    def probe(self, *, budget=None, wide_fixtures=False, **settings):
+    def probe(self, *, budget=None, wide_fixtures=False, rechecks=(), **settings):
         """Run the whole engine, and return the test's entry in the report."""
-        request = Request("sim", self.seed, Part(), budget, has_wide_fixtures=wide_fixtures)
-        return TrialLoop(self, Settings(**settings), request).run()
+        request = Request(
+            "sim", self.seed, Part(), budget, rechecks, has_wide_fixtures=wide_fixtures
+        )
+        return ProbeSession(self, Settings(**settings), request).run()
 
-    def __call__(self, schedule, errand="test"):
-        self.origins.append(getattr(errand, "by", errand))
+    def __call__(self, schedule, label="test"):
+        self.origins.append(getattr(label, "by", label))
         run = Run(schedule, self.rng, self.preemption)
         failure = run.finish(self.main)
         return Attempt(schedule, run.trace, run.time - 1.0, failure)
@@ -302,7 +353,12 @@ class Simulator:
 
     def experiments(self, attempt, runs=2000):
         last = len(self.origins) + runs
-        return Experiments(self, attempt.failure, lambda: NEVER if len(self.origins) < last else 0)
+        return Experiments(
+            self,
+            attempt.failure,
+            Budget(self.now, lambda: NEVER if len(self.origins) < last else 0),
+        )
 
-    def explain(self, attempt, **limits):
-        return explain(self.experiments(attempt, **limits), [attempt])
+    def explain(self, attempt, *, is_unavoidable=False, **limits):
+        experiments = self.experiments(attempt, **limits)
+        return explain(experiments, [attempt], attempt if is_unavoidable else None)

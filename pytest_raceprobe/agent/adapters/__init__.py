@@ -20,6 +20,7 @@ IN_TRACED_TRIALS = (
 )
 IN_PROVOKED_TRIALS = (
     ("clocks", "", f"{__name__}.clocks:install"),
+    ("alarms", "signal", f"{__name__}.alarms:install"),
     ("timed waits", "", f"{__name__}.timed_waits:install"),
     ("torch", "", f"{__name__}.torch.accesses:install_delays"),
 )

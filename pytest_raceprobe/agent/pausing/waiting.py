@@ -145,7 +145,7 @@ class Waiting:
             if not (is_first and shared.first_turn() == turn):
                 watch.calm = 0
             elif precedence != AWAITS_TIME:
-                return "idle" if watch.is_idle() else None
+                return ("unseen" if watch.is_blind else "idle") if watch.is_idle() else None
             elif not clock.is_real and watch.is_idle():
                 watch.skip_to(began + (seconds or 0.0))
             return None

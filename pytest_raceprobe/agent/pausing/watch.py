@@ -34,6 +34,7 @@ class Watch:
         self.calm = 0
         self.outwaited = 0.0  # the length of the sleeps that it has agreed to wait out
         self.skipped_at = 0.0
+        self.is_blind = not kernel.IS_AVAILABLE  # in the latest look, to some actor's wait
 
     def is_idle(self) -> bool:
         """Take a look, and skip time if all that is left is to wait for a deadline."""
@@ -77,6 +78,7 @@ class Watch:
         held = {thread.get_native_id(), *(tid for _, tid, _ in waiters)}
         if not kernel.IS_AVAILABLE:
             return self._clock.read() < self._began + _CALM_SECONDS_WITHOUT_PROC
+        self.is_blind = False
         for pid, tid in threads_of_trial(shared, self._busy):
             if tid not in held and self._can_go_on(pid, tid, is_listed=tid in listed):
                 self._busy = pid  # most likely to be busy next time too
@@ -94,6 +96,7 @@ class Watch:
             return is_ready
         if not is_actor:
             return is_ready or state.wakes_at <= self._native_horizon
+        self.is_blind |= state.is_unseen
         if is_ready:
             self._native_horizon = now() + self._native_patience
         left = state.wakes_at - now()

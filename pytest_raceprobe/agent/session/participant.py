@@ -159,7 +159,7 @@ class Participant:
         """The actor under the name of its rank, unless it's only a rank's helper."""
         if rank is None or is_rank(actor.name):
             return actor
-        # Tokens and pins of the first release call a rank after its target, and still work.
+        # Stored tokens may call a rank after its target, and have to replay as they did.
         for pattern in self.paused_actors():
             head = "/".join(pattern.split("/")[: actor.name.count("/") + 1])
             if matches(head, actor.name) and not matches(head, rank):

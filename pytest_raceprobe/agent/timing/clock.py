@@ -182,4 +182,6 @@ class TrialClock:
             return False
         times[SKIPPED] += seconds
         times[SKIPPED_IN_PAUSES] += paused
+        # Or a clock that was waiting for its discounts to wear off would still fall short.
+        times[LATEST] = max(times[LATEST], deadline + _OVERSHOOT)
         return True

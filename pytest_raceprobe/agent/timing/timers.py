@@ -28,6 +28,7 @@ _ENDLESS_SECONDS = 300.0
 _STEADY_ROUNDS, _SLOWING = 100, 0.1
 _LEAST_SPIN, _SPIN_SLOWING = 0.0002, 0.5
 _LEAST_EASING, _SAME_DEADLINE = 0.0005, 0.005
+_LEAST_TICK = 0.000001  # of an eased clock, so that no interval is 0
 
 
 class _Role(Enum):
@@ -57,7 +58,7 @@ class Running:
     def __init__(self, timers: Timers, began: float, deadline: float, is_eased: bool) -> None:
         """`began` is 0 for one that isn't recorded."""
         self._timers, self._began, self.deadline = timers, began, deadline
-        self._ours = timers.clock.ours() if is_eased else inf
+        self.is_eased, self._ours = is_eased, timers.clock.ours() if is_eased else inf
 
     def extension(self) -> float:
         """As it falls due: return how much more time it's to have, if the schedule eases it."""
@@ -66,6 +67,11 @@ class Running:
             return 0.0
         self._ours = ours
         return seconds
+
+    def will_expire_at(self, time: float) -> None:
+        """Record that beforehand. A later `end` takes it back."""
+        if self._began:
+            self._timers.probe.log.write(TimerEnded(self._began, time, True))
 
     def end(self, *, has_expired: bool) -> None:
         began, self._began = self._began, 0.0
@@ -86,6 +92,7 @@ class Timers:
     ) -> None:
         self.probe, self.clock, self._strand_of, self._eased = probe, clock, strand_of, eased
         self.sleeps: dict[int, tuple[float, float]] = {}  # pending: deadline, and a pin's patience
+        self._eased_time = 0.0  # the latest reading of an eased clock
         self._roles: dict[str, _Role] = {}
         self._counts: dict[tuple[str, str], int] = {}  # by actor and key
         self._read_after: dict[tuple[str, str], float] = {}  # how much of our time, likewise
@@ -250,8 +257,15 @@ class Timers:
             self._note_reading(kind, actor, frame)
         is_eased = role is not _Role.LOOP and actor.name in self._eased
         is_real = clock.is_real or clock.is_apart
-        offset = 0.0 if is_real else clock.read(fresh := now()) - (real or fresh)
-        return offset - (clock.ours() if is_eased else 0.0), is_direct
+        fresh = (real or now()) if is_real else now()
+        time = fresh if is_real else clock.read(fresh)
+        return (self._ease(time) if is_eased else time) - (real or fresh), is_direct
+
+    def _ease(self, time: float) -> float:
+        """Return a time without our part of it. That is booked in lumps, and a clock that went
+        back by one would turn `acquire(timeout=0)` into a wait for the pause."""
+        self._eased_time = max(time - self.clock.ours(), self._eased_time + _LEAST_TICK)
+        return self._eased_time
 
     def _is_for_us(self, frame: FrameType | None) -> bool:
         while frame is not None and (role := self._role_of(frame)) is _Role.HELPER:

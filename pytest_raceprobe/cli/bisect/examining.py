@@ -10,6 +10,7 @@ from pytest_raceprobe.cli.bisect.checkout import Checkout
 from pytest_raceprobe.cli.bisect.place import Place
 from pytest_raceprobe.cli.bisect.repository import GitError
 from pytest_raceprobe.config.settings import Settings
+from pytest_raceprobe.experiment.compare import runs_to_rule_out
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.report import files, fixes, words
 from pytest_raceprobe.report.model import Entry, Finding, Recheck, Report
@@ -18,7 +19,7 @@ from pytest_raceprobe.report.stats import rate
 # The trials of each attempt. One is made only if that before it couldn't tell.
 _BRIEF, _THOROUGH = (4, 12), (12, 50)
 _SECONDS_PER_TRIAL = 10  # on average, at most
-_PLAIN_TRIALS = 8  # a test that fails in all of these is broken, and not flaky
+_PLAIN_TRIALS = runs_to_rule_out(0.5)  # a test that fails in all of these is broken, and not flaky
 # A commit at which the test hangs is given up after this, or so many times the slowest trial.
 _LEAST_TIMEOUT, _TIMES_SLOWEST = 10.0, 10
 

@@ -107,6 +107,9 @@ class Worker:
     def tell_choice(self, lines: Sequence[str], has_unmatched_failures: bool) -> None:
         self._send("choice", json.dumps([lines, has_unmatched_failures]))
 
+    def tell_gone(self, tests: Sequence[str]) -> None:
+        self._send("gone", json.dumps(tests))
+
     def say(self, line: str) -> None:
         self._send("say", line)
 
@@ -170,6 +173,7 @@ class Controller:
         self._tests: int | None = None
         self.choice_lines: list[str] = []
         self.has_unmatched_failures = False
+        self.gone: list[str] = []  # the baseline's tests that no longer exist
         self.planned: list[str] = []  # the tests to be probed
         self.began: float | None = None  # the first of them
         self._has_said = False
@@ -235,6 +239,8 @@ class Controller:
             self.planned = json.loads(text)
         elif kind == "choice":
             self.choice_lines, self.has_unmatched_failures = json.loads(text)
+        elif kind == "gone":
+            self.gone = json.loads(text)
         elif kind == "say":
             if not self._has_said:  # every worker has the same to say
                 self._display.say(text)

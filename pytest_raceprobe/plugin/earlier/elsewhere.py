@@ -15,7 +15,7 @@ import pytest
 
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.agent.session import state
-from pytest_raceprobe.explain.experiments import OutOfTime
+from pytest_raceprobe.experiment.budget import OutOfTime
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.compat import xdist
 from pytest_raceprobe.plugin.kept import registry

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +11,13 @@ from typing import Protocol
 import pytest
 
 from pytest_raceprobe.config.settings import PINNED_TRIALS, Settings
-from pytest_raceprobe.explain.confirmation import LEAST_RUNS
-from pytest_raceprobe.explain.experiments import OutOfTime
+from pytest_raceprobe.experiment.budget import Budget, OutOfTime
+from pytest_raceprobe.experiment.compare import Answer, Arm, compare, passes_to_beat
+from pytest_raceprobe.experiment.shrink import fewest
+from pytest_raceprobe.explain.confirm import LEAST_RUNS
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin.earlier.elsewhere import StoppedIn, Visit
-from pytest_raceprobe.plugin.earlier.narrowing import fewest
 from pytest_raceprobe.plugin.worker.watch import Leftover, Watch
 from pytest_raceprobe.report.model import Counts, Entry, Finding
 from pytest_raceprobe.system.clock import now
@@ -25,10 +26,9 @@ from pytest_raceprobe.system.clock import now
 Tests = Sequence[pytest.Item | pytest.Module]
 
 _FIRST_TRIALS, _FIRST_SECONDS = 100, 10.0  # for a failure whose rate isn't known yet
-# A failure has gone if it doesn't come in this many times the trials that it took before.
-_PATIENCE, _LEAST_TRIALS, _LEAST_SECONDS = 7, 5, 1.0
+_LEAST_TRIALS, _LEAST_SECONDS = 3, 1.0
 _MOST_TRIED_SINGLY = 20
-_CONFIRMING_SECONDS = 5.0  # after this, two processes that failed are enough
+_MEASURING_SECONDS = 5.0  # for more runs of a replay than it takes to confirm it
 
 
 class RunAfter(Protocol):
@@ -64,14 +64,14 @@ def replaying(settings: Settings, token: Token, trials: int) -> Settings:
     )
 
 
-def trials_to_miss(rate: float) -> int:
-    """Return how many trials must pass to show that a failure of this rate has gone."""
-    return max(_LEAST_TRIALS, math.ceil(_PATIENCE / rate) if rate < 1 else 0)
+def trials_to_miss(seen: Counts) -> int:
+    """Return how many trials must pass to show that a failure which came so often has gone."""
+    return max(_LEAST_TRIALS, passes_to_beat(seen))
 
 
 @dataclass
 class Hunt:
-    """One failure's. Each method fills in more, so what is known stands when the time runs out."""
+    """Finds the earlier tests that cause one failure. Partial results survive a timeout."""
 
     run: RunAfter
     settings: Settings  # with that failure as the target
@@ -85,15 +85,14 @@ class Hunt:
     leftovers: Sequence[Leftover] = ()
     new_files: dict[str, str] = field(default_factory=dict)  # the test that made each, in any run
     token: Token | None = None
-    confirmed: Counts = field(default_factory=Counts)
+    confirmed: Counts = field(default_factory=Counts)  # processes that ran the replay
     control: Counts = field(default_factory=Counts)
     tried: list[tuple[Tests, Entry]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         seconds = min(_FIRST_SECONDS, self.settings.duration or math.inf)
         self._effort = until_it_fails(self.settings, _FIRST_TRIALS, seconds)
-        # By the tests that ran first: whether the first trial had it, in each such process.
-        self._at_once: defaultdict[tuple[object, ...], list[bool]] = defaultdict(list)
+        self._seen = Counts()  # the trials of the processes in which it came
 
     @property
     def found(self) -> Finding | None:
@@ -120,18 +119,17 @@ class Hunt:
     ) -> Visit:
         visit = self.run(earlier, effort or self._effort, watch, afresh=self.afresh)
         self.new_files |= visit.left.new_files
-        if not (watch and watch.undo):
-            self._at_once[tuple(earlier)].append(bool(visit.found) and visit.entry.trials == 1)
-        if visit.found and self.visit is not None:
-            self._learn_effort(visit.entry)
+        if visit.found:
+            self._seen = Counts(self._seen.trials + visit.entry.trials, self._seen.failures + 1)
+            if self.visit is not None:
+                self._learn_effort(visit.entry)
         return visit
 
     def _learn_effort(self, entry: Entry) -> None:
-        """Wait longer for a failure that came in a first trial only by luck."""
-        trials = max(self._effort.trials or 0, trials_to_miss(1 / entry.trials))
-        if self._effort.jitter == "off" and trials != self._effort.trials:
-            seconds = max(self._effort.duration or 0.0, _PATIENCE * entry.seconds)
-            self._effort = replace(self._effort, trials=trials, duration=seconds)
+        """Give each step the trials that it takes to miss the failure. They fall as it recurs."""
+        trials = trials_to_miss(self._seen)
+        seconds = max(_LEAST_SECONDS, 2 * trials * entry.seconds / max(1, entry.trials))
+        self._effort = replace(self._effort, trials=trials, duration=seconds)
 
     def _is_enough(
         self, earlier: Tests, watch: Watch | None = None, effort: Settings | None = None
@@ -169,8 +167,7 @@ class Hunt:
     def _narrow(self) -> None:
         assert self.visit is not None
         entry = self.visit.entry
-        seconds = max(_LEAST_SECONDS, _PATIENCE * entry.seconds)
-        self._effort = until_it_fails(self.settings, trials_to_miss(1 / entry.trials), seconds)
+        self._learn_effort(entry)
         if entry.trials == 1:  # the first is natural
             self._effort = replace(self._effort, jitter="off")
         likeliest = self._likeliest(self.culprits, self.visit)
@@ -257,17 +254,29 @@ class Hunt:
             if control.found:  # the search was merely luckier after them
                 self.culprits, self.leftovers = (), ()
                 self.token = replace(self.token, after=())
+        self._replay_afresh(settings, is_plain=replay is None)
+
+    def _replay_afresh(self, settings: Settings, *, is_plain: bool) -> None:
+        """Compare processes that run the earlier tests with processes that don't."""
+        trials = trials_to_miss(self._seen) if is_plain else _LEAST_TRIALS
+        settings = replace(settings, trials=trials)
         # The first is what a user will run, and forks stand in for the rest.
-        began = now()
-        if not self.run(self.culprits, settings, afresh=True).found:
+        after: Arm = Arm(
+            lambda: self.run(self.culprits, settings, afresh=self.afresh or not after.trials).found
+        )
+        alone = Arm(lambda: self.run((), settings, afresh=self.afresh).found)
+        alone.trials = 0 if self.control.failures else self.control.trials // trials
+        quick = Budget(now).part(most=_MEASURING_SECONDS)
+        if self.culprits:
+            answer = compare(
+                after, alone, Budget(now), unless=lambda: after.passes > after.failures
+            )
+            if answer is not Answer.MORE:
+                self.has_run_out = after.passes <= after.failures and answer is Answer.UNDECIDED
+                return
+        elif not after.run():
             return
-        # With no pauses to replay, the processes that have run these tests already did the same.
-        earlier = self._at_once[tuple(self.culprits)]
-        runs = failures = 1 + (len(earlier) if replay is None and all(earlier) else 0)
-        self.confirmed = Counts(runs, failures)
-        while runs < LEAST_RUNS and not (
-            runs == failures > 1 and now() > began + _CONFIRMING_SECONDS
-        ):
-            has_failed = self.run(self.culprits, settings, afresh=self.afresh).found
-            runs, failures = runs + 1, failures + bool(has_failed)
-            self.confirmed = Counts(runs, failures)
+        self.confirmed = Counts(after.trials, after.failures)
+        while after.trials < LEAST_RUNS and (after.trials < 2 or after.passes or quick.allows()):
+            after.run()
+            self.confirmed = Counts(after.trials, after.failures)

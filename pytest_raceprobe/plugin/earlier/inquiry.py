@@ -10,8 +10,9 @@ import pytest
 
 from pytest_raceprobe.config.settings import PINNED_TRIALS, Settings
 from pytest_raceprobe.diagnose.stacks import Locator
-from pytest_raceprobe.engine.trial_loop import SERIAL_NOTE
-from pytest_raceprobe.explain.experiments import OutOfTime
+from pytest_raceprobe.engine.session import SERIAL_NOTE
+from pytest_raceprobe.experiment.budget import OutOfTime
+from pytest_raceprobe.explain.confirm import LEAST_RUNS
 from pytest_raceprobe.model.target import SameFinding
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin.earlier import hunches, suspects
@@ -80,8 +81,9 @@ class Inquiry:
     def lacks_target(self) -> bool:
         """Whether the JUnit file's failure hasn't come."""
         entry = self.entry
+        # An earlier test is the likelier cause of one that only long lateness has brought on.
         has_come = any(
-            one.is_target and not verdict.only_warns(entry, one) for one in entry.findings
+            one.is_target and not verdict.needs_long_lateness(entry, one) for one in entry.findings
         )
         return self._seen is not None and entry.target is not None and not has_come
 
@@ -175,14 +177,15 @@ class Inquiry:
         if is_own_doing or (finding.kind == "timing" and not finding.count):
             return None
         if (replay := finding.confirmed) is not None:
-            trials = min(PINNED_TRIALS, trials_to_miss(replay.failures / replay.trials))
+            trials = min(PINNED_TRIALS, trials_to_miss(Counts(replay.trials, replay.failures)))
             return replaying(settings, Token.decode(replay.token), trials)
         if not finding.count or verdict.only_warns(entry, finding):
             return None
-        trials = trials_to_miss(finding.count / entry.trials)
+        trials = trials_to_miss(Counts(entry.trials, finding.count))
         is_quick = trials * (entry.first_trial_seconds or 0.0) < _SEARCH_SECONDS
         if not (is_quick or finding.count == entry.trials):
             return None
+        trials = trials if is_quick else min(trials, LEAST_RUNS)
         return replace(until_it_fails(settings, trials, None), target=SameFinding("", finding.id))
 
     def _look_for_target(self, seen: Sighting, seconds: float) -> None:

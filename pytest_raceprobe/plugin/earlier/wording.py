@@ -12,6 +12,7 @@ from pytest_raceprobe.plugin.earlier.state import FORK
 from pytest_raceprobe.plugin.worker.watch import Leftover
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Condition, Finding, Replay, Step, Via
+from pytest_raceprobe.report.text import causes
 from pytest_raceprobe.system import redaction, source
 
 # What a test leaves, and the usual fix.
@@ -65,7 +66,7 @@ def with_earlier_tests(
     paths = [path for path, test in hunt.new_files.items() if test in ids and not leftovers]
     made = _files_made(hunt, paths, locator)
     notes = [f"what matters may be outside the process: {made}"] if made else []
-    return replace(
+    finding = replace(
         finding,
         notes=(*finding.notes, *notes),
         cause=", and ".join(filter(None, (_sentence(hunt), finding.cause))),
@@ -76,6 +77,7 @@ def with_earlier_tests(
         schedule=replay.token if replay else None,
         schedule_command=replay.command if replay else "",
     )
+    return finding if replay or not hunt.is_narrowed else causes.hedged(finding)
 
 
 def shown_name(leftover: Leftover) -> str:

@@ -8,15 +8,17 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pytest_raceprobe.agent.conditions import hash_seed
 from pytest_raceprobe.config.settings import Settings
-from pytest_raceprobe.engine import causes
-from pytest_raceprobe.engine.rechecking import under_other_hash_seeds
+from pytest_raceprobe.engine.findings import Explained, with_seeds
+from pytest_raceprobe.engine.recheck import under_other_hash_seeds
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.explain.experiments import OutOfTime
-from pytest_raceprobe.model.schedule import ConditionValue, Schedule
+from pytest_raceprobe.experiment.budget import Budget, OutOfTime
+from pytest_raceprobe.experiment.compare import Answer, Arm, compare, runs_to_rule_out
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.seeds import Part, seed_for
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin.earlier.elsewhere import Elsewhere, Visit
@@ -30,10 +32,11 @@ from pytest_raceprobe.report.runs.merge import add
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.system.clock import now
 
-# More than one, since an interpreter also keeps what it drew or raced for at import.
-_CONFIRMING_INTERPRETERS, _CONFIRMING_TRIALS = 4, 5
+# In each interpreter that confirms a seed. It's interpreters that are compared, since one also
+# keeps what it drew or raced for at import.
+_CONFIRMING_TRIALS = 2
 # Fresh seeds that are tried for one that passes, if none of the trials' did.
-_MOST_CONTROLS = 6
+_MOST_CONTROLS = runs_to_rule_out(0.5)
 _TRIALS_BESIDE_RECHECK = 20
 
 
@@ -275,31 +278,54 @@ class Interpreters:
         def is_clean(one: Counts) -> bool:
             return one.trials > 0 and not one.failures
 
-        controls = [counts(result) for other, result in self._results.items() if other != seed]
-        while not any(map(is_clean, controls)):
-            if len(controls) >= _MOST_CONTROLS or now() > deadline:
+        budget = Budget(now, lambda: deadline - now())
+        controls = {
+            other: counts(result) for other, result in self._results.items() if other != seed
+        }
+        while (passing := next((one for one in controls if is_clean(controls[one])), None)) is None:
+            if len(controls) >= _MOST_CONTROLS or not budget.allows():
                 return finding
-            alone = replace(self._plain(1), jitter="off", replay=None)
-            controls.append(counts(self._run_one(self._draw(-len(controls) - 1), alone)))
-        settings = self.probed.settings
-        conditions: dict[str, ConditionValue] = {"hash_seed": {"main": seed}}
-        schedule = Schedule(records="nothing", conditions=conditions)
-        token = Token(self.probed.item.nodeid, schedule, None, settings.isolate is True)
-        runs: list[Counts] = []
-        for left in range(_CONFIRMING_INTERPRETERS, 0, -1):
-            if now() > self.deadline:
-                return finding
-            share = max(0.001, deadline - now()) / left
-            replay = replace(self._plain(_CONFIRMING_TRIALS), jitter="pinned", duration=share)
-            runs.append(counts(self._run_one(seed, replace(replay, replay=token))))
-            if not 0 < runs[-1].failures == runs[-1].trials:
-                return finding
-        text, total = token.encode(), add(runs)
+            fresh, alone = (
+                self._draw(-len(controls) - 1),
+                replace(self._plain(1), jitter="off", replay=None),
+            )
+            controls[fresh] = counts(self._run_one(fresh, alone))
+        runs: dict[int, list[Counts]] = {seed: [], passing: []}
+
+        def always_fails(with_seed: int) -> bool:
+            replay = replace(
+                self._plain(_CONFIRMING_TRIALS), jitter="pinned", replay=self._token(with_seed)
+            )
+            ran = counts(
+                self._run_one(with_seed, replace(replay, duration=max(0.001, budget.seconds_left)))
+            )
+            if not ran.trials:
+                raise OutOfTime
+            runs[with_seed].append(ran)
+            return ran.failures == ran.trials
+
+        suspect, other = (Arm(partial(always_fails, one)) for one in runs)
+        if (
+            compare(suspect, other, budget, unless=lambda: suspect.passes or other.failures)
+            is not Answer.MORE
+        ):
+            return finding
+        token, total = self._token(seed), add(runs[seed])
+        text = token.encode()
         command = shlex.join(self.command(text))
         return replace(
-            causes.with_seeds(finding, conditions),
-            replay=Replay(text, total.trials, total.failures, add(controls), command),
-            explanation="; ".join(causes.cures(conditions)),
+            with_seeds(Explained(finding), token.schedule).in_words(),
+            replay=Replay(
+                text,
+                total.trials,
+                total.failures,
+                add([*controls.values(), *runs[passing]]),
+                command,
+            ),
             schedule=text,
             schedule_command=command,
         )
+
+    def _token(self, seed: int) -> Token:
+        schedule = Schedule(records="nothing", conditions={"hash_seed": {"main": seed}})
+        return Token(self.probed.item.nodeid, schedule, None, self.probed.settings.isolate is True)

@@ -63,6 +63,18 @@ class Collection:
             ids = (*self.run_first, self.only) if self.only in by_id else ()
             session.items[:] = [by_id[nodeid] for nodeid in ids if nodeid in by_id]
 
+    def gone(self, ids: Sequence[str], config: pytest.Config) -> list[str]:
+        """List those of these tests that no longer exist, as opposed to being left out."""
+        collected = {item.nodeid for item in self._items}
+        is_narrowed = config.getoption("lf", False) or any("::" in arg for arg in config.args)
+        whole_files = set() if is_narrowed else {one.partition("::")[0] for one in collected}
+        files = {one: one.partition("::")[0] for one in ids if one not in collected}
+        return [
+            one
+            for one, file in files.items()
+            if file in whole_files or not (config.rootpath / file).exists()
+        ]
+
     def absent(self, root: Path) -> Absent:
         collected = {item.nodeid for item in self._items}
         allowed = {*self.vouched_for, *(item.nodeid for item in self.selected)}

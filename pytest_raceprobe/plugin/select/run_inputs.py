@@ -28,6 +28,7 @@ class RunInputs:
     durations: list[tuple[junit.Case, float]] = field(default_factory=list)
     ran: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # modules and functions
     red_suites: list[list[junit.Ran]] = field(default_factory=list)
+    to_prove: list[str] = field(default_factory=list)  # the baseline's tests that have findings
 
     @classmethod
     def gather(
@@ -48,16 +49,18 @@ class RunInputs:
             read_durations(run.junit) if run.budget else [],
             {nodeid: sorted(past.ran) for nodeid, past in tests.items() if run.changed},
             junit.read_red_suites(run.junit),
+            list(baseline),
         )
 
     def to_text(self) -> str:
         findings = map(_findings_to_json, (self.replays, self.last_failed))
-        rest = (self.cases, self.records, self.durations, self.ran, self.red_suites)
+        rest = (self.cases, self.records, self.durations, self.ran, self.red_suites, self.to_prove)
         return json.dumps([self.seed, *findings, *rest])
 
     @classmethod
     def from_text(cls, text: str) -> "RunInputs":
-        seed, replays, last_failed, cases, records, durations, ran, red_suites = json.loads(text)
+        seed, replays, last_failed, *rest = json.loads(text)
+        cases, records, durations, ran, red_suites, to_prove = rest
         return cls(
             seed,
             _findings_from_json(replays),
@@ -67,6 +70,7 @@ class RunInputs:
             [(junit.Case(*case), seconds) for case, seconds in durations],
             {nodeid: list(map(tuple, functions)) for nodeid, functions in ran.items()},
             msgspec.convert(red_suites, list[list[junit.Ran]]),
+            to_prove,
         )
 
 

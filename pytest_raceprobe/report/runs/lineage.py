@@ -87,6 +87,7 @@ class Lineage:
         for place, fate in enumerate(fates):
             finding, is_fixed = fate.finding, fate.recheck.verdict == "fixed"
             past = (one for one in self.findings if finding.id in one.ids and not one.is_current)
+            past = (one for one in past if one.symptom == finding.symptom)
             one = now[place] if place in now and not is_fixed else next(past, None)
             one = one or self._new(finding.summary)
             one.finding = one.finding or finding

@@ -20,6 +20,7 @@ from pytest_raceprobe.report.model import (
     StoppedBy,
     Target,
 )
+from pytest_raceprobe.report.pairing import is_same_hang
 from pytest_raceprobe.report.verdict import judge, only_warns
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
     times: Counter[int] = Counter()
     for part in parts:
         times.update(part.times)
-    findings = _join_findings(finding for part in parts for finding in part.findings)
+    findings = _join_findings(_in_order(parts))
     found = {finding.summary for finding in findings}
     merged = Entry(
         nodeid=parts[0].nodeid,
@@ -208,10 +209,21 @@ def _first_failure(parts: Sequence[Entry]) -> int | None:
     return None
 
 
+def _in_order(parts: Sequence[Entry]) -> Iterable[Finding]:
+    """Yield the findings as if each part's trials had come after those of the part before it."""
+    earlier = 0
+    for part in parts:
+        for one in part.findings:
+            yield replace(one, first_trial=one.first_trial and earlier + one.first_trial)
+        earlier += part.trials
+
+
 def _join_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     groups: dict[tuple[str, bool], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.id, finding.kind == "timing"), []).append(finding)
+        # Each part names a hang after the places that it saw first.
+        hangs = (key for key, (first, *_) in groups.items() if is_same_hang(first, finding))
+        groups.setdefault(next(hangs, (finding.id, finding.kind == "timing")), []).append(finding)
     joined = map(_join_alike, groups.values())
     return tuple(
         sorted(joined, key=lambda f: (not f.is_target, f.kind == "timing", -f.count, f.id))
@@ -229,6 +241,7 @@ def _join_alike(group: Sequence[Finding]) -> Finding:
         uncounted=0 if any(one.count for one in group) else sum(one.uncounted for one in group),
         expected=all(finding.expected for finding in group),
         is_target=any(finding.is_target for finding in group),
+        first_trial=min(finding.first_trial for finding in group),
         schedule=kept.schedule,
         schedule_command=kept.schedule_command,
         history="known" if is_known else _first(finding.history for finding in group),

@@ -31,7 +31,7 @@ class Spell:
 
     since: str
     is_from_the_start: bool  # no earlier run has the test, so it may be older
-    left_alone: Counts  # its runs without pauses, since then
+    natural: Counts  # its trials without pauses, since then
     quiet_since: str | None = None  # the first probed run after its last failure
     fixed_on: str | None = None  # the run by which all its findings were proved fixed
 
@@ -153,7 +153,7 @@ def _counts(entry: Entry) -> dict[Series, Counts]:
     counts: dict[Series, Counts] = {}
     for basis, steady in steady_rates(entry).items():
         counts[basis] = steady
-    if (alone := verdict.left_alone(entry)).trials:
+    if (alone := entry.natural).trials:
         counts["natural"] = alone
     if entry.settings.get("jitter") == "auto" and entry.provoked.trials:
         counts["provoked"] = entry.provoked
@@ -190,7 +190,7 @@ def _follow(entries: dict[int, Entry], runs: Sequence[str]) -> tuple[Lineage, Sp
             elif entry.trials and not entry.not_probed:
                 spell = replace(spell, quiet_since=spell.quiet_since or run)
         if spell and not spell.fixed_on:
-            spell = replace(spell, left_alone=add([spell.left_alone, verdict.left_alone(entry)]))
+            spell = replace(spell, natural=add([spell.natural, entry.natural]))
     return lineage, spell
 
 

@@ -67,10 +67,12 @@ function selection() {
   // A finding of this run comes before the record of an earlier one.
   const cards = [...test.querySelectorAll(".finding"), ...test.querySelectorAll(".earlier")];
   const id = state.get("finding");
-  const card = cards.find((one) => one.dataset.id === id) ?? cards.find((one) => one.dataset.ids.split(" ").includes(id));
-  if (card) return { test, card };
   const like = state.get("like");
   const alike = cards.filter(({ dataset }) => like && (like.startsWith(dataset.like) || dataset.like.startsWith(like)));
+  const named = cards.filter((one) => one.dataset.id === id || one.dataset.ids.split(" ").includes(id));
+  // In old reports an id holds a line's number, which an edit may have given to another finding.
+  const card = named.find((one) => alike.includes(one)) ?? (alike.length ? null : named[0]);
+  if (card) return { test, card };
   const current = alike.filter((one) => one.matches(".finding"));
   const candidates = current.length ? current : alike;
   if (candidates.length === 1) return { test, card: candidates[0], notice: "The link is from another run. This is the same failure, but for its line numbers." };

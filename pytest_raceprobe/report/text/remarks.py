@@ -99,9 +99,8 @@ def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
     remarks += [("cause", cause) for cause in causes]
     remarks += [("fix", finding.fix)] if finding.fix else []
     if verdict.only_warns(entry, finding):
-        why = "a pause only outlasted a limit of the test's own"
-        why = "it needs more lateness than max_pause" if finding.is_target else why
-        remarks.append(("timing", f"{why}, so it's counted as no failure"))
+        why = "a pause only outlasted a limit of the test's own, so it's counted as no failure"
+        remarks.append(("timing", why))
     return remarks
 
 

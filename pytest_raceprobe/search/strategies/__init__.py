@@ -24,8 +24,6 @@ from pytest_raceprobe.search.strategy import Strategy
 
 # Only when --race-faults names them.
 FAULTS: tuple[type[Strategy], ...] = (Ports, Kills, Turning, Reads)
-# Names that earlier releases took, and the strategies that do their work now.
-FORMER_NAMES = {"timeouts": Late.name}
 STRATEGIES: tuple[type[Strategy], ...] = (
     Reverse,
     Late,

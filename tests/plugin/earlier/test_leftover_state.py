@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
+from pytest_raceprobe.experiment.shrink import fewest
 from pytest_raceprobe.plugin.earlier import hunches, state, walk
-from pytest_raceprobe.plugin.earlier.narrowing import fewest
 
 
 def changes(parts):

@@ -11,7 +11,9 @@ def test_the_seed_of_the_tests_own_process_is_found_and_replayed(project):
     ).finding
     [condition] = finding["conditions"]
     assert (condition["kind"], list(condition["value"])) == ("hash_seed", ["main"])
-    assert (finding["order"], finding["replay"]["failures"]) == ([], 20)
+    replay = finding["replay"]
+    assert (finding["order"], replay["failures"], replay["trials"]) == ([], 8, 8)
+    assert replay["control"]["trials"] - replay["control"]["failures"] >= 8
     (project.path / "before.json").write_text(project.report_path.read_text())
 
     assert project.run(None, f"--race-replay={finding['replay']['token']}").entry["failures"] == 20

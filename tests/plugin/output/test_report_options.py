@@ -75,8 +75,8 @@ def test_a_baselines_replays_run_first_and_say_whether_they_still_fail(project):
     (project.path / "before.json").write_text(json.dumps(baseline))
     (project.path / "runs").unlink()
     probed = project.run(None, "--race-baseline=before.json")
-    # The second has no pause: it shows that the test can pass in a copy.
-    assert logged(project, "runs")[:21] == ["True", "False", *["True"] * 19]
+    # Two have no pause: they show that the test can pass in a copy, and when it's traced.
+    assert logged(project, "runs")[:22] == ["True", "False", "False", *["True"] * 19]
     assert probed.entry["trials"] == 10
     assert probed.result.ret == 1
     probed.result.stdout.fnmatch_lines(

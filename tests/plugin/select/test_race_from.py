@@ -95,9 +95,11 @@ def test_it_probes_unmarked_tests_and_exits_0_if_it_selects_none(project):
 
 @pytest.mark.parametrize("workers", [[], ["-n1"]])
 def test_failures_that_match_no_test_are_not_green(project, workers):
-    project.write(suite(case("test_it", "test_a[yesterday]")), "a.xml")
-    probed = project.run("def test_b(): ...", "--race-from=a.xml", *workers, plugins=["xdist"])
-    assert (probed.result.ret, "were never probed" in probed.out) == (1, True)
+    gone, options = case("test_it", "test_a[yesterday]"), ("--race-from=a.xml", "--race-trials=1")
+    for cases in ([gone], [gone, case("test_it", "test_b")]):
+        project.write(suite(*cases), "a.xml")
+        probed = project.run("def test_b(): ...", *options, *workers, plugins=["xdist"])
+        assert (probed.result.ret, "were never probed" in probed.out) == (1, True)
 
 
 @pytest.fixture

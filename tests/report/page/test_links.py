@@ -104,6 +104,15 @@ def test_an_old_link_leads_to_the_finding_or_says_what_became_of_it(show):
     assert "isn't among this run's" in notice
 
 
+def test_an_id_that_an_edit_gave_to_another_finding_does_not_mislead_a_link(show):
+    hits, size = asserting("hits", 1), asserting("size", 2)
+    [to_hits, _] = show(report(entry("2/9", findings=(hits, size)))).each(".link", "e.hash")
+    shifted = replace(asserting("hits", 2), id=size.id), replace(asserting("size", 1), id=hits.id)
+    page = show(report(entry("2/9", findings=shifted)))
+    page.reopen(to_hits)
+    assert page.each(".selected", "e.dataset.id") == [size.id]
+
+
 @pytest.mark.parametrize("width", [360, 1280])
 def test_after_a_link_the_name_and_the_focus_stay_in_sight(show, width):
     findings = (MISSING_FILE, READS_EARLY, CROSSED)

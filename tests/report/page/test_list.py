@@ -138,7 +138,7 @@ def test_two_thousand_tests_stay_light_and_searchable(show, browser):
     assert page.listed() == ["test_1999.py::test"]
 
 
-def test_runs_without_pauses_are_evidence_whoever_made_them(show):
+def test_a_control_that_fails_is_evidence_but_enters_no_rate(show):
     drawn = finding("draw", 2, conditions=(Condition("random_seed", 5),))
     checked = replace(drawn, replay=Replay("T", 20, 20, counts("1/20")))
     page = show(
@@ -149,10 +149,8 @@ def test_runs_without_pauses_are_evidence_whoever_made_them(show):
         )
     )
     assert page.each(".standing") == ["flaky by itself", "flaky by itself", "fails when provoked"]
-    assert page.each(".number.natural b") == ["3.6%", "above 0", "0%"]
-    assert "0/8 natural trials and 1/20 of the replays' controls" in page.each(".wide h3")[0]
-    page.choose("#sort", "natural")
-    assert page.listed() == ["draw", "unchecked", "race"]
+    assert page.each(".number.natural b") == ["above 0", "above 0", "0%"]
+    assert page.each(".number.natural small") == ["0/8"] * 3
 
 
 def test_search_reads_badges_and_other_words_for_a_hang(show):

@@ -38,6 +38,26 @@ def as_if_unwrapped(handle: Any) -> Any:
     return handle
 
 
+class _LongerOnce(float):
+    """A loop's `slow_callback_duration`, until it has been compared with one callback's time."""
+
+    loop: Any
+    usual: Any
+
+    def __le__(self, seconds: float) -> bool:
+        self.loop.slow_callback_duration = self.usual
+        return float(self) <= seconds
+
+
+def excuse_slow_callback(loop: Any, seconds: float) -> None:
+    """In debug mode a loop warns of a slow callback. Keep it from counting so much of our time."""
+    usual = vars(loop).get("slow_callback_duration")
+    if type(usual) in (int, float) and seconds > 0 and loop._current_handle is not None:
+        longer = _LongerOnce(loop.slow_callback_duration + seconds)
+        longer.loop, longer.usual = loop, usual
+        loop.slow_callback_duration = longer
+
+
 def coroutine_of(task: Any) -> Any:
     return getattr(task, "_coro", None)
 

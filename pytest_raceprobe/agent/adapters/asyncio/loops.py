@@ -20,6 +20,7 @@ from pytest_raceprobe.agent.adapters.asyncio.internals import (
     arrival,
     as_if_unwrapped,
     coroutine_of,
+    excuse_slow_callback,
     has_own_clock,
     is_asyncios,
     is_woken,
@@ -141,7 +142,8 @@ class _Loops:
             self._before_callback(state, handle, cause)
         else:
             cause = self._tasks.before_step(task, cause)
-        queued, running = len(loop._ready), self._running
+        queued, running, ours = len(loop._ready), self._running, self._timers.clock.ours
+        ours_before = ours() if loop._debug else None
         running[thread], state.running = (loop, state), task
         self._recorder.switch(task.strand if task else None)
         try:
@@ -154,6 +156,8 @@ class _Loops:
             if is_timer and (timeout := self._timeouts.get(handle)) is not None:
                 self._after_timer(handle, timeout)
             self._after(loop, state, task, own, cause, queued)
+            if ours_before is not None:
+                excuse_slow_callback(loop, ours() - ours_before)
 
     def _is_steered(self, loop: Any) -> bool:
         return type(getattr(loop, "_selector", None)) in self._selectors and not has_own_clock(loop)

@@ -88,7 +88,7 @@ class Reverse(Strategy):
     def _weigh_orders(self, loose: Candidate, trace: Trace) -> None:
         """Giving way has shown how far the others can get while an actor is held there."""
         wait = next((one for one in trace.waits if one.rule == len(loose.base)), None)
-        if wait is None or wait.ending != "idle":
+        if wait is None or wait.ending not in ("idle", "unseen"):
             return
         ended = wait.began + wait.seconds
         reached = {event.site for event in trace.events if wait.began <= event.time <= ended}

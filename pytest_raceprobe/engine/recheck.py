@@ -9,12 +9,15 @@
 
 It's `fixed` only after all four, and `unknown` if there were too few runs for them. A timing
 finding needs only a wider margin.
+
+The search has to pass so many runs that luck would give them less than 5% of the time, going by
+how long the failure took to come before. Fewer do once the old order itself has been seen to pass.
 """
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
 from typing import Any, NoReturn
@@ -22,35 +25,50 @@ from typing import Any, NoReturn
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine import pins
-from pytest_raceprobe.engine.counting import Counting
-from pytest_raceprobe.engine.rechecking.retracing import retrace
+from pytest_raceprobe.engine.findings import as_measured
+from pytest_raceprobe.engine.lab import Lab
+from pytest_raceprobe.engine.retracing import retrace
+from pytest_raceprobe.engine.tally import Group
+from pytest_raceprobe.engine.triage import Triage
+from pytest_raceprobe.experiment import shrink
+from pytest_raceprobe.experiment.budget import OutOfTime
+from pytest_raceprobe.experiment.compare import (
+    ALPHA_OF_ABSENCE,
+    Answer,
+    Arm,
+    compare,
+    passes_to_beat,
+    runs_to_rule_out,
+    weigh,
+)
 from pytest_raceprobe.explain import lateness, seeds
-from pytest_raceprobe.explain.experiments import OutOfTime
+from pytest_raceprobe.explain.confirm import LEAST_RUNS, MOST_RUNS
 from pytest_raceprobe.model import sites
-from pytest_raceprobe.model.attempt import Errand, Purpose
+from pytest_raceprobe.model.attempt import Purpose, RunLabel
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.model.trace import Trace
-from pytest_raceprobe.report import fixes, pairing, words
+from pytest_raceprobe.report import pairing, words
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Recheck, Verdict
 from pytest_raceprobe.report.verdict import is_tolerated
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.portfolio import Portfolio
 from pytest_raceprobe.system import source
 
-# The search needs this many passes where the old order was tried and passed.
-LEAST_RUNS = 8
-# Where it wasn't: a few times as many as each failure took in the earlier run, within these.
-_TIMES_EARLIER, _LEAST_BLIND_RUNS, _MOST_BLIND_RUNS = 3, 24, 100
+# Where the old order was tried and passed, the search has only to look beside it. A window that has
+# moved there is taken to show in a third of its runs.
+_RUNS_NEARBY = runs_to_rule_out(1 / 3, ALPHA_OF_ABSENCE)
 # It may make this many runs for each of the test's trials, and take this share of its time.
 RUNS_PER_TRIAL, _TIME_SHARE, _LEAST_SECONDS = 2, 0.5, 5.0
-_DRAW_SECONDS = 10.0  # fresh seeds are tried for so long, however few the trials
-_INTERPRETERS = 12  # these miss a failure that a quarter of all hash seeds have once in 32
-_TRIES_TO_CONFIRM = 3
+_PATIENT_SECONDS = 10.0  # quick runs go on for so long, however few the trials
+# These rule out a failure that a quarter of all hash seeds have.
+_INTERPRETERS = runs_to_rule_out(1 / 4, ALPHA_OF_ABSENCE)
+_UNSEEN_RUNTIMES, _LEAST_UNSEEN_SECONDS = 2, 0.5
 _FAR_SECONDS, _LONGEST_REAL_SECONDS = 130.0, 30.0
 # A margin is measured to about a tenth, so it has widened once it bears this much lateness.
 _WIDER, _WIDER_SECONDS = 1.3, 0.01
 _FAULTS = {"port_taken": "ports", "killed": "kill", "wall_clock": "clock", "short_read": "reads"}
+_REPLAY = RunLabel(Purpose.RECHECK, "recheck")
 
 
 class _Decided(Exception):
@@ -58,16 +76,16 @@ class _Decided(Exception):
 
 
 def recheck(
-    finding: Finding, counting: Counting, settings: Settings, rng: Random
+    finding: Finding, lab: Lab, triage: Triage, settings: Settings, rng: Random
 ) -> Recheck | None:
     """Return None if the test didn't run. Raises UsageError for a replay that may not be run."""
     assert finding.replay is not None
     token = Token.decode(finding.replay.token)
-    pins.refuse_if_unwelcome(token, finding, counting.runner.seconds_left(), settings.faults)
-    limit = counting.runner.executor.limit
+    pins.refuse_if_unwelcome(token, finding, lab.share.seconds_left, settings.faults)
+    limit = lab.executor.limit
     fixed, limit.fixed = limit.fixed, limit.fixed or token.timeout
     try:
-        return _Rechecking(finding, token, counting, settings, rng).run()
+        return _Rechecking(finding, token, lab, triage, settings, rng).run()
     finally:
         limit.fixed = fixed
 
@@ -80,7 +98,7 @@ def under_other_hash_seeds(
     Each of `runs` is one trial in a new interpreter, with the seed that it had.
     """
     if RUNS_PER_TRIAL * (trials or _INTERPRETERS) < _INTERPRETERS:
-        more = f"--race-trials={_INTERPRETERS // RUNS_PER_TRIAL} or more"
+        more = f"--race-trials={math.ceil(_INTERPRETERS / RUNS_PER_TRIAL)} or more"
         return replace(replayed, reason=f"no other hash seed was tried: give it {more}")
     for passes, (seed, entry) in enumerate(itertools.islice(runs, _INTERPRETERS)):
         replayed = replace(replayed, searched=passes)
@@ -105,12 +123,17 @@ class _Rechecking:
     """The runs for one earlier finding."""
 
     def __init__(
-        self, finding: Finding, token: Token, counting: Counting, settings: Settings, rng: Random
+        self,
+        finding: Finding,
+        token: Token,
+        lab: Lab,
+        triage: Triage,
+        settings: Settings,
+        rng: Random,
     ) -> None:
         assert finding.replay is not None
         self._finding, self._replay, self._token = finding, finding.replay, token
-        self._counting, self._settings, self._rng = counting, settings, rng
-        self._now = counting.runner.executor.now
+        self._lab, self._triage, self._settings, self._rng = lab, triage, settings, rng
         self._faults = [_FAULTS[kind] for kind in token.schedule.conditions if kind in _FAULTS]
         self._knowledge = Knowledge(settings.max_pause)
         self._portfolio = Portfolio(
@@ -125,7 +148,8 @@ class _Rechecking:
             margin_before_ms=finding.shortest_ms if finding.timer else None,
         )
         self._held: Outcome | None = None  # a run that held the old line, or the one in its place
-        self._deadline = 0.0
+        self._was_order_tried = False
+        self._budget = lab.share
 
     def run(self) -> Recheck | None:
         with contextlib.suppress(_Decided, OutOfTime):
@@ -139,7 +163,7 @@ class _Rechecking:
                 searched = words.count(self._result.searched, "run")
                 self._decide("fixed", f"it didn't come in {searched} of a fresh search")
             return None
-        if self._counting.runner.has_refused and self._result.verdict != "still_fails":
+        if self._lab.has_refused and self._result.verdict != "still_fails":
             self._note(verdict="unknown", reason="the time ran out: give it more")
         return self._result
 
@@ -150,18 +174,44 @@ class _Rechecking:
         self._note(verdict=verdict, reason=reason)
         raise _Decided
 
+    def _judged(self, outcome: Outcome) -> Outcome:
+        """Return a run as it counts: as a pass, if its failure is our doing."""
+        judged = self._triage.judge(outcome)
+        if judged is None or judged.finding is None:
+            return outcome.as_passed()
+        group = Group(judged.finding, first=0)
+        group.add_sample(judged)
+        if not self._triage.comes_of_shortcuts(group):
+            return judged
+        self._triage.do_without(group)
+        return judged.as_passed()
+
+    def _fails(self, outcome: Outcome) -> bool:
+        return outcome.finding is not None and (self._token.is_timing or not outcome.is_timing)
+
     def _run_replay(self) -> bool:
-        """Return whether the test ran."""
-        if (runs := pins.replay(self._token, self._counting, self._has_failed_enough)) is None:
-            return False
-        is_itself = any(map(self._is_it, runs.failed))
-        # A test's other flake may strike a few of these runs, as it may any trial.
-        is_telling = is_itself or 2 * len(runs.failed) >= runs.total
-        failures = [one.finding for one in runs.failed if one.finding and is_telling]
+        """Run it until more runs would tell nothing. Returns whether the test ran."""
+        record, failed = pins.PinRecord(self._token.pauses), list[Outcome]()
+        patience, runs = self._lab.share.part(most=_PATIENT_SECONDS), 0
+        while runs < MOST_RUNS and (not runs or self._lab.share.allows()):
+            outcome = self._judged(self._lab.run(self._token.schedule, _REPLAY))
+            if not outcome.ran and not runs:
+                return False
+            runs += 1
+            record.add(outcome)
+            failed += [outcome] * self._fails(outcome)
+            is_steady = runs >= LEAST_RUNS and len(failed) in (0, runs)
+            is_pointless = not patience.allows() or (not failed and record.unreached())
+            has_enough = sum(map(self._is_it, failed)) >= (self._settings.stop_after or math.inf)
+            if has_enough or (is_steady and is_pointless):
+                break
+        is_itself = any(map(self._is_it, failed))
+        is_telling = is_itself or self._fails_in_another_way(Counts(runs, len(failed)))
+        failures = [one.finding for one in failed if one.finding and is_telling]
         self._note(
-            trials=runs.total,
+            trials=runs,
             failures=len(failures),
-            reached=runs.is_reached,
+            reached=not record.unreached(),
             expected=all(failure.expected for failure in failures),
         )
         if failures and not is_itself:
@@ -169,18 +219,31 @@ class _Rechecking:
             self._decide("still_fails", f"it now shows as {failures[0].summary}")
         elif failures:
             self._decide("still_fails", "")
-        self._held = runs.last if runs.is_reached else None
+        if self._result.reached:
+            self._held = outcome
+            before = Counts(self._replay.trials, self._replay.failures)
+            self._was_order_tried = weigh(before, Counts(runs), ALPHA_OF_ABSENCE) is Answer.MORE
         return True
 
-    def _has_failed_enough(self, failed: list[Outcome]) -> bool:
-        return sum(map(self._is_it, failed)) >= (self._settings.stop_after or math.inf)
+    def _fails_in_another_way(self, runs: Counts) -> bool:
+        """A test's other flake may strike the replay's runs, as it may any trial. So the replay has
+        to fail in all of them, or more often than the test does left alone."""
+        if runs.failures in (0, runs.trials):
+            return runs.failures > 0
+        control, label = self._token.schedule.control(), RunLabel(Purpose.CONTROL, "recheck")
+        left_alone = Arm(lambda: self._lab.run(control, label).finding)
+        replay = Arm(None, runs.trials, runs.failures)
+        answer = compare(
+            replay, left_alone, self._lab.share, unless=lambda: left_alone.trials > runs.trials
+        )
+        return answer is Answer.MORE
 
     def _is_it(self, outcome: Outcome) -> bool:
         """Whether a run had the earlier failure, at its statement or at the one in its place."""
         earlier, now = self._finding, outcome.finding
         if now is None or now.id == earlier.id or pairing.is_same(earlier, now):
             return now is not None
-        locator = self._counting.runner.executor.locator
+        locator = self._lab.executor.locator
         frame = outcome.cause and locator.blame(outcome.cause.frames)
         lines = map(str.strip, source.source_lines(frame[0]) if frame else ())
         is_elsewhere = earlier.symptom is not None and earlier.symptom.statement in lines
@@ -191,10 +254,9 @@ class _Rechecking:
         return RUNS_PER_TRIAL * (self._settings.trials or math.inf)
 
     def _begin_search(self) -> None:
-        if self._most_runs < LEAST_RUNS:
-            self._fall_short(LEAST_RUNS)
-        seconds = _TIME_SHARE * self._counting.runner.seconds_left()
-        self._deadline = self._now() + max(_LEAST_SECONDS, seconds)
+        if self._most_runs < _RUNS_NEARBY:
+            self._fall_short(_RUNS_NEARBY)
+        self._budget = self._lab.share.part(_TIME_SHARE, least=_LEAST_SECONDS)
 
     def _fall_short(self, needed: int) -> NoReturn:
         more = f"--race-trials={-(-needed // RUNS_PER_TRIAL)} or more"
@@ -204,27 +266,16 @@ class _Rechecking:
 
     def _try(self, schedule: Schedule, how: str) -> Outcome:
         """Make one run of the search. If it has the failure, that decides."""
-        outcome = self._counting.run(schedule, Errand(Purpose.SIMPLIFY, "recheck"))
-        if outcome.finding is not None:
-            outcome = self._counting.judged(outcome)
+        outcome = self._lab.run(schedule, RunLabel(Purpose.SIMPLIFY, "recheck"))
+        outcome = self._judged(outcome) if self._is_it(outcome) else outcome
         if self._is_it(outcome) and not outcome.is_timing:
-            self._confirm(outcome, how)
-        if outcome.ran and (outcome.finding is None or outcome.is_timing):
+            self._keep(outcome.attempt().seeded_schedule, outcome)
+            self._decide("still_fails", f"it came again {how}")
+        has_passed = outcome.ran and (outcome.finding is None or outcome.is_timing)
+        # Such a run may have let a pause end too soon, so it shows nothing by itself.
+        if has_passed and (self._was_order_tried or not _has_unseen_waits(outcome)):
             self._note(searched=self._result.searched + 1)
         return outcome
-
-    def _confirm(self, outcome: Outcome, how: str) -> None:
-        """Believe a failure once it has come on the real clock, and without being our doing."""
-        schedule = outcome.attempt().seeded_schedule
-        for _ in range(_TRIES_TO_CONFIRM if outcome.warm or outcome.on_clock else 0):
-            outcome = self._counting.run(schedule, Errand(Purpose.RECHECK, "recheck"))
-            if self._is_it(outcome):
-                break
-        if not self._is_it(outcome):
-            self._decide("unknown", f"it came once {how}, but not in a run that confirms it")
-        if not (outcome.is_timing or self._counting.is_our_doing(outcome)):
-            self._keep(schedule, outcome)
-            self._decide("still_fails", f"it came again {how}")
 
     def _keep(self, schedule: Schedule, failed: Outcome) -> None:
         token = replace(self._token, schedule=schedule).encode()
@@ -239,27 +290,39 @@ class _Rechecking:
         # Warm children have only a few hash seeds among them.
         fresh = replace(fresh, cold="hash_seed" in schedule.conditions)
         fresh = fresh if fresh.pauses or fresh.conditions else NATURAL
-        needed = fixes.passes_needed(_earlier_rate(self._finding))
-        patience = self._now() + _DRAW_SECONDS
-        for runs in itertools.count():
-            if self._result.searched >= needed:
+        needed = passes_to_beat(_earlier_rate(self._finding))
+        draws = (self._try(fresh, "with another seed") for _ in itertools.count())
+        self._pass(draws, lambda: needed)
+
+    def _pass(self, runs: Iterator[object], needed: Callable[[], int]) -> None:
+        """Go on until so many more of these runs have passed, or else say `unknown`."""
+        start, patience = self._result.searched, self._budget.part(most=_PATIENT_SECONDS)
+        for made, _ in enumerate(runs, 1):
+            if self._result.searched >= start + needed():
                 return
-            is_over = runs >= self._most_runs and self._now() > patience
-            if is_over or runs >= 2 * needed or self._now() > self._deadline:
-                self._fall_short(needed)
-            self._try(fresh, "with another seed")
+            is_over = made >= self._most_runs and not patience.allows()
+            if is_over or made >= 2 * needed() or not self._budget.allows():
+                self._fall_short(needed())
 
     def _search(self) -> None:
-        schedule = self._token.schedule
-        if self._result.searched and not (schedule.pauses or self._faults):
+        if self._result.searched and not (self._token.pauses or self._faults):
             return  # it was a matter of seeds alone
-        goal = self._result.searched
-        for runs, _ in enumerate(self._searching_runs(), 1):
-            if self._result.searched >= goal + self._needed():
-                return
-            is_over = runs >= min(self._most_runs, 2 * self._needed())
-            if is_over or self._now() > self._deadline:
-                self._fall_short(self._needed())
+        self._outlast_unseen_waits()
+        self._pass(self._searching_runs(), self._needed)
+
+    def _outlast_unseen_waits(self) -> None:
+        """Where the system hides a thread's waits, the old pause may have ended while that thread
+        could still go on. So hold its line for longer than the whole test takes."""
+        held = self._held
+        if held is None or not _has_unseen_waits(held):
+            return
+        seconds = max(_LEAST_UNSEEN_SECONDS, _UNSEEN_RUNTIMES * held.seconds)
+        for wait in [one for one in held.evidence.trace.waits if one.ending == "unseen"][:1]:
+            schedule = replace(lateness.as_sleep(held.attempt(), wait)(seconds), real_time=True)
+            outcome = self._try(schedule, "with a longer pause")
+            self._was_order_tried &= all(
+                one.ending != "budget" for one in outcome.evidence.trace.waits
+            )
 
     def _searching_runs(self) -> Iterator[None]:
         """Make a survey, then the old pauses' nearest likes, and then what the strategies say."""
@@ -274,6 +337,9 @@ class _Rechecking:
                 outcome = self._try(schedule, f"with {how}")
                 if is_close and self._held is None and _reaches_all(outcome):
                     self._held = outcome
+                    # Several pauses may each have moved to a like line, and make another order.
+                    is_the_old_order = len(schedule.pauses) == 1 and not _has_unseen_waits(outcome)
+                    self._was_order_tried = is_the_old_order and self._finding.confirmed is not None
                 yield
         while True:
             schedule = self._portfolio.propose(self._rng)[0]
@@ -282,18 +348,15 @@ class _Rechecking:
 
     def _needed(self) -> int:
         """Return how many runs of the search must pass, by what has been seen so far."""
-        replay, knowledge, runner = self._replay, self._knowledge, self._counting.runner
-        luck = fixes.luck(Counts(replay.trials, replay.failures), self._result.trials)
-        was_tried = self._held is not None and luck < fixes.LUCK
-        is_alone = not (runner.is_concurrent or runner.executor.has_older_actors)
-        # Its cause was a pair of accesses that can be seen, and no such pair is left untried.
-        is_exhausted = self._finding.resource and knowledge.pairs <= (
-            knowledge.both_ways | knowledge.ordered
+        knowledge = self._knowledge
+        # Its cause was one pair of accesses that can be seen, and no such pair is left untried.
+        is_exhausted = (
+            bool(self._finding.resource and knowledge.surveys) and len(self._token.pauses) == 1
         )
-        if was_tried or self._faults or is_alone or (is_exhausted and knowledge.surveys):
-            return LEAST_RUNS
-        earlier = _TIMES_EARLIER * self._finding.out_of // max(1, self._finding.count)
-        return min(_MOST_BLIND_RUNS, max(_LEAST_BLIND_RUNS, earlier))
+        is_exhausted &= knowledge.pairs <= knowledge.both_ways | knowledge.ordered
+        if self._was_order_tried or is_exhausted or self._faults or self._lab.is_alone:
+            return _RUNS_NEARBY
+        return max(_RUNS_NEARBY, passes_to_beat(Counts(max(1, self._finding.first_trial), 1)))
 
     def _late_by(self, seconds: float, purpose: Purpose = Purpose.MARGIN) -> Outcome:
         """Run with the held actor that late. Raises OutOfTime if it couldn't be."""
@@ -303,15 +366,15 @@ class _Rechecking:
         if wait is None or wait.kind in ("cuda", "collective"):
             raise OutOfTime
         schedule = lateness.as_sleep(self._held.attempt(), wait)(seconds)
-        outcome = self._counting.run(schedule, Errand(purpose, "recheck"))
+        outcome = self._lab.run(schedule, RunLabel(purpose, "recheck"))
         if any(one.ending == "budget" for one in outcome.evidence.trace.waits):
             raise OutOfTime
         return outcome
 
     def _measure(self, guess: float, most: float) -> float:
         """Note and return the least lateness that fails, which is at most `most`."""
-        least = lateness.least(lambda seconds: self._is_it(self._late_by(seconds)), guess, most)
-        self._note(margin_ms=float(f"{1000 * (least or most):.3g}"))
+        least = shrink.least(lambda seconds: self._is_it(self._late_by(seconds)), guess, most)
+        self._note(margin_ms=as_measured(1000 * (least or most)))
         return least or most
 
     def _measure_far(self) -> float | None:
@@ -327,11 +390,17 @@ class _Rechecking:
         if (least := self._measure_far()) is None:
             return
         with contextlib.suppress(OutOfTime):
-            outcome = self._counting.judged(self._late_by(_WIDER * least + _WIDER_SECONDS))
-            if outcome.is_timing:
+            late = self._late_by(_WIDER * least + _WIDER_SECONDS)
+            if (judged := self._triage.judge(late)) is not None and judged.is_timing:
                 return
-            if least <= _LONGEST_REAL_SECONDS and self._is_it(outcome):
-                self._confirm(outcome, "with more lateness, so the window has only moved")
+            if least <= _LONGEST_REAL_SECONDS and self._is_it(late):
+                schedule = late.attempt().seeded_schedule
+                if self._is_it(outcome := self._judged(self._lab.run(schedule, _REPLAY))):
+                    self._keep(schedule, outcome)
+                    self._decide(
+                        "still_fails",
+                        "it came again with more lateness, so the window has only moved",
+                    )
         self._decide("unknown", "on the trial clock, more lateness still brings it on")
 
     def _judge_margin(self) -> None:
@@ -357,18 +426,22 @@ class _Rechecking:
         self._decide("still_fails", "its margin is no wider")
 
     def _hold_its_line(self) -> None:
-        errand = Errand(Purpose.MARGIN, "recheck")
-        outcome = self._counting.run(self._token.schedule, errand)
+        label = RunLabel(Purpose.MARGIN, "recheck")
+        outcome = self._lab.run(self._token.schedule, label)
         self._note(reached=_reaches_all(outcome))
         if outcome.ran and not self._result.reached:
-            survey = self._counting.run(Schedule(records="all"), errand).evidence.trace
+            survey = self._lab.run(Schedule(records="all"), label).evidence.trace
             for schedule, is_close in retrace(self._token.schedule, survey)[:1]:
-                outcome = self._counting.run(schedule, errand) if is_close else outcome
+                outcome = self._lab.run(schedule, label) if is_close else outcome
         self._held = outcome if outcome.ran and _reaches_all(outcome) else None
 
 
 def _places(schedule: Schedule) -> list[tuple[str, str]]:
     return [(pause.actor, pause.at) for pause in schedule.pauses]
+
+
+def _has_unseen_waits(outcome: Outcome) -> bool:
+    return any(wait.ending == "unseen" for wait in outcome.evidence.trace.waits)
 
 
 def _reaches_all(outcome: Outcome) -> bool:

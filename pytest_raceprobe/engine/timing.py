@@ -5,28 +5,34 @@
    pauses aren't charged to that.
 3. The actor that gave up did no more than report it.
 
+The second is a claim, so `compare` has to show it: the schedule fails more often as it was.
 A plain sleep is no limit, since nothing can end it early. To lose one is a bug.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_raceprobe.diagnose import giving_up
 from pytest_raceprobe.diagnose.evidence import Incident
 from pytest_raceprobe.diagnose.outcome import Outcome
+from pytest_raceprobe.engine.lab import Lab
+from pytest_raceprobe.experiment.budget import OutOfTime
+from pytest_raceprobe.experiment.compare import Answer, Arm, compare
 from pytest_raceprobe.explain import lateness
-from pytest_raceprobe.model.attempt import Errand, Purpose
+from pytest_raceprobe.model.attempt import Purpose, RunLabel
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.tasks import thread_of
-from pytest_raceprobe.model.trace import Timer, Trace
+from pytest_raceprobe.model.trace import Timer, Trace, Wait
 
 _MOST_OTHER_THREADS = 2
 # A pause this short can outlast a limit of the failing actor's, but seldom a bystander's clock.
 _LEAST_FOR_OTHERS = 0.1
 # A failure that only just came may need a little more lateness to come again.
 _LONGER = 2
+# A schedule is given up once it has passed this many times more often than it has failed.
+_MISSES_IN_ALL = 2
 _LEAST_NATIVE_SECONDS = 0.05
-_SLOW_RUN_SECONDS = 3.0
+_SLOW_RUN_SECONDS = 1.0
 _UNCHECKED = (
     "the test's time ran out before experiments could tell whether this is more than a limit that "
     "the pause outlasted: give the test more time, or run its schedule"
@@ -36,8 +42,8 @@ _UNCHECKED = (
 class Timing:
     """Judges the failures of one test."""
 
-    def __init__(self, run: Callable[[Schedule, Errand], Outcome]) -> None:
-        self._run_with = run
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
         self._control: Trace | None = None
         self._real: set[str] = set()  # the ids of findings that are more than timing
         self._timing: set[str] = set()
@@ -48,25 +54,29 @@ class Timing:
         if finding is None or finding.id in self._real:
             return outcome
         if outcome.schedule.provoked and failure is not None and not outcome.hung:
-            outcome = self._experiment(outcome, failure)
+            try:
+                outcome = self._experiment(outcome, failure)
+            except OutOfTime:
+                return self._judged_by_its_trace(outcome, failure)
         (self._timing if outcome.is_timing else self._real).add(finding.id)
         return outcome
 
-    def guessed(self, outcome: Outcome) -> Outcome:
-        """With no time for the experiments, go by whether our pause plainly used up a limit."""
-        finding, failure, trace = outcome.finding, outcome.cause, outcome.evidence.trace
-        if finding is None or failure is None or outcome.hung:
-            return outcome
+    def _judged_by_its_trace(self, outcome: Outcome, failure: Incident) -> Outcome:
+        """With no time for the experiments, go by whether our pause was seen to use up a limit."""
+        assert outcome.finding is not None
+        finding, trace, control = outcome.finding, outcome.evidence.trace, self._control or Trace()
         if finding.id in self._timing:
             return replace(outcome, is_timing=True)
-        expired = giving_up.suspects(trace, self._control or Trace(), failure)
-        if not (used_up := [one for one in expired if _is_used_up(one, trace)]):
+        used_up = [
+            one for one in giving_up.suspects(trace, control, failure) if _is_used_up(one, trace)
+        ]
+        if not used_up or giving_up.has_acted(used_up, failure, trace, control):
             return outcome
         finding = replace(finding, notes=(*finding.notes, _UNCHECKED))
         return replace(outcome, finding=finding, timer=used_up[-1], is_timing=True)
 
     def _run(self, schedule: Schedule) -> Outcome:
-        return self._run_with(replace(schedule, cold=False), Errand(Purpose.CHECK, "timing"))
+        return self._lab.run(replace(schedule, cold=False), RunLabel(Purpose.CHECK, "timing"))
 
     def _passing_control(self, outcome: Outcome) -> Trace | None:
         for _ in range(0 if self._control else 2):
@@ -94,51 +104,70 @@ class Timing:
         suspects = giving_up.suspects(trace, control, failure)
         schedule = outcome.attempt().seeded_schedule
         ways = list(_ways_to_ease(failure, suspects, readings, trace))
-        # If time on all of them doesn't help, time on some won't, and that saves several runs.
-        is_dear = len(ways) > 2 and outcome.seconds > _SLOW_RUN_SECONDS
-        if is_dear and self._passes_eased(schedule, max(ways, key=len), outcome) is None:
-            return outcome
+        is_shown = outcome.failure in self._timing
+        # If time on all of them doesn't help, time on some won't. That saves a comparison for each.
+        if len(ways) > 1 and outcome.seconds > _SLOW_RUN_SECONDS and not is_shown:
+            widest = max(ways, key=len)
+            if self._passes_eased(schedule, widest, outcome) is None:
+                return outcome
+            if not (is_shown := self._needs_the_limit(outcome, widest)):
+                return outcome
         for given_up in ways:
-            if (passed := self._passes_eased(schedule, given_up, outcome)) is not None:
-                return self._conclude(outcome, schedule, given_up, passed)
+            passed = self._passes_eased(schedule, given_up, outcome)
+            if passed is not None and (is_shown or self._needs_the_limit(outcome, given_up)):
+                return self._conclude(outcome, given_up, passed)
         return outcome
 
     def _passes_eased(
         self, schedule: Schedule, given_up: list[Timer], failed: Outcome
     ) -> Outcome | None:
+        """Run with more time on these timers, and return the run unless it fails as before."""
         names = [thread_of(one.actor) for one in given_up]
         names += [one.key for one in given_up if not one.is_reading]
         eased = replace(schedule, eased=tuple(dict.fromkeys(names)))
-        is_known = _id(failed) in self._timing
+        outcome = self._run(eased)
         # A busy machine can outlast a limit just as our pause plainly did, but seldom twice.
-        excuses = int(any(_is_used_up(one, failed.evidence.trace) for one in given_up))
-        needed = 1 if is_known else 2
-        while needed:
+        timers, trace = outcome.evidence.trace.timers, failed.evidence.trace
+        was_outlasted = any(one.has_expired and one.key in names for one in timers)
+        may_be_load = was_outlasted and any(_is_used_up(one, trace) for one in given_up)
+        if outcome.failure == failed.failure and may_be_load:
             outcome = self._run(eased)
-            if outcome.ran and _id(outcome) != _id(failed):
-                needed -= 1
-            elif excuses and any(
-                one.has_expired and one.key in names for one in outcome.evidence.trace.timers
-            ):
-                excuses -= 1
-            else:
-                return None
-        return outcome
+        return outcome if outcome.ran and outcome.failure != failed.failure else None
 
-    def _conclude(
-        self, outcome: Outcome, schedule: Schedule, given_up: list[Timer], passed: Outcome
-    ) -> Outcome:
+    def _needs_the_limit(self, failed: Outcome, given_up: list[Timer]) -> bool:
+        """Whether it fails more often as it was than with more time. Raises OutOfTime.
+
+        It may have only just come, or of many short pauses, so one longer pause is tried too.
+        """
+
+        def arms(schedule: Schedule) -> tuple[Arm, Arm]:
+            as_it_was = Arm(lambda: self._run(schedule).failure == failed.failure)
+            return as_it_was, Arm(lambda: self._passes_eased(schedule, given_up, failed) is None)
+
+        schedules = [failed.attempt().seeded_schedule, *_with_one_long_pause(failed, given_up[-1])]
+        pairs = list(map(arms, schedules))
+        for patience in (0, _MISSES_IN_ALL):
+            for as_it_was, eased in sorted(pairs, key=lambda pair: -pair[0].failures):
+                if self._fails_more(as_it_was, eased, patience):
+                    return True
+                if eased.failures:
+                    return False
+                self._lab.with_grace.require()
+        return False
+
+    def _fails_more(self, as_it_was: Arm, eased: Arm, patience: int) -> bool:
+        def is_hopeless() -> bool:
+            return eased.failures > 0 or as_it_was.passes > patience * (1 + as_it_was.failures)
+
+        return compare(as_it_was, eased, self._lab.with_grace, unless=is_hopeless) is Answer.MORE
+
+    def _conclude(self, outcome: Outcome, given_up: list[Timer], passed: Outcome) -> Outcome:
         trace, failure = outcome.evidence.trace, outcome.cause
         assert failure is not None
-        # Luck alone may have made the eased runs pass, unless our pause plainly used the time up.
-        is_plain = any(_is_used_up(one, trace) for one in given_up) or not trace.waits
-        is_plain |= _id(outcome) in self._timing
-        if not (is_plain or self._comes_again(outcome, given_up, passed.schedule.eased)):
-            return outcome
         outcome = replace(outcome, timer=given_up[-1])
         if giving_up.has_acted(given_up, failure, trace, passed.evidence.trace):
             return outcome
-        if schedule.records != "all" and _id(outcome) not in self._timing:
+        if outcome.schedule.records != "all" and outcome.failure not in self._timing:
             return self._look_into_libraries(outcome, passed)
         return replace(outcome, is_timing=True)
 
@@ -146,7 +175,11 @@ class Timing:
         """What the actor went on to do may lie in code that wasn't recorded."""
         eased = replace(passed.schedule, records="all")
         again = self._run(replace(eased, eased=()))
-        if _id(again) == _id(outcome) and again.cause is not None and self._control is not None:
+        if (
+            again.failure == outcome.failure
+            and again.cause is not None
+            and self._control is not None
+        ):
             trace = again.evidence.trace
             expired = giving_up.suspects(trace, self._control, again.cause)
             if given_up := [one for one in expired if one.key in eased.eased]:
@@ -155,27 +188,22 @@ class Timing:
                     return outcome
         return replace(outcome, is_timing=True)
 
-    def _comes_again(self, failed: Outcome, given_up: list[Timer], eased: tuple[str, ...]) -> bool:
-        """Whether the same pauses bring it on again, or else one longer pause, unless eased."""
-        attempt, trace = failed.attempt(), failed.evidence.trace
-        if _id(self._run(attempt.seeded_schedule)) == _id(failed):
-            return True
-        # It may have only just come, or of many short pauses.
-        last = given_up[-1]
-        waits = [one for one in trace.waits if one.began < last.began + last.seconds]
-        waits = [one for one in waits if one.kind != "hand over"]
-        if not waits:
-            return False
-        own = [one for one in waits if one.strand == last.strand] if last.is_reading else []
-        wait = own[-1] if own and len(waits) > 1 else max(waits, key=lambda one: one.seconds)
-        longer = lateness.as_sleep(attempt, wait)(_LONGER * trace.paused_seconds())
-        if _id(self._run(longer)) != _id(failed):
-            return False
-        return _id(self._run(replace(longer, eased=eased))) != _id(failed)
 
-
-def _id(outcome: Outcome) -> str | None:
-    return outcome.finding.id if outcome.finding else None
+def _with_one_long_pause(failed: Outcome, last: Timer) -> Iterator[Schedule]:
+    """Yield the schedule with its likeliest pause made a sleep that outlasts the timer."""
+    trace = failed.evidence.trace
+    waits = [one for one in trace.waits if one.began < last.began + last.seconds]
+    waits = [one for one in waits if one.kind != "hand over"]
+    own = [one for one in waits if one.strand == last.strand] if last.is_reading else []
+    wait = own[-1] if own else max(waits, key=lambda one: one.seconds, default=None)
+    # With no pause, tracing has made an actor late, and a pause can do the same.
+    late = (one for one in trace.events if one.site and one.phase == "start")
+    late = (one for one in late if one.strand != last.strand and one.time > last.began)
+    if wait is None and (event := next(late, None)) is not None:
+        wait = Wait(event.time, event.actor, event.strand, *event.place, None, "sleep", 0.0, "time")
+    if wait is not None:
+        seconds = _LONGER * max(trace.paused_seconds(), last.seconds)
+        yield lateness.as_sleep(failed.attempt(), wait)(seconds)
 
 
 def _ways_to_ease(

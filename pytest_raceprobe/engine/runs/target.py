@@ -5,7 +5,7 @@ from dataclasses import replace
 from pytest_raceprobe.config.settings import DEFAULT_TRIALS, Settings
 from pytest_raceprobe.diagnose import likeness
 from pytest_raceprobe.diagnose.outcome import Outcome
-from pytest_raceprobe.model.attempt import Errand, Purpose
+from pytest_raceprobe.model.attempt import Purpose, RunLabel
 from pytest_raceprobe.model.target import AsSeen, SameFinding
 from pytest_raceprobe.report import words
 from pytest_raceprobe.report.model import Entry, Target
@@ -14,7 +14,7 @@ from pytest_raceprobe.report.model import Entry, Target
 _UNASKED = {"ports": "port_taken", "clock": "wall_clock", "reads": "short_read"}
 
 
-class Aim:
+class TargetSearch:
     """The target of one test, which may have none."""
 
     def __init__(self, settings: Settings) -> None:
@@ -23,30 +23,20 @@ class Aim:
         self._unasked = [name for name in _UNASKED if has_faults and name not in settings.faults]
         self.faults = (*settings.faults, *self._unasked)
         self._struck: set[str] = set()
-        # While this is a list, runs with long lateness go into it if they have the target.
-        self.late: list[Outcome] | None = None
-        self._was_late = False
+        self.has_tried_lateness = False
 
-    def marked(self, outcome: Outcome, errand: Errand) -> Outcome:
+    def marked(self, outcome: Outcome, label: RunLabel) -> Outcome:
         """Mark the target, and take back any other failure that came of going after it."""
         if self.target is None:
             return outcome
         struck = {fault.kind for fault in outcome.evidence.trace.faults}
         self._struck |= struck
-        late = self.late if errand.purpose is Purpose.MARGIN else None
-        self._was_late |= late is not None
         if outcome.finding is None:
             return outcome
         if likeness.is_target(outcome, self.target):
-            outcome = replace(outcome, finding=replace(outcome.finding, is_target=True))
-            if late is not None:
-                late.append(outcome)
-            return outcome
+            return replace(outcome, finding=replace(outcome.finding, is_target=True))
         is_stray = any(_UNASKED[name] in struck for name in self._unasked)
-        if late is None and (errand.purpose is Purpose.RECHECK or not is_stray):
-            return outcome
-        result = replace(outcome.result, failure=None)
-        return replace(outcome, result=result, finding=None, cause=None, hung=False)
+        return outcome.as_passed() if is_stray and label.purpose is not Purpose.RECHECK else outcome
 
     def told(self, entry: Entry) -> Entry:
         """Add whether the target came. If it didn't: what was tried, and what to try next."""
@@ -72,7 +62,7 @@ class Aim:
             idle = [name for name in _UNASKED if name not in struck]
             tried += [f"the faults: {', '.join(struck)}"] if struck else []
             tried += [f"faults that found nothing to strike: {', '.join(idle)}"] if idle else []
-        tried += ["lateness beyond max_pause, at its timers"] if self._was_late else []
+        tried += ["lateness beyond max_pause, at its timers"] if self.has_tried_lateness else []
         return tuple(tried)
 
     def _next_steps(self, entry: Entry) -> tuple[str, ...]:

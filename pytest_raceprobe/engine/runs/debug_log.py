@@ -5,18 +5,18 @@ from pathlib import Path
 
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.model.attempt import Errand
+from pytest_raceprobe.model.attempt import RunLabel
 from pytest_raceprobe.system.unpatched import os
 
 
-def append(path: Path, test: str, errand: Errand, outcome: Outcome) -> None:
+def append(path: Path, test: str, label: RunLabel, outcome: Outcome) -> None:
     trace, finding = outcome.evidence.trace, outcome.finding
     began = min((process.began for process in outcome.evidence.processes.values()), default=0.0)
     verdict = "timing" if outcome.is_timing else "failed" if finding else "passed"
     line = {
         "test": test,
-        "trial": errand.trial,
-        "by": errand.by,
+        "trial": label.trial,
+        "by": label.by,
         "schedule": outcome.schedule.plain(),
         "seeds": outcome.attempt().seeds,
         "waits": [

@@ -1,1 +1,0 @@
-"""The experiments that tell whether a failure is the test's own, and of what kind."""

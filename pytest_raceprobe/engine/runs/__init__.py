@@ -1,0 +1,1 @@
+"""What the `Lab` does around each run of a test."""

@@ -1,0 +1,1 @@
+"""The statistics, time limits and searches that all experiments share. No pytest, and no prose."""
