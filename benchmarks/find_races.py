@@ -134,7 +134,7 @@ def search(score, seed, options):
         score.remark = test["error"] or nothing
         return
     finding = next((finding for finding in findings if finding["replay"]), findings[0])
-    score.trial, score.seconds = test["first_failure"], run.wall_seconds
+    score.trial, score.seconds = test["first_failure"] or test["trials"], run.wall_seconds
     score.by = proposers.get(score.trial, "")
     score.right = case.is_right(finding)
     actors = {step["actor"] for step in finding["order"]}
