@@ -1,9 +1,9 @@
 """Probe a suite of 44 quick, correct tests under --race-budget, beside plain repetition.
 
 The suite runs plain twice, and the second time is kept. The budget is --rounds times that, so plain
-repetition would give each test that many trials. It's probed with no recorded times, and then with
-the history of that run. Exits 1 if a run ends more than 10% from its budget, or has fewer trials
-in all, or for the median test, than repetition.
+repetition would give each test that many trials. It's repeated with no recorded times, then with
+the history of that run, and then searched. Exits 1 if a run ends more than 10% from its budget, or
+has fewer trials in all, or for the median test, than repetition.
 """
 
 import argparse
@@ -46,13 +46,20 @@ def main():
     run_pytest(SUITE)
     budget = rounds * run_pytest(SUITE).test_seconds
     print_header(
-        *("times from", "budget", "time / budget", "trials / repetition's"),
+        *("jitter", "budget", "time / budget", "trials / repetition's"),
         *("median / repetition's", "tests paused", "target"),
     )
     with tempfile.TemporaryDirectory() as history:
         results = [
-            measure("nowhere", budget, rounds, keep=Path(history, "first")),
-            measure("history", budget, rounds, f"--race-history={history}"),
+            measure('"off"', budget, rounds, "--race-jitter=off", keep=Path(history, "first")),
+            measure(
+                '"off", with a history',
+                budget,
+                rounds,
+                "--race-jitter=off",
+                f"--race-history={history}",
+            ),
+            measure('"auto"', budget, rounds),
         ]
     return 0 if all(results) else 1
 

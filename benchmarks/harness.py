@@ -41,6 +41,7 @@ class Run:
     wall_seconds: float
     test_seconds: float  # from the end of collection
     lap_seconds: float | None  # per trial, for a test that calls stopwatch.lap()
+    median_lap_seconds: float | None
     peak_megabytes: float
     passed: int
     failed: int

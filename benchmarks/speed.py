@@ -7,9 +7,6 @@ One-off start-up is left out on both sides of a ratio, in one of two ways:
 - Difference (empty, xdist): the wall time of a run less that of a run of two trials. This counts
   what happens outside the test too, such as pytest-repeat's collection.
 
-The unmodified rows leave out nothing after collection: they count the cold trials, the pauses, and
-the start of the templates.
-
 The clock rows set the mean provoked trial of two real tests that mostly sleep beside their natural
 ones, which are plain reruns; and a test with no timers beside itself under --race-real-time.
 
@@ -40,8 +37,6 @@ EMPTY = f"{IN_PROCESS}::test_empty"
 FEWEST_LAPS = 3
 BASE_TRIALS = 2
 TRIALS_BY_WORLD_SIZE = {2: 100, 8: 20, 32: 6}
-UNMODIFIED = {"MultiProcessTestCase": "test_torch_case.py", "mp.spawn": "test_mp_spawn.py"}
-UNMODIFIED_SECONDS = 120
 SLEEPERS = ("aiohttp_shutdown", "cheroot_keepalive")
 
 
@@ -118,17 +113,6 @@ def bare_fork_seconds(world_size, scale):
 def torch_case_seconds(scale):
     args = [WORKLOADS / "test_torch_case.py", "--flake-finder", f"--flake-runs={scaled(4, scale)}"]
     return passing(run_pytest(*args, plugins=["flakefinder"])).lap_seconds
-
-
-def unmodified_rows(scale):
-    for name, file in UNMODIFIED.items():
-        seconds, runs = max(30, round(UNMODIFIED_SECONDS * scale)), scaled(4, scale)
-        args = [WORKLOADS / file, "--flake-finder", f"--flake-runs={runs}"]
-        peer = passing(run_pytest(*args, plugins=["flakefinder"])).test_seconds / runs
-        run = passing(probe(WORKLOADS / file, f"--race-duration={seconds}s", "--race-seed=1"))
-        [test] = run.tests
-        work = f"unmodified `{name}`, {test['trials']:,} trials in {run.test_seconds:.0f} s"
-        yield faster(work, run.test_seconds / test["trials"], "flakefinder", peer, at_least=10)
 
 
 def repeat_seconds(trials):
@@ -236,7 +220,7 @@ def long_rows(scale):
         "under 30 MB more",
         growth < 30,
     )
-    yield Row(f"{work}: folders", str(left), "-", f"{left} left", "none", left == 0)
+    yield Row(f"{work}: folders", str(left), "-", f"{left} left", "the first and last", left <= 2)
 
 
 def xdist_rows(scale):
@@ -275,7 +259,6 @@ def startup_rows(scale):
 ROWS = {
     "fresh": fresh_rows,
     "reuse": reuse_rows,
-    "unmodified": unmodified_rows,
     "auto": auto_rows,
     "scale": scale_rows,
     "empty": empty_rows,

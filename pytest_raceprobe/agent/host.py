@@ -76,6 +76,10 @@ class Host:
         """Name modules that only pass on what their callers ask. Their lines are never blamed."""
         self.probe.catalog.plumbing.update(modules)
 
+    def searched_last(self, package: str, *, but: tuple[str, ...] = ()) -> None:
+        """Name a package whose many lines are recorded only once the rest has been searched."""
+        self.probe.catalog.searched_last[f"{package}."] = tuple(f"{name}." for name in but)
+
     def waypoint(self, module: str, path: str) -> None:
         """Name a function of plumbing in which an actor can be held all the same.
 

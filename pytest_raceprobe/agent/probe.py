@@ -60,6 +60,12 @@ class Probe(Participant):
         self.log.write(records.ProcessBegan(process, self.pid, *began))
         self._conditions.begin(is_fork=is_fork)
 
+    def begin_again(self, plan: dict[str, Any]) -> None:
+        """In the supervisor: start another natural trial, with the hooks of the last in place."""
+        self.plan, self.conditions, self.log = plan, plan["conditions"], MemoryLog()
+        self.begin(self.process)
+        self.mark_environment()
+
     def _open_files(self) -> None:
         # The time tells a process from what it becomes by exec.
         stem = f"{self.shared.root}/{self.epoch}-{self.pid}-{int(now() * 1e6)}"

@@ -49,6 +49,7 @@ PER_TEST = (
     Option("explain", "TIME", "time per test to search for causes (default 60s; 0 skips it)"),
     Option("strategy", "NAMES", "search with these strategies alone, such as reverse,starve"),
     Option("warm", None, "start the test's own spawn children cold in every trial", negated=True),
+    Option("warm_all", None, "start them warm in natural trials too, for a quick rate"),
     Option("real_time", None, "don't skip idle time in provoked trials"),
     Option("interpreters", "N", "share the trials among N new interpreters, for N hash seeds"),
     Option("faults", "NAMES", "also provoke with these: ports, kill, clock, reads"),

@@ -52,6 +52,12 @@ def _isolate(value: Any) -> bool | Literal["auto"]:
     raise values.BadValue("'auto', True or False")
 
 
+def _warm(value: Any) -> bool | Literal["all"]:
+    with contextlib.suppress(values.BadValue):
+        return "all" if str(value).strip().lower() == "all" else values.boolean(value)
+    raise values.BadValue("True, False or 'all'")
+
+
 def _pattern(value: Any) -> re.Pattern[str]:
     if not isinstance(value, str | re.Pattern):
         raise values.BadValue("a regular expression")
@@ -75,7 +81,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "explain": values.duration_or_zero,
     "pauses": pause_list,
     "strategy": _strategy_names,
-    "warm": values.boolean,
+    "warm": _warm,
     "real_time": values.boolean,
     "interpreters": values.whole_number(1, _MOST_TRIALS),
     "faults": _fault_names,
@@ -115,7 +121,7 @@ class Settings:
     explain: float = 60.0
     pauses: tuple[Pause, ...] = ()
     strategy: tuple[str, ...] = ()
-    warm: bool = True
+    warm: bool | Literal["all"] = True
     real_time: bool = False
     interpreters: int = 1
     faults: tuple[str, ...] = ()
@@ -131,6 +137,7 @@ class Settings:
         names = ("jitter", "max_pause", "timeout", "max_rate", "timing")
         return {name: getattr(self, name) for name in names} | {
             "isolate": self.isolate is True,  # only that bears on the natural rate
+            **({"warm": "all"} if self.warm == "all" else {}),
             "focus": list(self.focus),
             "pauses": [pause.given() for pause in self.pauses],
         }
@@ -228,10 +235,13 @@ def read_run(
     options, from_ini = {}, {}
     run: dict[str, Any] = {}
     for entry in PER_TEST:
+        read = values.boolean if entry.name == "warm_all" else _PARSERS[entry.name]
         if (value := option(entry.key)) is not None:
-            options[entry.name] = values.read(entry.flag, value, _PARSERS[entry.name])
+            options[entry.name] = values.read(entry.flag, value, read)
         if (value := ini(entry.key)) not in (None, ""):
-            from_ini[entry.name] = values.read(entry.key, value, _PARSERS[entry.name])
+            from_ini[entry.name] = values.read(entry.key, value, read)
+    _merge_warm_all(options, "--race-warm-all and --race-no-warm")
+    _merge_warm_all(from_ini, "race_warm_all = true and race_warm = false")
     for entry in PER_RUN:
         parse = _RUN_PARSERS.get(entry.name)
         path_in = values.path_in if entry.name in ("from", "history") else values.file_in
@@ -249,6 +259,13 @@ def read_run(
     is_asked = any(option(f"race_{name}") is not None for name in _PROBE_UNMARKED)
     run["probes_everything"] = is_asked and "replay" not in run
     return RunSettings(options=options, ini=from_ini, **run)
+
+
+def _merge_warm_all(layer: dict[str, Any], both: str) -> None:
+    if layer.pop("warm_all", False):
+        if layer.get("warm") is False:
+            raise UsageError(f"{both} contradict each other: drop one")
+        layer["warm"] = "all"
 
 
 def locate_focus(names: Sequence[str]) -> list[str]:

@@ -115,6 +115,17 @@ class Evidence:
         trace.waits.sort(key=lambda wait: wait.began)
         trace.events.sort(key=lambda event: event.time)
 
+    def forget_before(self, time: float) -> None:
+        """A crash stays, since its time isn't known."""
+        self.incidents = [
+            one for one in self.incidents if one.time >= time or one.origin == "crash"
+        ]
+        self.lives = {
+            actor: [max(time, moment) for moment in life]
+            for actor, life in self.lives.items()
+            if len(life) == 1 or life[1] >= time
+        }
+
     def _add(self, record: object, pid: int) -> None:
         match record:
             case records.ThreadBegan(actor, ident, time):
@@ -169,6 +180,8 @@ class Evidence:
                 self.trace.spinning.add(function)
             case records.KeptRealTime(reason, is_lasting):
                 self.kept_real_time[reason] = is_lasting
+            case records.LeftOut():
+                self.trace.is_shallow = True
             case records.TasksRan():
                 self.has_tasks = True
             case records.TargetMissing(target):

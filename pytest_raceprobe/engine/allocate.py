@@ -1,15 +1,18 @@
 """Chooses what each of a test's trials is: natural, or provoked under which schedule."""
 
+import math
 import random
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, replace
 
 from pytest_raceprobe.config.settings import Settings
 from pytest_raceprobe.diagnose.outcome import Outcome
 from pytest_raceprobe.engine.lab import Lab
-from pytest_raceprobe.engine.pace import Pace
-from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.engine.plan import Allowance, Plan
+from pytest_raceprobe.model.schedule import NATURAL, WARM_NATURAL, Schedule
 from pytest_raceprobe.model.seeds import NATURAL_EVERY, is_natural, seed_for
-from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.report.model import FEWEST_TRIALS
+from pytest_raceprobe.search.portfolio import Portfolio
 from pytest_raceprobe.search.strategies.blind.sleeps import random_sleeps
 
 # Of a test's time, once it has a finding. The rest is for explaining that.
@@ -20,6 +23,8 @@ _USUAL = 1 / NATURAL_EVERY
 # Of the time, where there is nobody to race with, and where pauses only hide the failure.
 _IF_ALONE, _IF_BETTER = 0.92, 0.8
 _FAILURES_TO_COMPARE = 3
+# Templates take about two cold runs to load, so they pay only if there's time for more.
+_RUNS_THAT_REPAY_TEMPLATES = 3
 
 
 @dataclass
@@ -36,10 +41,20 @@ class Allocation:
     """A fifth of the trials are natural, unless their costs or results call for a share of time."""
 
     def __init__(
-        self, test: str, seed: int, settings: Settings, lab: Lab, knowledge: Knowledge, pace: Pace
+        self,
+        test: str,
+        seed: int,
+        settings: Settings,
+        lab: Lab,
+        portfolio: Portfolio,
+        plan: Plan | None,
     ) -> None:
         self._test, self._seed, self._settings = test, seed, settings
-        self._lab, self._knowledge, self._pace = lab, knowledge, pace
+        self._lab, self._knowledge, self._portfolio = lab, portfolio.knowledge, portfolio
+        self._plan, self._borrowed = plan, plan.siblings.failing_schedules() if plan else deque()
+        self.allowance: Allowance | None = None  # under a budget, from the first trial on
+        self.least_seconds = math.inf  # of any trial
+        self._is_warm = False
         self._is_by_time = self._has_skipped = self._has_paused = False
         self._natural, self._provoked = _Side(), _Side()
 
@@ -49,16 +64,41 @@ class Allocation:
         if settings.jitter == "pinned":
             replay = settings.replay
             return replay.schedule if replay else Schedule(settings.pauses), "pinned"
+        if settings.jitter == "off":
+            return self.natural, "natural"
         # With copies, only a second natural trial shows that a test can't run twice in one process.
         has_run_once = self._natural.trials == 1 and self._provoked.trials >= NATURAL_EVERY - 1
         is_owed = is_last and has_run_once and self._lab.executor.has_copies
         is_due = is_owed or self._is_natural_due(is_natural(seed, test, index))
-        if settings.jitter == "off" or is_due or self._is_too_late_to_explain():
-            return NATURAL, "natural"
+        if is_due or self._is_too_late_to_explain() or self._is_too_dear(seconds_left):
+            return self.natural, "natural"
         rng = random.Random(seed_for(seed, test, index))
         if settings.jitter == "random":
             return random_sleeps(rng), "random"
-        return self._pace.propose(rng, seconds_left)
+        if self._borrowed:
+            return self._borrowed.pop(), "sibling"
+        schedule, origin = self._portfolio.propose(rng)
+        repays = self._is_warm or seconds_left > _RUNS_THAT_REPAY_TEMPLATES * self.natural_seconds
+        return schedule if repays or not self._plan else replace(schedule, cold=True), origin
+
+    @property
+    def natural(self) -> Schedule:
+        return WARM_NATURAL if self._settings.warm == "all" else NATURAL
+
+    def _is_too_dear(self, seconds_left: float) -> bool:
+        """Whether a provoked trial would use up time that a budget owes to further trials."""
+        plan, natural, provoked = self._plan, self._natural, self._provoked
+        if plan is None or self.allowance is None or self.allowance.must_search:
+            return False
+        cost = provoked.latest_seconds or plan.search_cost.ratio * self.least_seconds
+        owed = max(0, FEWEST_TRIALS - natural.trials - provoked.trials - 1)
+        return cost > self.least_seconds and cost + owed * self.least_seconds > seconds_left
+
+    def has_time(self, seconds_left: float) -> bool:
+        """Whether another trial is due. Under a budget, one may overrun by as much as it leaves."""
+        if self.allowance is None:
+            return seconds_left > 0
+        return self.allowance.owes_trial or seconds_left > self.least_seconds / 2
 
     def _needs_only_seeds(self) -> bool:
         """Whether pauses can do no more: there's one actor, and any timers have had their turn."""
@@ -106,8 +146,23 @@ class Allocation:
         side.failures += outcome.finding is not None
         side.seconds += seconds
         side.latest_seconds = outcome.seconds  # without the making of a snapshot
+        self._is_warm |= outcome.warm > 0
+        if self._plan is not None:
+            self._tell(self._plan, outcome, seconds)
         if outcome.schedule.provoked:
             is_quicker = outcome.evidence.skipped > 0 and 2 * seconds < self._natural.latest_seconds
-            self._is_by_time = outcome.warm > 0 or is_quicker or self._has_skipped
+            is_warmer = outcome.warm > 0 and self._settings.warm != "all"
+            self._is_by_time = is_warmer or is_quicker or self._has_skipped
             self._has_skipped |= is_quicker
             self._has_paused |= outcome.was_provoked
+
+    def _tell(self, plan: Plan, outcome: Outcome, seconds: float) -> None:
+        if outcome.schedule.provoked and self._provoked.trials == 1 and self._natural.trials:
+            plan.search_cost.natural += self.least_seconds
+            plan.search_cost.provoked += seconds
+        if outcome.finding is not None:
+            plan.siblings.learn(outcome.attempt())
+        self.least_seconds = min(self.least_seconds, seconds)
+        if self.allowance is None or self.allowance.owes_trial:
+            trials = self._natural.trials + self._provoked.trials
+            self.allowance = plan.allow(trials, self.least_seconds)

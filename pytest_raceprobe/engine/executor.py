@@ -61,6 +61,9 @@ class Executor(Protocol):
     def end_templates(self) -> None:
         """Start all later children cold."""
 
+    def why_cold(self) -> str:
+        """Say why no child has started warm, if none has."""
+
     def notes(self) -> tuple[str, ...]:
         """Say what wasn't reached, and what was left running."""
 

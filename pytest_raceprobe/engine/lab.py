@@ -152,6 +152,8 @@ class Lab:
         is_narrow = is_replay or self._knowledge.has_much_own_code
         if label.trial is not None and self._knowledge.is_recording_dear:
             is_narrow |= label.trial % _FULL_RECORD_EVERY > 0
+        is_shallow = label.purpose is Purpose.TRIAL and not self._knowledge.is_deep
+        limited = replace(limited, is_shallow=True) if is_shallow and schedule.provoked else limited
         budget = self._time_for_pauses(schedule, label.purpose)
         spinning = tuple(self._knowledge.spinning)
         limited = replace(

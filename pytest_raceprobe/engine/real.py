@@ -21,7 +21,9 @@ def trial_loop(
     on_wedged: Callable[[Entry], NoReturn],
 ) -> ProbeSession:
     """`on_wedged` is given the result, in another thread, if the test's own is stuck for good."""
-    starts = WarmStarts(workspace, subject.own_files, is_on=settings.warm)
+    may_provoke = settings.jitter != "off" or bool(request.rechecks)
+    is_warm = settings.warm == "all" or (bool(settings.warm) and may_provoke)
+    starts = WarmStarts(workspace, subject.own_files, is_on=is_warm)
     executor = RealExecutor(
         workspace,
         subject,

@@ -20,8 +20,8 @@ from pytest_raceprobe.engine.executor import Executor, TrialsMustStop
 from pytest_raceprobe.engine.explaining import Explaining
 from pytest_raceprobe.engine.lab import Lab, RunsMustEnd
 from pytest_raceprobe.engine.lateness import Margins, Tightest
-from pytest_raceprobe.engine.pace import Pace, Plan
 from pytest_raceprobe.engine.pins import PinRecord
+from pytest_raceprobe.engine.plan import Plan
 from pytest_raceprobe.engine.recheck import recheck
 from pytest_raceprobe.engine.runs.seeding import Seeding
 from pytest_raceprobe.engine.tally import Group, Tally
@@ -46,6 +46,8 @@ _TRIALS_IF_ALONE = 10
 _BRIEF_TRIALS = 100
 # Of a test's time, for the search for its margin, if it has timers and no finding.
 _MARGIN_SHARE, _LEAST_MARGIN_SECONDS = 0.15, 3.0
+# Until it has had this many trials, a test under a budget has no time to spare for its margin.
+_TRIALS_BEFORE_MARGIN = 20
 # A failure that has been in this many trials with a shortcut, and missed none, is judged at once.
 _UNBROKEN = 3
 # Of the time that is left. With more kept for its triage, a failure is first run without shortcuts.
@@ -91,8 +93,7 @@ class ProbeSession:
             self._tally, executor, settings, has_wide_fixtures=request.has_wide_fixtures
         )
         self._portfolio = Portfolio(self._knowledge, settings.strategy, lab.target.faults)
-        self._pace = Pace(request.budget, request.plan, self._portfolio)
-        self._allocation = Allocation(test, seed, settings, lab, self._knowledge, self._pace)
+        self._allocation = Allocation(test, seed, settings, lab, self._portfolio, request.plan)
         self._explaining = Explaining(
             *(test, settings, lab, self._triage, self._knowledge, self._portfolio, self._tally),
             request.command,
@@ -205,15 +206,14 @@ class ProbeSession:
         while (done := tally.trials + len(self._held_back.trials)) != requested:
             if self._has_failed_enough():
                 return "failures"
-            if tally.trials and self._seconds_for_trials() <= self._pace.least_seconds:
+            if tally.trials and not self._allocation.has_time(self._seconds_for_trials()):
                 return "time"
             if self._may_hand_time_on():
                 return "trials"
             began = self._counted_seconds()
-            outcome = self._run_trial(done + 1)
+            self._run_trial(done + 1)
             seconds = self._counted_seconds() - began
             self._spent_seconds += seconds
-            self._pace.add(outcome, seconds)
             if self._entry.first_trial_seconds is None:
                 self._entry = replace(self._entry, first_trial_seconds=round(seconds, 4))
             self._request.on_progress(self._progress)
@@ -231,7 +231,7 @@ class ProbeSession:
             request.is_brief and tally.trials >= _BRIEF_TRIALS
         )
 
-    def _run_trial(self, number: int) -> Outcome:
+    def _run_trial(self, number: int) -> None:
         is_last = number == self._entry.planned  # of the whole test, and not of a share
         schedule, by = self._allocation.choose(
             next(self._indexes), self._seconds_for_trials(), is_last=is_last
@@ -245,7 +245,7 @@ class ProbeSession:
             and schedule.provoked
             and self._tally.natural
         ):
-            outcome = self._lab.run(NATURAL, label._replace(by="natural"))
+            outcome = self._lab.run(self._allocation.natural, label._replace(by="natural"))
         if _is_skip(outcome):
             raise RunsMustEnd(outcome, label)
         seconds = self._counted_seconds() - began
@@ -256,7 +256,7 @@ class ProbeSession:
             raise
         self._allocation.add(judged or outcome, seconds)
         if judged is None:
-            return outcome
+            return
         if self._settings.jitter == "auto" or not judged.schedule.provoked:
             with collector_paused():
                 self._portfolio.observe(judged.attempt())
@@ -264,12 +264,11 @@ class ProbeSession:
         self._learn_usual_errors(judged)
         if judged.has_shortcut and judged.finding and self._shortcut_trials == _UNBROKEN:
             self._drop_what_is_ours([one for one in self._unsettled() if one.count == _UNBROKEN])
-        return judged
 
     def _count(self, outcome: Outcome) -> None:
         if self._settings.jitter == "pinned":
             self._pins.add(outcome)
-        self._shortcut_trials += outcome.schedule.provoked and outcome.has_shortcut
+        self._shortcut_trials += outcome.has_shortcut
         self._held_back.add(outcome)
 
     def _learn_usual_errors(self, trial: Outcome) -> None:
@@ -331,7 +330,8 @@ class ProbeSession:
         can_skip = lab.real_time_reason is None and lab.real_time_remark is None
         is_short_of_time = self._entry.requested is None or self._entry.stopped_by == "time"
         is_wanted = self._settings.jitter == "auto" and self._settings.max_pause > 0
-        is_wanted &= not (is_short_of_time and self._pace.is_tight)
+        is_tight = self._request.plan is not None and self._tally.trials < _TRIALS_BEFORE_MARGIN
+        is_wanted &= not (is_short_of_time and is_tight)
         return is_wanted and can_skip and not shares_state and bool(surveys)
 
     def _search_lateness(self) -> None:
@@ -375,7 +375,8 @@ class ProbeSession:
 
     def _seconds_left(self, share: float = 1.0) -> float:
         left = share * (self._settings.duration or math.inf) - self._counted_seconds()
-        if (budget := self._pace.budget) is not None:
+        allowance = self._allocation.allowance
+        if (budget := allowance.seconds if allowance else self._request.budget) is not None:
             left = min(left, self._began + budget * share - self._executor.now())
         return left
 
@@ -446,6 +447,7 @@ class ProbeSession:
         # The test may bear too little tracing for its pauses to reach their lines.
         if lab.most_tracing < (Tracing.NAMED if settings.jitter == "pinned" else Tracing.OWN):
             entry = replace(entry, unprobed=(*entry.unprobed, "the test's own code"))
+        is_cold = settings.warm == "all" and not tally.warm_natural
         margins = (self._margins.of_passing_test, *(one.margin for one in tally.groups.values()))
         margin = min(filter(None, margins), key=lambda margin: margin.ms, default=None)
         return replace(
@@ -453,6 +455,7 @@ class ProbeSession:
             seconds=self._elapsed(),
             notes=(*entry.notes, *self._notes(has_margin=margin is not None)),
             margin=margin,
+            why_cold=self._executor.why_cold() if is_cold and tally.natural else None,
             in_place=self._executor.why_in_place,
             real_time=lab.real_time_reason or lab.real_time_remark,
             unreached=self._pins.unreached() if tally.trials and lab.most_tracing else (),

@@ -112,7 +112,7 @@ class Tally:
 
     def __init__(self, timing: str = "warn") -> None:
         self._timing = timing
-        self.natural = self.provoked = self._unpaused = 0
+        self.natural = self.provoked = self._unpaused = self.warm_natural = 0
         self.groups: dict[str, Group] = {}
         self._tolerated: set[str] = set()
         self._strip: list[tuple[bool, str | None]] = []
@@ -143,6 +143,7 @@ class Tally:
         provoked = outcome.schedule.provoked
         self.provoked += provoked
         self.natural += not provoked
+        self.warm_natural += not provoked and outcome.warm > 0
         self._unpaused += provoked and not outcome.was_provoked
         self._times[math.floor(4 * math.log2(max(outcome.seconds * 1000, 0.01)))] += 1
         if len(self._strip) < STRIP_LIMIT:
@@ -185,8 +186,11 @@ class Tally:
             self._strip = [(kind, found.id if one == old else one) for kind, one in self._strip]
 
     def void(self, identity: str) -> None:
-        """Forget the provoked trials that failed in this way, since that was our doing."""
-        self.provoked -= self.groups.pop(identity).count
+        """Forget the trials that failed in this way, since that was our doing."""
+        group = self.groups.pop(identity)
+        self.provoked -= group.count - group.natural
+        self.natural -= group.natural
+        self.warm_natural = max(0, self.warm_natural - group.natural)
         self._strip = [trial for trial in self._strip if trial[1] != identity]
 
     def _add_failure(self, outcome: Outcome, finding: Finding) -> None:
@@ -211,6 +215,7 @@ class Tally:
             natural=Counts(self.natural, natural_failures),
             provoked=Counts(self.provoked, self.failures - natural_failures),
             unpaused=min(self._unpaused, self.provoked),
+            warm_natural=self.warm_natural,
             first_failure=min((group.first for group in failing if group.count), default=None),
             findings=self._findings(),
             tolerated=tuple(sorted(self._tolerated)),

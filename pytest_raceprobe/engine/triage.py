@@ -23,7 +23,7 @@ from pytest_raceprobe.experiment.budget import OutOfTime
 from pytest_raceprobe.experiment.compare import Answer, Arm, compare, look_for, runs_to_rule_out
 from pytest_raceprobe.explain.contrast import likeliest_conflicts
 from pytest_raceprobe.model.attempt import Purpose, RunLabel
-from pytest_raceprobe.model.schedule import Scatter, Schedule, Tracing
+from pytest_raceprobe.model.schedule import WARM_NATURAL, Scatter, Schedule, Tracing
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.model.wall_clock import WallClock
 from pytest_raceprobe.search import orders
@@ -213,7 +213,7 @@ def _doubt(group: Group, plain_runs: int) -> str:
 
 
 def _best_chances(group: Group) -> list[Schedule]:
-    schedules = [sample.seeded_schedule for sample in group.samples]
+    schedules = [sample.seeded_schedule for sample in group.samples] or [WARM_NATURAL]
     # In real time, to record libraries may itself use up the test's timers.
     costly = [one for one in schedules if one.records == "all" and one.pauses]
     schedules[:0] = [replace(one, records="own") for one in costly if group.came_on_clock]

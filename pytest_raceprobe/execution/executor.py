@@ -94,6 +94,7 @@ class RealExecutor:
         return self._here.has_left_stuck_threads and not self.has_copies
 
     def close(self) -> None:
+        self._here.close()
         if self._copies is not None:
             self._copies.close()
         self._workspace.alarm.clear()  # a Ctrl-C may have cut the last trial's clean-up short
@@ -111,6 +112,9 @@ class RealExecutor:
 
     def end_templates(self) -> None:
         self._starts.give_up()
+
+    def why_cold(self) -> str:
+        return self._starts.why_cold()
 
     def run(self, schedule: Schedule, *, is_counted: bool) -> Outcome:
         shutdown.check()
@@ -153,7 +157,12 @@ class RealExecutor:
             self._subject.copyable.prepare_in_place()
         is_plain = self._placement is None and not self._has_provoked_here  # mere repetition
         sockets = set() if is_plain else kernel.sockets(os.getpid())
-        trial, ending = self._here.run(self._subject.body, plan, offer, is_counted=is_counted)
+        # The first trial has no seed, and so lacks the hooks that give one to its children.
+        is_repetition = is_plain and self._subject.hosts_test and bool(schedule.conditions)
+        is_repetition &= offer is None  # a template mustn't start while a trial is open
+        trial, ending = self._here.run(
+            self._subject.body, plan, offer, is_counted=is_counted, is_repetition=is_repetition
+        )
         remains = self._here.clean_up(trial, ending)
         if self._runs_here < _TRIALS_WATCHING_THREADS and not self.has_copies:
             self._watch_older_threads(trial)

@@ -1,6 +1,10 @@
 """Runs trials in this process under a time limit, and ends what they leave running.
 
 This process is pytest's own, or a copy of it. A trial is the same in both.
+
+In plain repetition, to install the hooks and call a fixture's processes would cost more than a
+quick test does. So a trial that passes, and starts nothing that lasts, stays open for the next to
+take over.
 """
 
 import math
@@ -30,6 +34,9 @@ from pytest_raceprobe.system.collector import collector_paused
 from pytest_raceprobe.system.unpatched import time
 
 _THREAD_GRACE_SECONDS, _HELD_GRACE_SECONDS = 0.2, 0.05
+# Older processes' logs grow for as long as their epoch lasts.
+_MOST_TRIALS_IN_EPOCH = 100
+_OF_THREADS = ("older_threads", "bystanders", "unwatched")  # in a plan
 
 # Left running by trials that failed. One that is deadlocked will never end.
 stuck_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -80,6 +87,8 @@ class InProcess:
         self._threads_left_since = 0.0
         self._usually_end: set[str] = set()  # actors that passing trials don't leave, by name
         self.has_left_stuck_threads = False
+        self._open: Trial | None = None
+        self._threads_at_opening: list[threading.Thread] = []
 
     def run(
         self,
@@ -88,16 +97,26 @@ class InProcess:
         offer: Offer | None = None,
         *,
         is_counted: bool = False,
+        is_repetition: bool = False,
     ) -> tuple[Trial, Ending]:
         """Run one trial. `clean_up` must follow, unless this process is about to end."""
         subject, result = self._subject, Result()
+        if not is_repetition or threading.enumerate() != self._threads_at_opening:
+            self.close()
+            self._threads_at_opening = threading.enumerate()
+        after, self._open = self._open, None
+        plan = {
+            **plan,
+            **({key: after.probe.plan[key] for key in _OF_THREADS} if after else self._threads()),
+        }
         with launching.taking(offer) as started:
-            trial = Trial(self._workspace, plan | self._threads(), hosts_test=subject.hosts_test)
-            trial.is_counted = is_counted
+            trial = Trial(self._workspace, plan, hosts_test=subject.hosts_test, after=after)
+            trial.is_counted, trial.may_stay_open = is_counted, is_repetition
             outer, live.current = live.current, trial
             try:
                 self._watchdog.watch(trial)
-                trial.probe.attach()
+                if after is None:
+                    trial.probe.attach()
                 trial.probe.at_work = plan["in_copy"]
                 result = body(trial)
             except subject.interrupt:
@@ -106,9 +125,11 @@ class InProcess:
                 result = Result(interrupt=interrupt)
             finally:
                 trial.interruptible = trial.probe.at_work = False
+                trial.may_stay_open &= result == Result()
                 ending = self._end(trial, result)
                 called_off_at = self._watchdog.release(trial)
                 live.current = outer
+        trial.may_stay_open &= trial.hang is None and not called_off_at
         ending = replace(ending, hang=trial.hang, started=started)
         return trial, _without_our_doing(ending, called_off_at)
 
@@ -127,8 +148,8 @@ class InProcess:
         return {"older_threads": older, "bystanders": bystanders, "unwatched": unwatched}
 
     def _end(self, trial: Trial, result: Result) -> Ending:
-        trial.probe.detach()
-        trial.probe.finish()
+        if not trial.may_stay_open:
+            _detach(trial)
         return Ending(
             result,
             (trial.began, trial.began_ns),
@@ -140,6 +161,7 @@ class InProcess:
         )
 
     def _wedged(self, trial: Trial) -> None:
+        trial.may_stay_open = False
         ending, called_off_at = self._end(trial, Result()), self._workspace.alarm.called_off_at
         self._on_wedged(trial, _without_our_doing(ending, called_off_at))
 
@@ -154,6 +176,12 @@ class InProcess:
             time.sleep(0.001)
 
     def clean_up(self, trial: Trial, ending: Ending) -> Remains:
+        if trial.may_stay_open and (evidence := self._evidence_if_quiet(trial)):
+            self._open = trial
+            self._see_to_threads(trial, ending, evidence)
+            return Remains(evidence)
+        if trial.probe.is_attached:
+            _detach(trial)
         self.let_go(trial)
         with collector_paused():
             remains = Remains(trial.evidence())
@@ -166,6 +194,24 @@ class InProcess:
             self._workspace.clear(trial.epoch)
         self._see_to_threads(trial, ending, remains.evidence)
         return remains
+
+    def _evidence_if_quiet(self, trial: Trial) -> Evidence | None:
+        """Return None if a trial that has passed has left anything to look at or to end."""
+        is_new = trial.probe.running or trial.probe.handles or trial.has_set_up_wider_fixture
+        if is_new or trial.earlier_in_epoch >= _MOST_TRIALS_IN_EPOCH:
+            return None
+        if trial.spawned and not self._workspace.has_only_kept_processes(trial.epoch):
+            return None
+        evidence = trial.own_evidence() if trial.earlier_in_epoch else trial.evidence()
+        return None if evidence.incidents or evidence.children else evidence
+
+    def close(self) -> None:
+        """End the trial that has stayed open, if one has."""
+        trial, self._open = self._open, None
+        if trial is not None:
+            _detach(trial)
+            self.let_go(trial)
+            self._workspace.clear(trial.epoch)
 
     def _end_processes(self, trial: Trial, ending: Ending, remains: Remains) -> Remains:
         child_signal.muffle_after(lambda: True)
@@ -210,6 +256,11 @@ class InProcess:
         while any(self._left_threads) and now() < deadline:
             time.sleep(0.005)
         return [actor.name for left in self._left_threads for actor in list(left.values())]
+
+
+def _detach(trial: Trial) -> None:
+    trial.probe.detach()
+    trial.probe.finish()
 
 
 def _without_our_doing(ending: Ending, called_off_at: float) -> Ending:

@@ -21,6 +21,7 @@ from pytest_raceprobe.agent.session.shared_state import (
     WAITS_FOR_RANKS,
 )
 from pytest_raceprobe.config import adapters
+from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.diagnose.stacks import ThreadStack
 from pytest_raceprobe.diagnose.symptom import Hang
 from pytest_raceprobe.execution.task_stacks import greenlet_frames, task_stacks
@@ -65,10 +66,18 @@ def plan_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> di
 class Trial(TrialFiles):
     """One run of a test, seen from the process that supervises it."""
 
-    def __init__(self, workspace: Workspace, plan: dict[str, Any], *, hosts_test: bool) -> None:
-        """`hosts_test` is false when the test's main thread is in a child process."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        plan: dict[str, Any],
+        *,
+        hosts_test: bool,
+        after: "Trial | None" = None,
+    ) -> None:
+        """`hosts_test` is false when the test's main thread is in a child process. `after` is a
+        trial that has stayed open, and whose epoch and hooks this one takes over."""
         self.workspace, self.shared = workspace, workspace.shared
-        self.epoch = workspace.next_epoch()
+        self.epoch: int = after.epoch if after else workspace.next_epoch()
         super().__init__(workspace, self.epoch, plan)
         self.hosts_test = hosts_test
         self.began, self.began_ns = now(), time.time_ns()
@@ -81,6 +90,13 @@ class Trial(TrialFiles):
         self.has_set_up_wider_fixture = False
         self.phase_began = self.began
         self._stops = 0
+        self.may_stay_open = True
+        self.earlier_in_epoch: int = after.earlier_in_epoch + 1 if after else 0
+        if after is not None:
+            self.shared.prolong_trial(plan)
+            self.probe: Probe = after.probe
+            self.probe.begin_again(plan)
+            return
         self.shared.open_trial(self.epoch, plan)
         self.probe = Probe(self.shared, plan, supervises=True)
         name = "main" if hosts_test else "supervisor"
@@ -142,6 +158,13 @@ class Trial(TrialFiles):
                     self.probe.outsiders.update(set(sys._current_frames()) - set(self.probe.actors))
                     self.probe.attach()
                     self.suspended_seconds += now() - began
+
+    def evidence(self) -> Evidence:
+        """Without what older processes have recorded in the earlier trials of its epoch."""
+        evidence = super().evidence()
+        if self.earlier_in_epoch:
+            evidence.forget_before(self.began)
+        return evidence
 
     def _own_records(self) -> Iterable[object]:
         records = log.records[:] if isinstance(log := self.probe.log, MemoryLog) else []

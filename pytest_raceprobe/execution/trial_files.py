@@ -42,11 +42,16 @@ class TrialFiles:
     def _dumps(self) -> dict[int, str]:
         return {int(path.rsplit("-", 2)[1]): path for path in self._paths(".dump")}
 
-    def evidence(self) -> Evidence:
+    def own_evidence(self) -> Evidence:
+        """Only what this process has kept in memory."""
         evidence = Evidence(random_seed=self._plan["conditions"].get("random_seed"))
         evidence.trace.test_files = self._plan["own"]
         evidence.skipped = self._shared.times[SKIPPED]
         evidence.add_log(self._own_records())
+        return evidence
+
+    def evidence(self) -> Evidence:
+        evidence = self.own_evidence()
         # The supervisor's first, as when it's in memory. Ids come round again.
         first = f"/{self._epoch}-{self._shared.supervisor()}-"
         for path in sorted(self._paths(".log"), key=lambda path: first not in path):

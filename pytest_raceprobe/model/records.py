@@ -52,6 +52,10 @@ class TasksRan(Record):
     """The process has had more than one task."""
 
 
+class LeftOut(Record):
+    """The process has run code of a package that is searched last, and hasn't recorded it."""
+
+
 class Raised(Record):
     """An exception that ended a thread or a process."""
 

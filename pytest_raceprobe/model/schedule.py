@@ -17,6 +17,7 @@ _OF_ONE_RUN = (
     "cold",
     "disarmed",
     "is_narrow",
+    "is_shallow",
     "earlier_runs",
     "spinning",
     "real_time",
@@ -69,6 +70,7 @@ class Schedule:
     disarmed: bool = False  # it's traced as for its pauses, but nobody is held
     is_narrow: bool = False  # "own" is the test's file alone, since the project's code is much
     spinning: tuple[str, ...] = ()  # functions that are traced, so that their loops let time pass
+    is_shallow: bool = False  # "all" leaves out the packages that are searched last
     earlier_runs: int = 0  # so many natural runs come first, in the same copy of pytest's process
     real_time: bool = False  # it doesn't use the trial clock
     needs_clock: bool = False  # it does, though the test's other runs no longer may
@@ -136,3 +138,4 @@ class Schedule:
 
 
 NATURAL = Schedule(records="nothing", provoked=False, cold=True, real_time=True)
+WARM_NATURAL = replace(NATURAL, cold=False)

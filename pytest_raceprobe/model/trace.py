@@ -227,6 +227,7 @@ class Trace:
     spinning: set[str] = field(default_factory=set)  # functions with a loop that only waits
     test_files: Sequence[str] = ()
     on_cuda: set[str] = field(default_factory=set)  # processes
+    is_shallow: bool = False  # it lacks some lines of the packages that are searched last
     failing: Event | None = None  # the statement that raised the trial's failure
     leads: Collection[Line] = ()  # at which the search was asked to look first
 

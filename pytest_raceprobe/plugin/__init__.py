@@ -96,7 +96,6 @@ def _activate(config: pytest.Config) -> "Run":
         assigned = assignment.peek()
         run = config.stash[_RUN] = Run(config, has_repeat_alias="repeat" in _markers(config))
         config.pluginmanager.register(run, "raceprobe-run")
-        config.pluginmanager.register(run.ranks, "raceprobe-ranks")
         if assigned is None:
             elsewhere.install(config, _carry_out_assignment)
         else:
@@ -179,3 +178,10 @@ def ranks_fixture(request: pytest.FixtureRequest) -> Iterator["Ranks"]:
     __tracebackhide__ = True
     with _activate(request.config).ranks.open(request.node) as opened:
         yield opened
+
+
+@pytest.fixture(name="rank")
+def rank_fixture(request: pytest.FixtureRequest) -> object:
+    """The number of the rank in which the test's body runs. A fixture that uses it runs there."""
+    __tracebackhide__ = True
+    return _activate(request.config).ranks.rank(request)

@@ -9,12 +9,14 @@ import inspect
 import marshal
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import pytest
+from _pytest import logging as pytest_logging
 from _pytest import runner, skipping
 from _pytest.assertion import rewrite
 from _pytest.unittest import TestCaseFunction
@@ -174,6 +176,74 @@ def fixtures_in_effect(item: Any, name: str) -> Iterator[Callable[..., Any]]:
         yield definition.func
         if name not in definition.argnames:
             return
+
+
+def fixtures_up(item: Any) -> list[Any]:
+    """List the definitions of a running test's fixtures, in the order in which they were set up."""
+    return list(getattr(getattr(item, "_request", None), "_fixture_defs", {}).values())
+
+
+def test_of(request: Any) -> pytest.Item:
+    """For a wider fixture too, whose `node` is its module or session."""
+    return request._pyfuncitem  # type: ignore[no-any-return]
+
+
+def asked_by(request: Any) -> str | None:
+    """Name the fixture that has asked for this one. None if it was the test."""
+    return request._parent_request.fixturename  # type: ignore[no-any-return]
+
+
+def set_fixture_value(definition: Any, request: Any, value: object) -> None:
+    definition.cached_result = (value, definition.cache_key(request), None)
+
+
+def caplog_arguments(caplog: Any) -> dict[str, Any]:
+    formatter = caplog.handler.formatter
+    return {"line": formatter._fmt, "date": formatter.datefmt, "level": caplog.handler.level}
+
+
+def new_caplog(line: str, date: str | None, level: int) -> Iterator[pytest.LogCaptureFixture]:
+    """Be the `caplog` fixture, in a process that has no pytest running."""
+    handler, stash = pytest_logging.LogCaptureHandler(), pytest.Stash()
+    handler.setFormatter(pytest_logging.DatetimeFormatter(line, date))
+    handler.setLevel(level)
+    stash[pytest_logging.caplog_handler_key] = handler
+    stash[pytest_logging.caplog_records_key] = {"call": handler.records}
+    item: Any = SimpleNamespace(stash=stash)
+    caplog = pytest.LogCaptureFixture(item, _ispytest=True)
+    with pytest_logging.catching_logs(handler):
+        yield caplog
+    caplog._finalize()
+
+
+def capture_arguments(fixture: Any) -> dict[str, Any]:
+    config = getattr(fixture, "_config", None)
+    return {"kind": fixture.captureclass, "options": {"config": config} if config else {}}
+
+
+def new_capture(kind: Any, options: dict[str, Any]) -> Iterator[pytest.CaptureFixture[Any]]:
+    """Be `capsys`, `capfd` or their like, in a process that has no pytest running."""
+
+    @contextlib.contextmanager
+    def disabled() -> Iterator[None]:
+        fixture._suspend()
+        try:
+            yield
+        finally:
+            fixture._resume()
+
+    request: Any = None
+    fixture: Any = pytest.CaptureFixture(kind, request, _ispytest=True, **options)
+    fixture.disabled = disabled
+    fixture._start()
+    yield fixture
+    fixture.close()
+
+
+def new_recwarn() -> Iterator[pytest.WarningsRecorder]:
+    with pytest.WarningsRecorder(_ispytest=True) as recorder:
+        warnings.simplefilter("default")
+        yield recorder
 
 
 def is_tmp_path(definition: Any) -> bool:

@@ -14,7 +14,7 @@ from pytest_raceprobe.agent.session.postmortem import clip
 from pytest_raceprobe.config.settings import RunSettings, Settings, locate_focus
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.engine import real
-from pytest_raceprobe.engine.pace import Allowance, Plan
+from pytest_raceprobe.engine.plan import Allowance, Plan
 from pytest_raceprobe.engine.session import ProbeSession, Request
 from pytest_raceprobe.errors import UsageError, describe
 from pytest_raceprobe.execution.live import Trial
@@ -79,10 +79,11 @@ class _Time:
         plan = self._context.plan and replace(self._context.plan, allow=self._allow)
         return replace(self._context, budget=budget, plan=plan)
 
-    def _allow(self, first_trial: float) -> Allowance:
+    def _allow(self, trials: int, cost: float) -> Allowance:
         assert self._context.plan is not None
-        self._budget, rounds = self._context.plan.allow(first_trial)
-        return Allowance(self._share * self._budget, rounds)
+        allowance = self._context.plan.allow(trials, cost)
+        self._budget = allowance.seconds
+        return allowance._replace(seconds=self._share * allowance.seconds)
 
 
 class Probing:

@@ -29,7 +29,12 @@ from pytest_raceprobe.plugin.ranks import launch_place, resources
 from pytest_raceprobe.plugin.saving import Saving
 from pytest_raceprobe.plugin.select import collection, durations, last_failed, selection
 from pytest_raceprobe.plugin.select.budget import Budget
-from pytest_raceprobe.plugin.select.budgeting import Budgeting, left_out, overrun_lines
+from pytest_raceprobe.plugin.select.budgeting import (
+    Budgeting,
+    left_out,
+    overrun_lines,
+    shortage_lines,
+)
 from pytest_raceprobe.plugin.select.choice import Choice
 from pytest_raceprobe.plugin.select.claims import claims
 from pytest_raceprobe.plugin.select.run_inputs import RunInputs
@@ -163,7 +168,7 @@ class Run:
 
     def select(self, session: pytest.Session) -> None:
         config, worker = self._config, self._worker
-        self.ranks.find_bodies(session.items)
+        self.ranks.find_tests(config, session.items)
         collection.of(config).look_up(self._inputs.red_suites, config.rootpath)
         if self._is_nested or config.getoption("setuponly") or config.getoption("setupplan"):
             return
@@ -208,6 +213,9 @@ class Run:
         recorded = durations.of_items(inputs.durations, listed, self._config.rootpath)
         optional = self._choice.optional if self._choice else {}
         asked = dict(zip(tests, claims(listed, inputs.records, recorded, optional), strict=True))
+        for item, one in self._probed.items():
+            if one.settings.jitter == "off":  # no lack of concurrency stops its trials
+                asked[item] = asked[item]._replace(is_concurrent=True)
         if worker is not None:
             return Budgeting(worker.budget(seconds, asked), tests, worker.say)
         return Budgeting(Budget(seconds, asked), tests, self._screen.display.say)
@@ -458,6 +466,8 @@ class Run:
                 lines.append("no test was selected, so there is nothing to probe")
         if self._settings.budget is not None:
             lines += overrun_lines(self._settings.budget, self._seconds, self._entries)
+            workers = len(self._config.getoption("tx", None) or [1])
+            lines += shortage_lines(self._settings.budget, workers, self._entries)
         if self._history is not None:
             lines += self._history.summary(self._entries)
         return [*map(github.defused, lines), ""] if lines else []

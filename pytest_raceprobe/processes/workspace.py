@@ -132,11 +132,12 @@ class Workspace:
             with contextlib.suppress(OSError):
                 os.unlink(_OPENMP_FILE.format(pid=pid, uid=os.getuid()))
 
-    def running(self, epoch: int) -> set[psutil.Process]:
-        """The processes of one trial."""
-        return by_id.registered(self.root, self.files(epoch)) | by_id.marked(
-            self.root, set(psutil.pids()) - self._seen_pids, epoch
-        )
+    def running(self, epoch: int, pids: set[int] | None = None) -> set[psutil.Process]:
+        """The processes of one trial. `pids` are all of this host's, if they were just listed."""
+        pids = set(psutil.pids()) if pids is None else pids
+        names = [name for name in self.files(epoch) if int(name.split("-")[1]) in pids]
+        marked = by_id.marked(self.root, pids - self._seen_pids, epoch)
+        return by_id.registered(self.root, names) | marked
 
     def keep(self, pid: int) -> None:
         """Let a process outlive its trial, but not the run."""
@@ -154,6 +155,10 @@ class Workspace:
     def _register(self, pid: int) -> None:
         os.close(os.open(f"{self.root}/0-{pid}-0.pid", os.O_CREAT, 0o600))
 
+    def has_only_kept_processes(self, epoch: int) -> bool:
+        pids = {int(name.split("-")[1]) for name in self.files(epoch)}
+        return bool(pids) and pids <= self._kept
+
     def end_leftovers(
         self,
         epoch: int,
@@ -168,11 +173,10 @@ class Workspace:
         use, or a pipe that it reads. Ending that one would make every later trial of a correct
         test fail.
         """
-        pids = {int(name.split("-")[1]) for name in self.files(epoch)}
-        if pids and pids <= self._kept:
+        if self.has_only_kept_processes(epoch):
             return set(), set()
         current = set(psutil.pids())
-        left = self.running(epoch)
+        left = self.running(epoch, current)
         self._seen_pids = current
         kept = {process for process in left if process.pid in self._kept}
         left -= by_id.with_descendants(kept) if left > kept else kept

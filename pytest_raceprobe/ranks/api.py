@@ -1,10 +1,12 @@
 """The `ranks` fixture."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,6 +17,8 @@ from pytest_raceprobe.diagnose.stacks import format_frames
 from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
+from pytest_raceprobe.processes import flat_warnings
+from pytest_raceprobe.ranks.carried import Carried
 from pytest_raceprobe.ranks.failure import outputs, rank_failure, stuck_leaving
 from pytest_raceprobe.ranks.launcher import Launcher
 from pytest_raceprobe.ranks.results import RankFailure, RankResult
@@ -26,13 +30,14 @@ from pytest_raceprobe.ranks.worker import Job
 class Ranks:
     """Starts the ranks that the test's `ranks` marker describes."""
 
-    def __init__(self, launcher: Launcher, trial: Trial) -> None:
-        self._launcher, self._trial = launcher, trial
+    def __init__(self, launcher: Launcher, trial: Trial, carry_over: Callable[[], Carried]) -> None:
+        self._launcher, self._trial, self._carry_over = launcher, trial, carry_over
         self.world_size: int = launcher.settings.world_size
         self.start_method: str = launcher.settings.start_method
         self.backend: str | None = launcher.settings.backend
         #: Make barriers, values and queues in this context.
         self.context: Any = multiprocessing.get_context(self.start_method)
+        trial.may_stay_open = False  # kept ranks join each trial by its epoch
         launcher.expect(trial)
 
     def __repr__(self) -> str:
@@ -67,10 +72,22 @@ class Ranks:
             raise UsageError(f"ranks.spawn takes a tuple as args: write args=({args!r},)")
         if not isinstance(kwargs, Mapping | None):
             raise UsageError(f"ranks.spawn takes a dict as kwargs, not {kwargs!r}")
-        job = Job(fn, tuple(args), dict(kwargs or {}))
+        return self._run(Job(fn, tuple(args), dict(kwargs or {})), world_size, env, check=check)
+
+    def _run(
+        self,
+        job: Job,
+        world_size: int | None = None,
+        env: Mapping[str, object] | None = None,
+        *,
+        check: bool = True,
+        answer: Callable[[bytes], bytes] | None = None,
+        tears_down: bool = False,
+    ) -> list[RankResult]:
+        __tracebackhide__ = True
         try:
             supervisor = self._launcher.launch(
-                self._trial, job, self._size(world_size), _as_text(env)
+                self._trial, job, self._size(world_size), _as_text(env), self._carry_over()
             )
         except Unsendable as error:
             raise UsageError(
@@ -80,7 +97,17 @@ class Ranks:
             for context in self._trial.evidence().contexts[:1]:
                 error.add_note(context_advice(*context))
             raise
+        supervisor.answer = answer and functools.partial(self._answer, answer)
+        supervisor.tears_down = tears_down
         return self._finish(supervisor, check)
+
+    def _answer(self, answer: Callable[[bytes], bytes], question: bytes) -> bytes:
+        """A rank waits for this, so the trial isn't idle meanwhile."""
+        self._trial.shared.set_actor(threading.get_native_id())
+        try:
+            return answer(question)
+        finally:
+            self._trial.shared.set_actor(threading.get_native_id(), False)
 
     def python(
         self,
@@ -128,11 +155,15 @@ class Ranks:
         if trial.hang is not None:
             _echo(results)
             raise RankFailure("the trial ran out of time, so its ranks were ended", 0, results)
-        for member in supervisor.members:
-            for text in member.report.thread_errors if member.report else ():
-                self._launcher.host.warn(text)
+        reports = [member.report for member in supervisor.members if member.report]
+        for flat in dict.fromkeys(flat for report in reports for flat in report.warned):
+            shown = flat_warnings.rebuild(flat)  # it has passed the filters already
+            warnings.showwarning(shown.message, shown.category, shown.filename, shown.lineno)
+        for text in (text for report in reports for text in report.thread_errors):
+            self._launcher.host.warn(text)
         if first is not None and first.has_failed:
             raise rank_failure(self._trial, first, supervisor.members, results)
+        self._launcher.late.learn()
         _echo(results)
         if first is not None and first.raised and first.raised.verdict:
             self._launcher.host.conclude(first.raised.verdict, first.raised.message)

@@ -80,15 +80,15 @@ def death(member: RankProcess) -> Incident:
 
 def _headline(first: RankProcess, ending: Incident | None) -> str:
     if first.raised is not None:
-        return _exception(first.name, first.raised)
+        return _exception(first.name, first.raised, first.raised.during)
     assert ending is not None
     late = ", after its function had returned" if first.report else ""
     return _ending(first.name, ending, late)
 
 
-def _exception(name: str, error: RankRaised | Incident) -> str:
-    summary = error.message.partition("\n")[0]
-    return f"{name} raised {error.name}: {summary}\n\n{error.text.rstrip()}"
+def _exception(name: str, error: RankRaised | Incident, during: str = "") -> str:
+    summary, when = error.message.partition("\n")[0], during and f" in {during}"
+    return f"{name} raised {error.name}{when}: {summary}\n\n{error.text.rstrip()}"
 
 
 def _ending(name: str, ending: Incident, when: str = "") -> str:

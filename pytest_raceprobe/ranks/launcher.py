@@ -11,7 +11,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pytest_raceprobe.agent.session import environ
 from pytest_raceprobe.agent.session.shared_state import SPAWNED
@@ -23,6 +23,8 @@ from pytest_raceprobe.processes import environment
 from pytest_raceprobe.processes.ports import LOOPBACK, reserved_port
 from pytest_raceprobe.processes.warm import fork_safety, fork_server, variables
 from pytest_raceprobe.ranks import gpus, group, shipping, worker
+from pytest_raceprobe.ranks.carried import Carried
+from pytest_raceprobe.ranks.late_imports import LateImports
 from pytest_raceprobe.ranks.process import RankProcess
 from pytest_raceprobe.ranks.settings import RankSettings
 from pytest_raceprobe.ranks.supervisor import RankSupervisor
@@ -51,11 +53,12 @@ class RunnerServices:
 class Launcher:
     """Starts the ranks of one test, and keeps them between trials if it may."""
 
-    def __init__(self, settings: RankSettings, host: RunnerServices) -> None:
-        self.settings, self.host = settings, host
+    def __init__(self, settings: RankSettings, host: RunnerServices, late: LateImports) -> None:
+        self.settings, self.host, self.late = settings, host, late
         self.gpus = 0
         self._kept: tuple[object, RankSupervisor] | None = None
         self._kept_environment: dict[bytes, bytes] = {}  # ours, as the kept ranks last heard of it
+        self._kept_carried = Carried()  # likewise
 
     def choose_backend(self, gpus_asked: int) -> None:
         """Settles "auto", and how many GPUs to lease."""
@@ -106,9 +109,9 @@ class Launcher:
 
     def _choose_server(self, env: Mapping[str, str]) -> None:
         torch = dict.fromkeys(("torch", "torch.distributed") if self.settings.backend else (), "")
-        fork_server.start(
-            {**torch, **self.host.preload}, {**os.environ, "OMP_NUM_THREADS": "1", **env}
-        )
+        late = dict.fromkeys(self.late.names or (), fork_server.IMPORTED_LATE)
+        modules = {**torch, **self.host.preload, **late}
+        fork_server.start(modules, {**os.environ, "OMP_NUM_THREADS": "1", **env})
 
     def discard(self) -> None:
         kept, self._kept = self._kept, None
@@ -152,19 +155,29 @@ class Launcher:
         return float(trial.longest + trial.probe.plan["budget"] + _GROUP_TIMEOUT_MARGIN)
 
     def launch(
-        self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
+        self,
+        trial: Trial,
+        job: worker.Job,
+        world_size: int,
+        env: Mapping[str, str],
+        carried: Carried,
     ) -> RankSupervisor:
         __tracebackhide__ = True
         if not self.settings.reuse:
-            return self._start(trial, job, world_size, env)
+            return self._start(trial, job, world_size, env, carried)
         packed = [_pack_for_kept_rank(job) for _ in range(world_size)]
         key = (world_size, env)
         if self._kept is None or self._kept[0] != key or not _is_intact(self._kept[1]):
             self.discard()
-            self._kept = (key, self._start(trial, job, world_size, env))
-            self._kept_environment = _raw_environment()
+            self._kept = (key, self._start(trial, job, world_size, env, carried))
+            self._kept_environment, self._kept_carried = _raw_environment(), carried
         supervisor = self._kept[1]
-        surroundings = (os.getcwd(), self._environment_changes(env))
+        surroundings = (
+            os.getcwd(),
+            self._environment_changes(env),
+            carried.since(self._kept_carried),
+        )
+        self._kept_carried = carried
         trial.shared.counters[SPAWNED] = 1
         supervisor.await_group()
         for member, data in zip(supervisor.members, packed, strict=True):
@@ -189,7 +202,12 @@ class Launcher:
         return {name: os.environ.get(name) for name in changed - {*env, *_SET_BY_US}}
 
     def _start(
-        self, trial: Trial, job: worker.Job, world_size: int, env: Mapping[str, str]
+        self,
+        trial: Trial,
+        job: worker.Job,
+        world_size: int,
+        env: Mapping[str, str],
+        carried: Carried,
     ) -> RankSupervisor:
         __tracebackhide__ = True
         method = self.settings.start_method
@@ -204,6 +222,12 @@ class Launcher:
         )
         # Kept ranks only load this job, so that its imports aren't timed as part of a trial.
         parcel = shipping.Parcel((self.settings.initializer, job))
+        has_server = method == "forkserver" and not self.settings.reuse
+        more: dict[str, Any] = {
+            "carried": carried,
+            "keeps_default_start_method": not self.settings.names_start_method,
+            "import_log": self.late.watch(trial.workspace) if has_server else None,
+        }
 
         def launch(member: RankProcess) -> None:
             __tracebackhide__ = True
@@ -211,7 +235,7 @@ class Launcher:
                 self._choose_server(env)
             # A new interpreter reads some of these as it starts.
             with environment.changed(env if method == "spawn" else {}):
-                member.start_process(setup_of(member), parcel)
+                member.start_process(setup_of(member)._replace(**more), parcel)
             if supervisor.is_kept:
                 trial.workspace.keep(member.pid)
                 supervisor.cleanup.callback(trial.workspace.release, member.pid)

@@ -15,7 +15,7 @@ from pytest_raceprobe.agent.adapters.processes.following import IDENTITY
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.processes import forking
 from pytest_raceprobe.processes.warm import fork_server
-from pytest_raceprobe.ranks import worker
+from pytest_raceprobe.ranks import inside, worker
 from pytest_raceprobe.ranks.output import Output
 from pytest_raceprobe.ranks.results import RankResult
 from pytest_raceprobe.ranks.shipping import Parcel, unpack_on_cpu
@@ -43,6 +43,7 @@ class RankProcess:
         self.is_script = False
         self.said: set[bytes] = set()
         self.report: worker.RankReport | None = None
+        self.question: bytes | None = None  # whose answer it waits for
         self.exitcode: int | None = None
         self.was_ended = False  # by us
         self._is_dismissed = False
@@ -131,6 +132,8 @@ class RankProcess:
                 message = self.channel.recv_bytes()
                 if message in (worker.HELLO, worker.READY):
                     self.said.add(message)
+                elif message.startswith(inside.ASK):
+                    self.question = message.removeprefix(inside.ASK)
                 else:
                     self._value = self.channel.recv_bytes()
                     self.report = pickle.loads(message)
@@ -159,6 +162,15 @@ class RankProcess:
             return self.raised.verdict is None
         left_early = self.exitcode == 0 and self.report is None and not self.is_script
         return not self.was_ended and (bool(self.exitcode) or left_early)
+
+    def interrupt(self) -> None:
+        """Have it tear its fixtures down, and end itself."""
+        if self.report is not None:
+            self.kill()
+        elif self.pid and self.exitcode is None:
+            self.was_ended = True
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, inside.DISMISS_SIGNAL)
 
     def kill(self) -> None:
         """With its group. That id can't be a stranger's while the rank is yet to be reaped."""

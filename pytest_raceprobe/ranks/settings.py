@@ -44,6 +44,7 @@ class RankSettings:
     gpus: int | None = None
     initializer: Callable[..., object] | None = None
     reuse: bool = False
+    names_start_method: bool = False  # then it's the default inside each rank too
 
 
 def read_marker(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

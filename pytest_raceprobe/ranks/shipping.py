@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, cast
@@ -27,8 +27,12 @@ class Compiled(NamedTuple):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Closures as cloudpickle sends them, and shared objects as multiprocessing does."""
 
+    stand_in: Callable[[Any], Any] | None = None
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if self.stand_in is not None and (other := self.stand_in(obj)) is not None:
+            return other.__reduce__()
         if kind is CodeType:  # cloudpickle may drop the file name, which sites and stacks need
             return marshal.loads, (marshal.dumps(obj),)
         reducer = ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
@@ -57,6 +61,9 @@ class Unsendable(Exception):
 
 def _describe(name: str, value: object) -> str:
     """Down to the attribute, where the value is a test method's instance or the like."""
+    if (parts := getattr(type(value), "parts_to_send", None)) is not None:
+        failing = (_describe(inner, part) for inner, part in parts(value).items() if _fails(part))
+        return next(failing, name)
     for holder in value.args if isinstance(value, functools.partial) else (value,):
         for attribute, part in getattr(holder, "__dict__", {}).items():
             if _fails(part):
@@ -75,11 +82,14 @@ def _fails(value: object) -> bool:
     return False
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, stand_in: Callable[[Any], Any] | None = None) -> bytes:
+    """`stand_in` is shown each object, and may return another to be sent in its place."""
     __tracebackhide__ = True
     buffer = io.BytesIO()
+    pickler = _Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+    pickler.stand_in = stand_in
     try:
-        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+        pickler.dump(value)
     except (
         pickle.PicklingError,
         TypeError,

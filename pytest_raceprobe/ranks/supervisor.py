@@ -13,7 +13,7 @@ from pytest_raceprobe.system.clock import now
 _IDLE_SECONDS, _LEAVING_SECONDS = 0.05, 0.0005
 # For the failure behind an echo to show itself, or one that a skip would hide.
 _GRACE_SECONDS = 1.0
-_DEATH_SECONDS = 10.0
+_TEARDOWN_SECONDS, _DEATH_SECONDS = 5.0, 10.0
 # Starting an interpreter and importing torch is no part of the trial, but it can hang too.
 _LONGEST_START_SECONDS = 120.0
 
@@ -28,6 +28,8 @@ class RankSupervisor:
         self._world_size = world_size
         self._awaits_group = has_group
         self._failed: list[RankProcess] = []
+        self.answer: Callable[[bytes], bytes] | None = None  # for what a rank asks of pytest
+        self.tears_down = False  # the ranks have fixtures, and need time for them after a failure
 
     def add(self) -> RankProcess:
         self.members.append(RankProcess(len(self.members)))
@@ -37,6 +39,10 @@ class RankSupervisor:
         __tracebackhide__ = True
         deadline = now() + seconds
         while not until() and now() < deadline:
+            for member in self.members:
+                if member.question is not None and self.answer is not None:
+                    question, member.question = member.question, None
+                    member.send(self.answer(question))
             is_leaving = any(member.is_leaving for member in self.members)
             sources = [source for member in self.members for source in member.sources()]
             ready = readable(sources, _LEAVING_SECONDS if is_leaving else _IDLE_SECONDS)
@@ -78,7 +84,8 @@ class RankSupervisor:
         elif first is not None and first.raised:
             with trial.clock_stopped():
                 trial.collect_collectives()
-        self.end()
+        with trial.clock_stopped() if self.tears_down else contextlib.nullcontext():
+            self.end()
         return first if check or self._awaits_group or first in self._skippers() else None
 
     def _is_over(self, check: bool) -> bool:
@@ -108,15 +115,15 @@ class RankSupervisor:
         return min(self._failed, key=_is_echo, default=None)
 
     def end(self) -> None:
-        """Kill those still at work. One that has raised leaves by itself, with its own status."""
+        """End those still at work. One that has raised leaves by itself, with its own status."""
         if self._all_gone():
             return
         for member in self.members:
             if not member.raised:
-                member.kill()
+                (member.interrupt if self.tears_down else member.kill)()
         for member in self.members:
             member.dismiss()
-        self.pump(self._all_gone, _GRACE_SECONDS / 2)
+        self.pump(self._all_gone, _TEARDOWN_SECONDS if self.tears_down else _GRACE_SECONDS / 2)
         for member in self.members:
             member.kill()
         self.pump(self._all_gone, _DEATH_SECONDS)

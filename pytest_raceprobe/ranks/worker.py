@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import ctypes
 import inspect
+import multiprocessing
 import os
 import pickle
+import signal
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -15,15 +18,18 @@ import cloudpickle
 
 from pytest_raceprobe.agent import probe
 from pytest_raceprobe.agent.session import postmortem, state
-from pytest_raceprobe.processes import environment
-from pytest_raceprobe.processes.warm import fork_safety
-from pytest_raceprobe.ranks import group
+from pytest_raceprobe.processes import environment, flat_warnings
+from pytest_raceprobe.processes.flat_warnings import FlatWarning
+from pytest_raceprobe.processes.warm import fork_safety, imports
+from pytest_raceprobe.ranks import group, inside
+from pytest_raceprobe.ranks.carried import Carried
 from pytest_raceprobe.ranks.frames import FrameCopy, copy_frames
 from pytest_raceprobe.ranks.shipping import Compiled, ModuleFinder, Parcel
 from pytest_raceprobe.system.clock import now
 
 # A rank says HELLO once it has loaded the test, and READY once it has its group.
 HELLO, READY, GO, QUIT = b"hello", b"ready", b"go", b"quit"
+_MOST_WARNINGS = 100
 _UNBUFFERED = 2  # _IONBF
 # pytest's outcomes say that they are builtins, to read well in a traceback.
 _VERDICTS = {
@@ -53,6 +59,9 @@ class Setup(NamedTuple):
     group: group.Rendezvous | None
     is_kept: bool = False
     copies_frames: bool = False  # of its exception, for --pdb
+    carried: Carried | None = None  # None for a script, which starts as any other does
+    keeps_default_start_method: bool = False
+    import_log: str | None = None  # the file in which to note the parts of torch that it imports
 
 
 class RankRaised(NamedTuple):
@@ -65,6 +74,7 @@ class RankRaised(NamedTuple):
     verdict: str | None  # "skip" or "xfail", if it was no failure
     last_frame: list[tuple[str, int, str]]
     frames: Sequence[FrameCopy] = ()
+    during: str = ""  # such as "the set-up of the fixture mesh"
 
 
 class RankReport(NamedTuple):
@@ -73,6 +83,7 @@ class RankReport(NamedTuple):
     raised: RankRaised | None
     thread_errors: list[str]
     seconds: float
+    warned: Sequence[FlatWarning] = ()
 
 
 def run_rank(
@@ -84,6 +95,7 @@ def run_rank(
     began = now()
     try:
         initializer, job = _load(setup, parcel)
+        _take_on(setup)
         _prepare(setup, channel, initializer)
     except BaseException as error:
         _report(setup, channel, began, None, error)
@@ -137,6 +149,8 @@ def _take_environment(env: Mapping[str, str]) -> None:
 def _load(setup: Setup, parcel: Parcel) -> tuple[Any, Any]:
     ModuleFinder(setup.modules).install()
     group.limit_threads()
+    if setup.keeps_default_start_method:
+        multiprocessing.set_start_method(None, force=True)  # which starting this rank has set
     if setup.start_method == "forkserver":
         fork_safety.reseed()
     if setup.group is not None:
@@ -145,13 +159,55 @@ def _load(setup: Setup, parcel: Parcel) -> tuple[Any, Any]:
     return initializer, job
 
 
+def _take_on(setup: Setup) -> None:
+    """Become as pytest's process is. This comes after the test's imports, as its fixtures did."""
+    carried = setup.carried
+    assert carried is not None
+    if setup.keeps_default_start_method and carried.start_method:
+        multiprocessing.set_start_method(carried.start_method, force=True)
+    if setup.start_method == "fork":
+        carried.draw_apart()
+    carried.apply(is_fork=setup.start_method == "fork")
+    _warnings.start()
+    if setup.import_log is not None:
+        exec(imports.with_log("", setup.import_log), {})
+
+
+class _Warnings:
+    """Keeps this rank's warnings for pytest. Once it has reported, they are printed as usual."""
+
+    def __init__(self) -> None:
+        self._kept: dict[FlatWarning, None] = {}
+        self._pid: int | None = None
+
+    def start(self) -> None:
+        self._pid, warnings.showwarning = os.getpid(), self._show
+
+    def _show(
+        self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        if os.getpid() != self._pid:
+            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+        elif len(self._kept) < _MOST_WARNINGS:
+            shown = warnings.WarningMessage(message, category, filename, lineno)
+            self._kept[flat_warnings.flatten(shown)] = None
+
+    def take(self) -> list[FlatWarning]:
+        kept, self._kept, self._pid = self._kept, {}, None
+        return list(kept)
+
+
+_warnings = _Warnings()
+
+
 def _prepare(setup: Setup, channel: Connection, initializer: Callable[..., object] | None) -> None:
     channel.send_bytes(HELLO)
     if initializer is not None:
         initializer(*([setup.rank] if _needs_argument(initializer) else []))
     group.set_device()
     if setup.group is not None:
-        group.join_group(setup.group, setup.rank, setup.world_size)
+        with warnings.catch_warnings(action="ignore"):  # the test can't help those of our call
+            group.join_group(setup.group, setup.rank, setup.world_size)
         if setup.start_method == "spawn":
             atexit.register(group.leave_group)  # after the test's own threads and exit handlers
         # A rank that finished and left while a peer was still connecting would fail that peer.
@@ -178,15 +234,18 @@ def _serve(setup: Setup, channel: Connection) -> None:
         joined = None if call else address
         if not call:
             continue
-        folder, changes, packed = call
+        folder, changes, carried, packed = call
         environment.apply(changes)
         os.chdir(folder)
+        carried.apply(is_fork=setup.start_method == "fork")
+        _warnings.start()
         if (failure := _work(setup, channel, lambda: pickle.loads(packed))) is not None:  # noqa: B023
             _leave(channel, failure)
 
 
 def _work(setup: Setup, channel: Connection, load: Callable[[], Job]) -> BaseException | None:
     began, pid = now(), os.getpid()
+    call = inside.current = inside.Inside(channel)
     try:
         function, args, kwargs = load()
         arguments = (setup.rank, *args)
@@ -200,18 +259,40 @@ def _work(setup: Setup, channel: Connection, load: Callable[[], Job]) -> BaseExc
             value = asyncio.run(value)
         if os.getpid() != pid:
             raise SystemExit
+        if call.is_dismissed:
+            raise inside.Dismissed
         packed = _pack_value(value)
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a child that the function forked has come back here, and isn't the rank
+        if call.is_dismissed:
+            _tear_down()
+            os.killpg(0, signal.SIGKILL)  # as its supervisor would have, with its children
         is_return = isinstance(error, SystemExit) and not error.code
         if is_return:
+            _tear_down()
             postmortem.record_error(error, "process")
         _report(setup, channel, began, None, None if is_return else error, leave=setup.is_kept)
         return None if is_return else error
     del value
     _report(setup, channel, began, packed, None, leave=setup.is_kept)
     return None
+
+
+def _tear_down() -> None:
+    """After a failure, which an error in here mustn't hide."""
+    try:
+        if inside.current is not None:
+            inside.current.tear_down()
+    except BaseException as error:
+        print(f"Its teardown failed too:\n{postmortem.format_error(error)}", file=sys.stderr)
+    _flush()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
 
 
 def _pack_value(value: object) -> bytes:
@@ -228,6 +309,9 @@ def _describe(error: BaseException) -> RankRaised:
     name = type(error).__name__
     kinds = (f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__)
     verdict = next((_VERDICTS[kind] for kind in kinds if kind in _VERDICTS), None)
+    during = inside.current.doing if inside.current else ""
+    if during and verdict is None:
+        error.add_note(f"in {during}")
     if verdict is None:
         postmortem.record_error(error, "process")
     pickled = None
@@ -240,6 +324,7 @@ def _describe(error: BaseException) -> RankRaised:
         pickled,
         verdict,
         postmortem.error_frames(error)[-1:],
+        during=during,
     )
 
 
@@ -255,12 +340,11 @@ def _report(
     raised = None if error is None else _describe(error)
     if error is not None and raised is not None and setup.copies_frames:
         raised = raised._replace(frames=copy_frames(error))
-    report = RankReport(raised, state.probe.thread_errors if state.probe else [], now() - began)
+    thread_errors = state.probe.thread_errors if state.probe else []
+    report = RankReport(raised, thread_errors, now() - began, _warnings.take())
     if leave:
         probe.leave()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    _flush()
     channel.send_bytes(pickle.dumps(report))
     channel.send_bytes(packed or b"")
 
@@ -269,4 +353,5 @@ def _leave(channel: Connection, error: BaseException) -> None:
     """Only when told to: the peers' stacks are taken first, and they are spared an echo."""
     with contextlib.suppress(EOFError, OSError):
         channel.recv_bytes()
+    _tear_down()
     raise SystemExit(error.code if isinstance(error, SystemExit) else 1)

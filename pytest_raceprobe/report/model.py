@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 FORMAT = 1
 STRIP_LIMIT = 2000
+# What a budget owes each test. A search needs a survey, and a few of the orders that it suggests.
+FEWEST_TRIALS, FEWEST_TRIALS_TO_SEARCH = 3, 5
 
 Kind = Literal["error", "hang", "crash", "timing"]
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "interrupted"]
@@ -272,8 +274,8 @@ class Entry:
     """One test's tally, or one worker's or shard's part of it.
 
     `settings` holds jitter ("auto", "random", "off" or "pinned"), focus, max_pause, timeout,
-    max_rate, timing, isolate and pauses, and for a test with ranks also world_size, start_method,
-    backend and reuse. Times are seconds.
+    max_rate, timing, isolate, warm and pauses, and for a test with ranks also world_size,
+    start_method, backend and reuse. Times are seconds.
 
     A `timing` finding under timing="warn" is in `findings`, and its trials are in
     `provoked.trials`, but not in `provoked.failures`.
@@ -314,6 +316,8 @@ class Entry:
     margin: Margin | None = None
     real_time: str | None = None  # why provoked trials, or some of them, didn't use the trial clock
     in_place: str | None = None  # why provoked trials didn't run in copies of pytest's process
+    warm_natural: int = 0  # natural trials whose children were started warm, under warm="all"
+    why_cold: str | None = None  # why none were, though that was asked for
     target: Target | None = None
     first_trial_seconds: float | None = None  # without the set-up of wider fixtures
     # The project's functions that it ran, by module. Empty where they aren't known.

@@ -13,7 +13,7 @@ from pytest_raceprobe.report import files, fixes, words
 from pytest_raceprobe.report.environment import describe_environment
 from pytest_raceprobe.report.formats import FORMATS, github
 from pytest_raceprobe.report.model import Entry, Finding, Report, Shard
-from pytest_raceprobe.report.text import terminal
+from pytest_raceprobe.report.text import rates, terminal
 
 
 class Publisher:
@@ -84,6 +84,7 @@ class Publisher:
                 results = [*against, "", *results, f"Against the baseline: {headline}", ""]
             else:
                 results += [*against, headline, ""]
+        results += [*table, ""] if (table := rates.table(entries, verbose=verbose)) else []
         lines += [""] if lines else []
         lines += map(github.defused, results)
         return [*lines, f"seed {self._run.seed} (--race-seed={self._run.seed})"]

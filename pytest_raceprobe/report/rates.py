@@ -28,6 +28,9 @@ def steady_rates(entry: Entry) -> dict[Basis, Counts]:
 
 def changed_setting(before: Entry, after: Entry, basis: Basis) -> str | None:
     """The first setting that keeps two rates from being compared, in words."""
+    if basis == "natural" and bool(before.warm_natural) != bool(after.warm_natural):
+        old, new = ("warm" if entry.warm_natural else "cold" for entry in (before, after))
+        return f"children were started {old}, now {new}"
     for key in _DECIDING_SETTINGS[basis]:
         if key in before.settings and key in after.settings:
             old, new = before.settings[key], after.settings[key]

@@ -1,5 +1,6 @@
 """Numbers and model values in words, the same in every renderer."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -115,6 +116,20 @@ def interval_text(counts: Counts) -> str:
 
 def rate_text(counts: Counts) -> str:
     return f"{ratio(counts)} ({percent(rate(counts))})"
+
+
+def how_children_started(entry: Entry) -> str:
+    """Say it if warm="all" was asked for, since that bears on the natural rate."""
+    if entry.warm_natural:
+        return "children started warm"
+    return f'run cold, despite warm="all": {entry.why_cold}' if entry.why_cold else ""
+
+
+def option_time(seconds: float) -> str:
+    """As an option takes it, rounded up."""
+    if seconds < 10:
+        return f"{math.ceil(10 * seconds) / 10:g}s"
+    return f"{math.ceil(seconds)}s" if seconds < 120 else f"{math.ceil(seconds / 60)}m"
 
 
 def tally(entry: Entry) -> str:

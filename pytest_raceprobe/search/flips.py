@@ -121,7 +121,8 @@ def keeping(conflict: Conflict, trace: Trace) -> Pause | None:
 
 
 def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
-    conflicts = list(conflicts)
+    if not (conflicts := list(conflicts)):
+        return
     # Holding a strand at its first conflict with another only swaps the two whole.
     starts: dict[tuple[int, int], float] = {}
     for one in sorted(conflicts, key=lambda one: -one.first.event.time):
@@ -136,7 +137,7 @@ def flips(conflicts: Iterable[Conflict], trace: Trace) -> Iterator[Flip]:
         return promise(conflict, trace) * (_WHOLE_SWAP if are_alike else 1.0)
 
     ranked = sorted(((worth(one), one) for one in conflicts), key=lambda pair: -pair[0])
-    crowds = orders.crowds(trace)
+    crowds = trace.derived(orders.crowds)
     for value, conflict in ranked[:_MOST_CONFLICTS]:
         first, second = conflict.first.event, conflict.second.event
         for pause, share in _pauses(conflict, first, second, trace):

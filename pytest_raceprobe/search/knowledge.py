@@ -45,6 +45,7 @@ class Knowledge:
         self.leads = frozenset(leads)  # files and lines at which to search first
         self.surveys: deque[Trace] = deque(maxlen=3)
         self.passing_surveys: deque[Trace] = deque(maxlen=3)
+        self.is_deep = False  # trials record the packages that are searched last too
         self.has_much_own_code = False  # so that it's recorded as seldom as a library is
         self.is_recording_dear = False  # to record the project's code would double a trial
         self.spinning: set[str] = set()

@@ -24,6 +24,9 @@ _USUAL_PAUSE_SECONDS = 0.05
 _MOST_FIRST_SURVEYS = 2
 # In strides. The larger a strategy's share, the sooner its first turn comes.
 _FIRST_TURN = 1.5
+# Trials before the insides of torch and multiprocessing are recorded. The least gives the blind
+# strategies a round, and the most is for conflicts that can be neither turned nor proved ordered.
+_LEAST_SHALLOW, _MOST_SHALLOW = 20, 100
 
 
 @dataclass
@@ -45,23 +48,27 @@ class Portfolio:
     def __init__(
         self, knowledge: Knowledge, names: Collection[str] = (), faults: Collection[str] = ()
     ) -> None:
-        self._knowledge = knowledge
+        self.knowledge = knowledge
         self._survey = Survey(knowledge)
         chosen = [kind(knowledge) for kind in STRATEGIES if not names or kind.name in names]
         chosen += [kind(knowledge) for kind in FAULTS if kind.name in faults]
         self._accounts = [_Account(strategy, _FIRST_TURN / strategy.share) for strategy in chosen]
         self._proposer: _Account | None = None
         self._clock = 0.0
-        self._surveys = 0
+        self._surveys = self._proposals = 0
         self._seconds: deque[float] = deque(maxlen=15)
         self._failures: set[str | None] = {None}
 
     def propose(self, rng: Random) -> tuple[Schedule, str]:
         """Return a schedule, and the name of the strategy that it came from."""
         self._proposer = None
-        if not self._knowledge.surveys and self._surveys < _MOST_FIRST_SURVEYS:
+        if not self.knowledge.surveys and self._surveys < _MOST_FIRST_SURVEYS:
             self._surveys += 1
             return self._survey.propose(rng), Survey.name
+        self._proposals += 1
+        if self._is_time_to_go_deep():
+            self.knowledge.is_deep = True
+            return self.knowledge.schedule(records="all"), Survey.name
         for account in sorted(self._accounts, key=lambda account: account.due):
             if (schedule := account.strategy.propose(rng)) is not None:
                 self._proposer = account
@@ -70,8 +77,16 @@ class Portfolio:
         # Any pause here would find races, and the chosen strategies would get the credit.
         return Schedule(records="nothing"), "nothing to try"
 
+    def _is_time_to_go_deep(self) -> bool:
+        """Whether the rest has been searched, and so what the surveys have left out is next."""
+        knowledge = self.knowledge
+        if knowledge.is_deep or not any(survey.is_shallow for survey in knowledge.surveys):
+            return False
+        is_done = knowledge.pairs <= knowledge.both_ways | knowledge.ordered
+        return self._proposals > (_LEAST_SHALLOW if is_done else _MOST_SHALLOW)
+
     def observe(self, attempt: Attempt) -> None:
-        lesson = self._knowledge.learn(attempt)
+        lesson = self.knowledge.learn(attempt)
         for account in self._accounts if attempt.schedule.provoked else ():
             account.strategy.observe(lesson)
         proposer, self._proposer = self._proposer, None

@@ -143,8 +143,9 @@ class Patches:
             self._before.pop(name)()
         if name not in self._waiting:
             return None
-        for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec"):
+        finders = sys.meta_path  # only the later ones, since an earlier set may have asked this
+        for finder in finders[finders.index(self) + 1 if self in finders else 0 :]:
+            if hasattr(finder, "find_spec"):
                 spec = finder.find_spec(name, path, target)
                 if spec is not None:
                     spec.loader = _NotifyingLoader(spec.loader, self._waiting)  # type: ignore[assignment]

@@ -70,6 +70,8 @@ def filename_of(code: CodeType) -> str:
 
 
 def real_file(filename: str) -> str:
+    if filename[:1] == "/" and "/." not in filename and "//" not in filename:
+        return filename
     if filename.startswith("<frozen "):
         return _STDLIB + filename[8:-1].replace(".", os.sep) + ".py"
     if filename.startswith("<"):

@@ -319,3 +319,25 @@ def test_the_fault_clock_turns_the_smallest_unit_that_matters(project):
         [finding] = probed[name]["findings"]
         assert finding["conditions"] == [{"kind": "wall_clock", "value": unit}]
         assert finding["replay"]["failures"] == finding["replay"]["trials"]
+
+
+def test_a_worker_that_takes_a_job_in_each_round_is_not_slowed_as_a_spinner(project):
+    source = """
+def serve(jobs):
+    while True:
+        job = jobs.recv() if jobs.poll(20) else None
+        if job is None:
+            return
+        del job
+
+def test_it():
+    ours, theirs = multiprocessing.Pipe()
+    for job in [*["job"] * 100, None]:
+        ours.send(job)
+    serve(theirs)
+    if state.probe.provoker:
+        watched = state.probe.provoker.scheduler.watchlist.watched[id(serve.__code__)]
+        assert not watched.spins
+"""
+    probed = project.run(PRELUDE + source, "--race-trials=2", "--race-max-pause=0", "--race-seed=1")
+    assert (probed.result.ret, probed.entry["provoked"]["trials"]) == (0, 1), probed.out

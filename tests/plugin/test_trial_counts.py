@@ -149,7 +149,7 @@ def test_fixtures_are_fresh_in_each_trial_and_wider_ones_set_up_once(project):
     ]
 
 
-def test_only_copies_lose_their_folders_and_a_few_failed_ones_keep_them(project):
+def test_only_a_few_failed_trials_keep_their_folders_and_the_first_and_last_in_place(project):
     source = module("""
         pytestmark = pytest.mark.raceprobe(20, jitter="off", isolate=True)
 
@@ -159,7 +159,7 @@ def test_only_copies_lose_their_folders_and_a_few_failed_ones_keep_them(project)
         def test_fails(tmp_path):
             assert call() % 2
 
-        @pytest.mark.raceprobe(3, isolate=False)
+        @pytest.mark.raceprobe(8, isolate=False)
         def test_stays(tmp_path):
             os.chdir(tmp_path)
 
@@ -168,4 +168,4 @@ def test_only_copies_lose_their_folders_and_a_few_failed_ones_keep_them(project)
     """)
     project.run(source).result.assert_outcomes(passed=3, failed=1)
     folders = [one.name for one in (project.path / "basetemp").iterdir() if not one.is_symlink()]
-    assert sorted(name[:10] for name in folders) == ["test_fails"] * 5 + ["test_stays"] * 3
+    assert sorted(name[:10] for name in folders) == ["test_fails"] * 5 + ["test_stays"] * 2

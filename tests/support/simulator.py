@@ -316,6 +316,9 @@ class Simulator:
 
     def excuse(self, identity, is_excused): ...
 
+    def why_cold(self):
+        return "it's simulated"
+
     def end_templates(self):
         self.has_templates = False
 

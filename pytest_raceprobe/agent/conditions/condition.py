@@ -22,7 +22,10 @@ class Condition:
 
     def __init__(self, probe: Participant) -> None:
         self.probe = probe
-        self.value: Any = probe.conditions.get(self.kind)
+
+    @property
+    def value(self) -> Any:
+        return self.probe.conditions.get(self.kind)
 
     def begin(self, *, is_fork: bool) -> None:
         """Set it up as the process joins, and again in a forked child."""

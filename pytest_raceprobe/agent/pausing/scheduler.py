@@ -35,7 +35,7 @@ from pytest_raceprobe.agent.timing.spinning import is_spinning
 from pytest_raceprobe.agent.timing.timers import Timers
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.records import Spun
+from pytest_raceprobe.model.records import LeftOut, Spun
 from pytest_raceprobe.model.schedule import Schedule
 
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
@@ -161,15 +161,19 @@ class Scheduler:
 
     def inspect(self, code: CodeType) -> Watched | None:
         """Decide what is wanted of a function. Reading its source may take many milliseconds."""
-        stopped = self.clock.stop()
+        stopped, had_left_out = self.clock.stop(), self.watchlist.has_left_out
         try:
             return self.watchlist.inspect(code)
         finally:
+            if self.watchlist.has_left_out and not had_left_out:
+                self._probe.log.write(LeftOut())
             self.clock.go_on(stopped)
 
     def _enter(self, watched: Watched, frame: FrameType) -> Activation | None:
         actor = self._probe.actors.get(get_ident())
-        if actor is None or watched.is_hot or not self.watchlist.is_the_tests(frame, self._calls):
+        watchlist = self.watchlist
+        is_unwanted = watched.is_hot or watchlist.is_called_by_left_out(watched, frame)
+        if actor is None or is_unwanted or not watchlist.is_the_tests(frame, self._calls):
             self._cool(watched)
             return None
         call = Activation(watched.function, self._innermost(frame.f_back), watched.records)
@@ -212,8 +216,10 @@ class Scheduler:
         actor.events += 1
         if at > 0:
             tail, call.line = call.line, at
-            if at <= tail and frame is not None and is_spinning(call, frame, at, tail):
-                self._spin(watched)
+            if at <= tail and frame is not None:
+                answers = self.timers.answers.get(get_ident(), 0)
+                if is_spinning(call, frame, at, tail, answers):
+                    self._spin(watched)
         is_spent = watched.events > _EVENTS_PER_FUNCTION and self._is_spent(
             actor, watched, call, at
         )

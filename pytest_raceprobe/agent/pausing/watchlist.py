@@ -36,6 +36,7 @@ class Watched:
         self.records = self.scatters = self.is_waypoint = False
         self.is_named = False  # by a rule, which keeps it traced however hot it gets
         self.is_wanted = False
+        self.is_helper = False  # of the standard library, and wanted only for its lines
         self.is_hot = False  # so calls that are under way are followed, but no new ones
         self.lines_with_inside_sites: set[int] = set()
         self.events = 0
@@ -66,6 +67,8 @@ class Watchlist:
         # By id, since hashing a code object is slow; _kept stops the ids being reused.
         self.watched: dict[int, Watched | None] = {}
         self._kept: list[CodeType] = []
+        self.has_left_out = False
+        self._left_out_files: dict[str, bool | None] = {}  # None where its caller decides
 
     def _file_and_kind(self, filename: str) -> tuple[str, int]:
         if filename not in self._kinds:
@@ -100,6 +103,8 @@ class Watchlist:
             kind = LIBRARY
         is_waypoint = records != "nothing" and (module, name) in self._catalog.waypoints
         in_libraries = records == "all" and not (self._focus or is_plumbing)
+        if in_libraries and kind == LIBRARY and self._is_left_out(module):
+            in_libraries, self.has_left_out = False, True
         is_far = kind == OWN and self._schedule.is_narrow and file not in self._own_files
         is_recorded = in_libraries if kind == LIBRARY else records != "nothing"
         is_recorded &= records == "all" or not is_far
@@ -117,8 +122,28 @@ class Watchlist:
         watched.primitive, watched.scatters = primitive, is_scattered
         watched.records = is_recorded or is_waypoint or (watched.is_named and records != "nothing")
         watched.is_waypoint = is_waypoint
+        is_special = bool(watched.is_named or is_waypoint or primitive)
+        watched.is_helper = not is_special and source.is_standard(file)
         watched.is_wanted = watched.is_named or is_wanted
         return watched if watched.is_wanted else None
+
+    def _is_left_out(self, module: str) -> bool:
+        return self._schedule.is_shallow and self._catalog.is_searched_last(module)
+
+    def is_called_by_left_out(self, watched: Watched, frame: FrameType) -> bool:
+        """Whether it's of the standard library, and only helps a package that is left out."""
+        if not (self.has_left_out and watched.is_helper):
+            return False
+        caller, known = frame.f_back, self._left_out_files
+        while caller is not None:
+            if (name := caller.f_code.co_filename) not in known:
+                file, kind = self._file_and_kind(name)
+                is_left_out = kind == LIBRARY and self._is_left_out(source.module_name(file))
+                known[name] = is_left_out or (None if source.is_standard(file) else False)
+            if (answer := known[name]) is not None:
+                return answer
+            caller = caller.f_back
+        return False
 
     def add_rules(self, function: Function) -> Watched:
         watched = Watched(function)

@@ -26,6 +26,7 @@ class Catalog:
     def __init__(self) -> None:
         self.primitives: dict[tuple[str, str], Callable[[Any], Any]] = {}  # by module and name
         self.plumbing: set[str] = set()
+        self.searched_last: dict[str, tuple[str, ...]] = {}  # packages, but for these parts of each
         self.waypoints: set[tuple[str, str]] = set()  # by module and name
         self.patched: set[str] = _patched
         self.audited: dict[str, list[Callable[..., Any]]] = {}
@@ -40,6 +41,11 @@ class Catalog:
     def tell(self, moment: Moment) -> bool:
         """Call the listeners, and return whether any had something to say."""
         return any([listener() for listener in self.listeners.get(moment, ())])  # noqa: C419
+
+    def is_searched_last(self, module: str) -> bool:
+        name = f"{module}."
+        packages = self.searched_last.items()
+        return any(name.startswith(one) and not name.startswith(but) for one, but in packages)
 
     def clock_owner(self) -> str | None:
         """Return why the trial clock mustn't skip time now, if an adapter knows a reason."""

@@ -72,6 +72,13 @@ class SharedState:
         self.counters[WAITS_FOR_RANKS] = 0
         self.counters[EPOCH] = epoch
 
+    def prolong_trial(self, plan: dict[str, Any]) -> None:
+        """Start its time limit anew, under another plan. Its processes stay in it."""
+        data = marshal.dumps(plan, 4)
+        self._memory[_PLAN_AT : _PLAN_AT + len(data)] = data
+        self.counters[PLAN_SIZE] = len(data)
+        self.times[CREDIT] = self.times[STOPPED_UNTIL] = 0.0
+
     def close_trial(self) -> None:
         """Whatever outlives the trial sees that its epoch is over, and stops pausing."""
         self.counters[EPOCH] = 0

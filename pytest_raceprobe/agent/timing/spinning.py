@@ -13,8 +13,12 @@ _MOST_CHANGING_ROUNDS = 200  # after which a loop is looked at no more
 _BY_VALUE = (int, float, str)
 
 
-def is_spinning(call: Activation, frame: FrameType, head: int, tail: int) -> bool:
-    """Count a round that has gone back from one line to another, and compare the variables."""
+def is_spinning(call: Activation, frame: FrameType, head: int, tail: int, answers: int) -> bool:
+    """Count a round that has gone back from one line to another, and compare the variables.
+
+    `answers` counts the thread's waits that got what they waited for. A worker that takes a job in
+    each round, and then deletes it, would otherwise look the same each time.
+    """
     call.rounds = call.rounds or {}
     rounds, variables, same = call.rounds.get(head, (0, None, 0))
     if rounds < 0:
@@ -23,7 +27,7 @@ def is_spinning(call: Activation, frame: FrameType, head: int, tail: int) -> boo
     if rounds >= _FIRST_ROUNDS:
         places = call.function.variables.items()
         values = [peek.local(frame, name, *place)[0] for name, place in places]
-        seen = [hash(one) if type(one) in _BY_VALUE else id(one) for one in values]
+        seen = [answers, *(hash(one) if type(one) in _BY_VALUE else id(one) for one in values)]
     same = same + 1 if seen is not None and seen == variables else 0
     is_working = rounds > _MOST_CHANGING_ROUNDS
     is_working |= rounds == _FIRST_ROUNDS and _stores(call.function, head, tail)

@@ -96,6 +96,7 @@ class Timers:
         self._roles: dict[str, _Role] = {}
         self._counts: dict[tuple[str, str], int] = {}  # by actor and key
         self._read_after: dict[tuple[str, str], float] = {}  # how much of our time, likewise
+        self.answers: dict[int, int] = {}  # by thread: its waits that ended before their limits
         self._spins: dict[
             int, tuple[object, float]
         ] = {}  # by thread: beside which wait, since when
@@ -203,6 +204,7 @@ class Timers:
             running.end(has_expired=has_expired)
         if not has_expired:
             self._rounds.pop(get_ident(), None)
+            self.answers[get_ident()] = self.answers.get(get_ident(), 0) + 1
 
     def _wait(self, attempt: Callable[[float], bool], seconds: float, running: Running) -> bool:
         if not self.clock.is_apart:

@@ -26,6 +26,14 @@ class _Left(NamedTuple):
     traces: PackedTraces
     has_debugged: bool
     lacked_fixture: str | None
+    late_imports: list[str] | None
+
+
+class _Briefing(NamedTuple):
+    """What pytest's process has learned since the snapshot."""
+
+    has_debugged: bool
+    late_imports: list[str] | None  # of the test's ranks
 
 
 class ItemCopying:
@@ -101,19 +109,28 @@ class ItemCopying:
     def kept_descriptors(self) -> Collection[int]:
         return internals.output_descriptors(self._item.config)
 
-    def briefing(self) -> bool:
-        return self._trials.has_debugged
+    def briefing(self) -> _Briefing:
+        launcher = self._trials.resources.launcher
+        if launcher is not None and launcher.late.names:
+            launcher.warm_up()  # here, since a server that a copy starts ends with it
+        return _Briefing(self._trials.has_debugged, launcher.late.names if launcher else None)
 
-    def enter_copy(self, briefing: bool) -> None:
-        self._trials.has_debugged, self._trials.is_in_copy = briefing, True
+    def enter_copy(self, briefing: _Briefing) -> None:
+        self._trials.has_debugged, self._trials.is_in_copy = briefing.has_debugged, True
+        self._learn_late_imports(briefing.late_imports)
         item_worker.forget_coverage()
 
+    def _learn_late_imports(self, names: list[str] | None) -> None:
+        if (launcher := self._trials.resources.launcher) is not None and names is not None:
+            launcher.late.names = names
+
     def leave_copy(self) -> _Left:
-        trials = self._trials
-        if trials.resources.launcher is not None and not trials.is_running:
-            trials.resources.launcher.discard()  # ranks kept by `reuse` can't outlive this copy
+        trials, launcher = self._trials, self._trials.resources.launcher
+        if launcher is not None and not trials.is_running:
+            launcher.discard()  # ranks kept by `reuse` can't outlive this copy
         lacked = trials.recorder.lacked_fixture if trials.recorder else None
-        return _Left(item_worker.pack_traces(trials.traces), trials.has_debugged, lacked)
+        late = launcher.late.names if launcher else None
+        return _Left(item_worker.pack_traces(trials.traces), trials.has_debugged, lacked, late)
 
     def tear_down_copy(self) -> None:
         with contextlib.suppress(pytest.fail.Exception, pytest.skip.Exception):
@@ -123,6 +140,7 @@ class ItemCopying:
         trials = self._trials
         if left is not None:
             trials.has_debugged = left.has_debugged
+            self._learn_late_imports(left.late_imports)
             trials.take_in(item_worker.unpack_traces(left.traces), has_failed=has_failed)
             if left.lacked_fixture is not None:
                 trials.more_fixtures.append(left.lacked_fixture)

@@ -1,8 +1,6 @@
 """The parts of a process's state that a test may leave changed. Each tells how, and undoes it."""
 
 import contextlib
-import decimal
-import locale
 import operator
 import os
 import signal
@@ -17,7 +15,7 @@ from pytest_raceprobe.agent.adapters.workers import target_name
 from pytest_raceprobe.execution import live
 from pytest_raceprobe.execution.watchdog import raise_in_thread
 from pytest_raceprobe.plugin.worker.watch import Kind
-from pytest_raceprobe.processes import by_id
+from pytest_raceprobe.processes import by_id, switches
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.system import source
 from pytest_raceprobe.system.attributes import MISSING, class_module, stored
@@ -26,19 +24,6 @@ PLAIN = (str, bytes, int, float, bool, type(None))
 FORK = "(a fork)"  # the name of a child that runs no other program
 _BOOKKEEPING = ("__warningregistry__", "__slotnames__")  # Python's own
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGUSR1)
-# Those that native code keeps: a module, and its functions that read and set one.
-_SETTINGS = {
-    "the recursion limit": ("sys", "getrecursionlimit", "setrecursionlimit"),
-    "the default timeout of sockets": ("socket", "getdefaulttimeout", "setdefaulttimeout"),
-    "torch's default dtype": ("torch", "get_default_dtype", "set_default_dtype"),
-    "torch's grad mode": ("torch", "is_grad_enabled", "set_grad_enabled"),
-    "torch's number of threads": ("torch", "get_num_threads", "set_num_threads"),
-    "torch's use of deterministic algorithms": (
-        "torch",
-        "are_deterministic_algorithms_enabled",
-        "use_deterministic_algorithms",
-    ),
-}
 
 
 class Change(NamedTuple):
@@ -233,23 +218,8 @@ def of_the_process() -> Iterator[Part]:
     for number in _SIGNALS:
         read, put = partial(signal.getsignal, number), partial(signal.signal, number)
         yield Value("setting", f"the handler of {number.name}", read, put)
-    yield Value("setting", "the locale", _locale, _locale)
-    for name in ("prec", "rounding"):
-        yield Value("setting", f"decimal.getcontext().{name}", *_of_decimal_context(name))
-    for name, (module, *functions) in _SETTINGS.items():
-        read_it, put_it = (stored(sys.modules.get(module), one) for one in functions)
-        yield from [Value("setting", name, read_it, put_it)] if read_it and put_it else []
-
-
-def _locale(new: str | None = None) -> str:
-    return locale.setlocale(locale.LC_ALL, new)
-
-
-def _of_decimal_context(name: str) -> tuple[Callable[[], object], Callable[[object], None]]:
-    return (
-        lambda: getattr(decimal.getcontext(), name),
-        lambda value: setattr(decimal.getcontext(), name, value),
-    )
+    for name in switches.read_all():
+        yield Value("setting", name, partial(switches.read, name), partial(switches.write, name))
 
 
 def _working_folder() -> str | None:

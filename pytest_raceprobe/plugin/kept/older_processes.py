@@ -44,7 +44,7 @@ class OlderProcesses:
         self._gone: list[Resident] = []  # the suspects before the last rebuild
         self._awaits_new = False  # it isn't yet known whether a rebuild has replaced them
         self._echoes = Echoes()
-        self._has_stopped = False
+        self._has_stopped = self._has_new_process = False
         self._rebuilds = 0
         self._reached: set[int] = set()
         self._reached_names: set[str] = set()
@@ -56,10 +56,13 @@ class OlderProcesses:
             self._residents.after_start = self._after_start
 
     def __call__(self, trial: Trial) -> Result:
-        self._trial, self._workspace, self._called = trial, trial.workspace, {}
+        self._trial, self._workspace = trial, trial.workspace
         if self._residents is not None:
             self._residents.trial_under_way = (trial.epoch, self._owners)
-        self._call()
+        if not trial.earlier_in_epoch:
+            self._called = {}
+        if not trial.earlier_in_epoch or self._has_new_process:
+            self._call()
         try:
             return self._body(trial)
         finally:
@@ -69,7 +72,8 @@ class OlderProcesses:
             if self._residents is not None and self._called:
                 # Or a worker that a pool starts just now would pass for the trial's leftover.
                 environ.unmark(os.environ)
-                self._residents.refresh()
+                if not trial.earlier_in_epoch:
+                    self._residents.refresh()
 
     def _after_fixture(self, name: str) -> None:
         self._owners.add(name)  # it may have been asked for by getfixturevalue
@@ -77,6 +81,7 @@ class OlderProcesses:
         self._call()
 
     def _after_start(self) -> None:
+        self._has_new_process = True
         if self._residents is not None and not self._residents.owner:  # not in a fixture's setup
             self._call()
 
@@ -84,6 +89,7 @@ class OlderProcesses:
         trial = self._trial
         if self._residents is None or trial is None or os.getpid() != trial.probe.pid:
             return
+        self._has_new_process = False
         with trial.probe.unobserved():
             running = [one for one in self._residents.refresh() if one.owner in self._owners]
             running = [one for one in running if one.process.pid not in self._left_alone]

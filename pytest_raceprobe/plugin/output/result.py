@@ -186,6 +186,7 @@ def _properties(entry: Entry) -> list[tuple[str, object]]:
             named.append((label, replay_command(entry, finding)))
     if entry.pairs.seen:
         named += [(f"pairs_{name}", number) for name, number in asdict(entry.pairs).items()]
+    named += [("natural_start", how)] if (how := words.how_children_started(entry)) else []
     named += [("not_probed", "true")] if entry.not_probed else []
     for name in ("unprobed", "ruled_out", "gone"):
         named += [(name, words.one_line(text)) for text in getattr(entry, name)]

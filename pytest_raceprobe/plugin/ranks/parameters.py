@@ -42,4 +42,4 @@ def rank_settings(item: pytest.Item) -> RankSettings:
                     "neither a unittest.TestCase nor a marker added later. Give it one value"
                 )
             given[name] = cell[name]
-    return RankSettings(**given)
+    return RankSettings(**given, names_start_method="start_method" in given)

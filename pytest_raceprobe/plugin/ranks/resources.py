@@ -1,17 +1,14 @@
 """What a test holds from its first trial to its last: a GPU lease, and its ranks' launcher."""
 
 import ast
-import asyncio
 import contextlib
-import copy
 import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import pytest
 
@@ -19,12 +16,16 @@ from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.ranks import parameters
 from pytest_raceprobe.ranks import gpus
-from pytest_raceprobe.ranks.api import Ranks
+from pytest_raceprobe.ranks.late_imports import LateImports
 from pytest_raceprobe.ranks.launcher import Launcher, RunnerServices
 from pytest_raceprobe.ranks.shipping import Compiled
 from pytest_raceprobe.system import source
 
 _HOME_OF_THE_FIXTURE = "pytest_raceprobe.plugin"
+_RUN_IN_RANKS = [
+    f"{_HOME_OF_THE_FIXTURE}.{name}"
+    for name in ("in_ranks.running", "in_ranks.builtin", "internals")
+]
 
 
 def uses_ranks(item: pytest.Item) -> bool:
@@ -51,7 +52,9 @@ class RankResources:
         __tracebackhide__ = True
         count = self._gpus_asked
         if needs_launcher and self.launcher is None:
-            launcher = Launcher(parameters.rank_settings(self._item), _host(self._item))
+            item = self._item
+            late = _late_imports(item.parent, getattr(item, "originalname", item.name))
+            launcher = Launcher(parameters.rank_settings(item), _host(item), late)
             launcher.choose_backend(count)
             self.launcher, count = launcher, launcher.gpus
         if count and not self.is_ready:
@@ -97,6 +100,18 @@ def _warn(text: str) -> None:
     warnings.warn(pytest.PytestUnhandledThreadExceptionWarning(text), stacklevel=1)
 
 
+def record_warning(item: pytest.Item, message: warnings.WarningMessage) -> None:
+    """Put a warning into the run's summary."""
+    details = {"nodeid": item.nodeid, "when": "runtest", "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": message, **details})
+
+
+@functools.lru_cache(maxsize=64)
+def _late_imports(parent: object, function: str) -> LateImports:
+    """The parameters of one function share theirs."""
+    return LateImports()
+
+
 def _host(item: pytest.Item) -> RunnerServices:
     module = getattr(item, "module", None)
     if module is None:
@@ -127,6 +142,7 @@ def _host_of(module: ModuleType, config: pytest.Config) -> RunnerServices:
     has_project_code = any(file and not source.is_installed(file) for file in preload.values())
     if sys.modules.get("torch") is not None and has_project_code:
         preload = {"torch": _file(sys.modules["torch"])} | preload
+    preload |= dict.fromkeys(_RUN_IN_RANKS, "")
     return RunnerServices(compiled, preload, _conclude, _warn, config.getoption("usepdb", False))
 
 
@@ -156,30 +172,3 @@ def _imports(module: ModuleType) -> dict[str, ModuleType]:
     return {
         name: sys.modules[name] for name in known if isinstance(sys.modules.get(name), ModuleType)
     }
-
-
-def _call_body(rank: int, body: Callable[..., Any], /, **arguments: Any) -> None:
-    __tracebackhide__ = True
-    if inspect.iscoroutine(returned := body(**arguments)):
-        asyncio.run(returned)
-
-
-def run_body_in_ranks(item: Any, function: Callable[..., Any], ranks: Ranks) -> None:
-    __tracebackhide__ = True
-    names = () if internals.is_unittest(item) else internals.argument_names(item)
-    if "subtests" in names:
-        raise UsageError("a rank can't report subtests: use plain asserts in a body that ranks run")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise UsageError("a test can't be a generator: none of its body would run")
-    instance = item.instance
-    if internals.is_unittest(item):
-        # Without its way back to pytest, so that a failing subTest raises.
-        instance = copy.copy(instance)
-        for name in (item.name, "_asyncioTestContext", "_asyncioRunner"):
-            vars(instance).pop(name, None)
-        instance._outcome, instance._cleanups = None, []
-    takes_self = instance is not None and not isinstance(
-        inspect.getattr_static(item.cls, item.originalname, None), staticmethod
-    )
-    body = functools.partial(function, instance) if takes_self else function
-    ranks.spawn(_call_body, (body,), {name: item.funcargs[name] for name in names})

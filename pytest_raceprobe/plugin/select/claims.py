@@ -28,7 +28,6 @@ class Claim(NamedTuple):
     is_concurrent: bool = True  # a guess
     seconds: float | None = None  # of one trial, as recorded
     is_optional: bool = False  # it needn't run at all, if there's no time
-    function: Hashable = None  # the same for all the parameters of one
 
     @property
     def is_pressing(self) -> bool:
@@ -86,7 +85,7 @@ def claims(
         elif optional[test] == fewest_steps and near_weight > 1:
             weight, is_concurrent = max(weight, near_weight), True
         seconds = durations.get(test) if record.seconds is None else record.seconds
-        found.append(Claim(weight, is_concurrent, seconds, test in optional, key))
+        found.append(Claim(weight, is_concurrent, seconds, test in optional))
     return found
 
 

@@ -5,6 +5,7 @@ import functools
 import shutil
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from pytest_raceprobe.diagnose.outcome import Result
 from pytest_raceprobe.execution.live import Trial
 from pytest_raceprobe.plugin import internals
-from pytest_raceprobe.plugin.ranks.resources import RankResources, uses_ranks
+from pytest_raceprobe.plugin.ranks.resources import RankResources, record_warning, uses_ranks
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.plugin.trial import randomly_support
 from pytest_raceprobe.plugin.trial.recorder import PhaseRecorder
@@ -34,6 +35,8 @@ class ItemTrials:
         self.has_debugged = self.is_in_copy = self.is_running = False
         self.more_fixtures: list[str] = []  # wider ones that it asks for as it runs
         self._failed_folders = 0
+        self._has_had_folder = False
+        self._spent_folder: Path | None = None
         self._warnings: dict[object, warnings.WarningMessage] = {}
         self._bounded: list[Any] | None = None
         self.recorder: PhaseRecorder | None = None
@@ -45,6 +48,8 @@ class ItemTrials:
         if has_failed and self.resources.launcher is not None:
             with trial.clock_stopped():
                 self.resources.launcher.discard()
+        if not self.is_in_copy:
+            self._retire_folder(has_failed=has_failed)
         self.remember_warnings(self.traces)
         return result
 
@@ -52,9 +57,25 @@ class ItemTrials:
         """Take what a copy's trial left. Its `tmp_path` can go, since nothing is left to use it."""
         self.traces = traces
         self.remember_warnings(traces)
-        self._failed_folders += has_failed
-        if traces.folder and (not has_failed or self._failed_folders > _FAILED_FOLDERS_KEPT):
+        if traces.folder and not self._keeps_folder(has_failed=has_failed):
             shutil.rmtree(traces.folder, ignore_errors=True)
+
+    def _keeps_folder(self, *, has_failed: bool) -> bool:
+        self._failed_folders += has_failed
+        return has_failed and self._failed_folders <= _FAILED_FOLDERS_KEPT
+
+    def _retire_folder(self, *, has_failed: bool) -> None:
+        """Remove the `tmp_path` of the trial before this one, unless that was the first.
+
+        Later tests may still use the first, which a cache has kept, or the last, as the working
+        folder. They would after a plain run too.
+        """
+        if (folder := self.traces.folder) is None:
+            return
+        if self._spent_folder is not None:
+            shutil.rmtree(self._spent_folder, ignore_errors=True)
+        is_kept = self._keeps_folder(has_failed=has_failed) or not self._has_had_folder
+        self._spent_folder, self._has_had_folder = None if is_kept else folder, True
 
     def remember_warnings(self, traces: Traces) -> None:
         for warned in traces.warned:
@@ -131,14 +152,7 @@ class ItemTrials:
             del capture.snap
         self.resources.close()
         for warned in self._warnings.values():
-            self._hooks.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": warned,
-                    "nodeid": self._item.nodeid,
-                    "when": "runtest",
-                    "location": None,
-                }
-            )
+            record_warning(self._item, warned)
 
 
 def _take_output(capture: Any) -> Any:

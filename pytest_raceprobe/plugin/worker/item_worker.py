@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from pytest_raceprobe.agent.session import state
-from pytest_raceprobe.agent.session.postmortem import error_message
 from pytest_raceprobe.diagnose.outcome import Result
+from pytest_raceprobe.processes import flat_warnings
 
 
 @dataclass
@@ -64,7 +64,7 @@ class PackedTraces(NamedTuple):
     """Traces that are sure to survive pickling, and the lines that coverage.py saw run."""
 
     traces: Traces
-    warned: list["_FlatWarning"]
+    warned: list[flat_warnings.FlatWarning]
     covered: dict[str, set[Any]]
     file_tracers: dict[str, str]  # the plugins of coverage.py that measured some of those files
 
@@ -75,7 +75,7 @@ def pack_traces(traces: Traces) -> PackedTraces:
     measured = dict(collector.data) if collector else {}
     return PackedTraces(
         replace(traces, properties=properties, warned=[]),
-        list(map(_flatten, traces.warned)),
+        list(map(flat_warnings.flatten, traces.warned)),
         {file: set(lines) for file, lines in measured.items() if lines},
         dict(collector.file_tracers) if collector else {},
     )
@@ -87,7 +87,7 @@ def unpack_traces(packed: PackedTraces) -> Traces:
         for file, lines in packed.covered.items():
             collector.data.setdefault(file, set()).update(lines)
         collector.file_tracers.update(packed.file_tracers)
-    return replace(packed.traces, warned=list(map(_rebuild, packed.warned)))
+    return replace(packed.traces, warned=list(map(flat_warnings.rebuild, packed.warned)))
 
 
 def forget_coverage() -> None:
@@ -101,25 +101,3 @@ def _coverage_collector() -> Any:
     """No public call gives the measurements without writing the data file, which is pytest's."""
     coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
     return getattr(coverage and coverage.current(), "_collector", None)
-
-
-class _FlatWarning(NamedTuple):
-    """A warning as text alone, since its object or class may not survive pickling."""
-
-    text: str
-    classes: list[tuple[str, str]]  # module and name: its own, and then its bases
-    file: str
-    line: int
-
-
-def _flatten(warned: warnings.WarningMessage) -> _FlatWarning:
-    classes = [(one.__module__, one.__qualname__) for one in warned.category.__mro__]
-    message = warned.message
-    text = message if isinstance(message, str) else error_message(message)
-    return _FlatWarning(text, classes, warned.filename, warned.lineno)
-
-
-def _rebuild(flat: _FlatWarning) -> warnings.WarningMessage:
-    known = (getattr(sys.modules.get(module), name, None) for module, name in flat.classes)
-    category = next((one for one in known if isinstance(one, type)), Warning)
-    return warnings.WarningMessage(flat.text, category, flat.file, flat.line)

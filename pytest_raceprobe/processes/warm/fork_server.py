@@ -28,6 +28,8 @@ _LONGEST_TMPDIR = 60
 # Each holds an imported torch, and few tests give their ranks more environments than this.
 _MOST_SERVERS = 3
 _POLL_SECONDS = 0.005
+# In place of a module's file. A server that has such modules serves only tests that ask for some.
+IMPORTED_LATE = "<late>"
 
 
 class _Server(forkserver.ForkServer):
@@ -101,7 +103,7 @@ def start(modules: Mapping[str, str], env: Mapping[str, str]) -> None:
     env = {name: value for name, value in env.items() if name not in variables.PER_RANK}
     environ.unmark(env)
     for server in reversed(_servers):
-        has_same_torch = ("torch" in server.modules) == ("torch" in modules)
+        has_same_torch = _torch_in(server.modules) == _torch_in(modules)
         if has_same_torch and modules.items() <= server.modules.items() and server.suits(env):
             _servers.remove(server)
             break
@@ -111,6 +113,10 @@ def start(modules: Mapping[str, str], env: Mapping[str, str]) -> None:
     if len(_servers) > _MOST_SERVERS:
         _servers.pop(0).stop()
     server.ensure_running()
+
+
+def _torch_in(modules: Mapping[str, str]) -> tuple[bool, bool]:
+    return "torch" in modules, IMPORTED_LATE in modules.values()
 
 
 def ready(modules: Iterable[str], env: Mapping[str, str]) -> forkserver.ForkServer:

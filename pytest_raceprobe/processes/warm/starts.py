@@ -49,9 +49,22 @@ class WarmStarts:
         self._pool.make_room(0)
         self.is_on = False
 
+    @property
+    def _all_reasons(self) -> list[str]:
+        return sorted({*self._reasons, *filter(None, [self._trouble])})[:_MOST_REASONS]
+
     def notes(self) -> list[str]:
-        reasons = sorted({*self._reasons, *filter(None, [self._trouble])})
-        return [f"a child was started cold: {reason}" for reason in reasons[:_MOST_REASONS]]
+        return [f"a child was started cold: {reason}" for reason in self._all_reasons]
+
+    def why_cold(self) -> str:
+        """For a test none of whose children has started warm."""
+        if sys.platform != "linux":
+            return "warm starts need Linux"
+        if self._imports is None and not self._server_modules:
+            return "the test itself starts no spawn or forkserver child"
+        if not self.is_on:
+            return "a failure came only with warm children"
+        return next(iter(self._all_reasons), "only its first trial started any, and that is cold")
 
     def offer(self, *, warm: bool) -> Offer | None:
         """Get ready for one trial, which takes about as long as a cold start the first time."""

@@ -158,10 +158,13 @@ def _cells(history: Trend, comparison: Comparison | None) -> dict[str, str]:
     provoked = words.ratio(entry.provoked) if entry.provoked.trials else ""
     if entry.pairs.seen and not entry.failures:
         provoked += f"<br>{words.pairs_text(entry.pairs)}"
+    natural = words.rate_text(entry.natural) if entry.natural.trials else ""
+    if started := words.how_children_started(entry):
+        natural += f"<br>{_code(started)}"
     return {
         "Test": _code(words.shorten(entry.nodeid, 300)),
         "Outcome": outcome,
-        "Natural": words.rate_text(entry.natural) if entry.natural.trials else "",
+        "Natural": natural,
         "95% interval": words.interval_text(entry.natural),
         "Provoked": provoked,
         _TREND: "<br>".join(f"{basis}: {trend_text(p)}" for basis, p in history.rates.items()),

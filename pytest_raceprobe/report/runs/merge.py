@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 # The earliest of these among the parts describes the whole.
 _STOPS: tuple[StoppedBy, ...] = ("interrupt", "failures", "time", "trials")
-_SAME_IN_EVERY_SHARD = ("jitter", "max_rate", "timing")
+_SAME_IN_EVERY_SHARD = ("jitter", "max_rate", "timing", "warm")
 
 
 def merge_entries(parts: Sequence[Entry]) -> Entry:
@@ -73,6 +73,8 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
         times=dict(sorted(times.items())),
         margin=min(filter(None, (part.margin for part in parts)), key=_lateness, default=None),
         in_place=_first(part.in_place for part in parts),
+        warm_natural=(warm := sum(part.warm_natural for part in parts)),
+        why_cold=None if warm else _first(part.why_cold for part in parts),
         real_time=_first(part.real_time for part in parts),
         first_trial_seconds=_first(part.first_trial_seconds for part in parts),
         ran={

@@ -4,7 +4,15 @@ import shlex
 from collections.abc import Sequence
 
 from pytest_raceprobe.report import fixes, pairing, verdict, words
-from pytest_raceprobe.report.model import Entry, Finding, Margin, Replay, Report
+from pytest_raceprobe.report.model import (
+    FEWEST_TRIALS,
+    FEWEST_TRIALS_TO_SEARCH,
+    Entry,
+    Finding,
+    Margin,
+    Replay,
+    Report,
+)
 from pytest_raceprobe.report.runs.trend import Trend, TrendPoint, latest_run
 
 Remark = tuple[str, str]
@@ -44,6 +52,9 @@ def entry_remarks(entry: Entry) -> list[Remark]:
     remarks += target_remarks(entry) + earlier_remarks(entry)
     if stopped := _stopped(entry):
         remarks.append(("stopped", stopped))
+    if needed := seconds_needed(entry):
+        fewest, time = fewest_trials(entry), words.option_time(needed)
+        remarks.append(("short", f"it got too little time: {fewest} trials take about {time}"))
     if entry.trials and (allowance := verdict.allowance(entry)):
         remarks.append(("limit", allowance))
     if entry.skipped is not None:
@@ -61,6 +72,25 @@ def entry_remarks(entry: Entry) -> list[Remark]:
         remarks.append(("unprobed", f"couldn't be paused: {', '.join(entry.unprobed)}"))
     remarks += [("pinned", f"this order can no longer happen: {pin}") for pin in entry.ruled_out]
     return remarks + note_remarks(entry.notes)
+
+
+def fewest_trials(entry: Entry) -> int:
+    searches = entry.settings.get("jitter") in ("auto", "random")
+    return FEWEST_TRIALS_TO_SEARCH if searches else FEWEST_TRIALS
+
+
+def seconds_needed(entry: Entry) -> float:
+    """Return the time for the fewest trials that are of use, or 0 if it wasn't short of that."""
+    is_short = entry.trials < FEWEST_TRIALS or entry.not_probed
+    if entry.stopped_by != "time" or not entry.trials or entry.findings or not is_short:
+        return 0.0
+    return entry.seconds / entry.trials * trials_worth(entry)
+
+
+def trials_worth(entry: Entry) -> int:
+    """Count those fewest trials as natural ones, of which a provoked one takes about three."""
+    fewest = fewest_trials(entry)
+    return fewest if fewest == FEWEST_TRIALS else 1 + 3 * (fewest - 1)
 
 
 def verbose_remarks(entry: Entry) -> list[Remark]:

@@ -8,7 +8,7 @@ from pytest_raceprobe.report.model import Entry, Finding, Pairs, Report, Stack
 from pytest_raceprobe.report.runs.compare import compare, headline
 from pytest_raceprobe.report.runs.trend import histories
 from pytest_raceprobe.report.stats import rate
-from pytest_raceprobe.report.text import remarks
+from pytest_raceprobe.report.text import rates, remarks
 from pytest_raceprobe.report.text.collectives import Table, side_by_side
 from pytest_raceprobe.report.text.remarks import Remark
 
@@ -194,6 +194,7 @@ def summary_lines(
     entries = [history.entry for history in tests]
     have_flaked = {history.entry.nodeid for history in tests if history.spell}
     lines = [*result_lines(entries, report_file, trends, verbose=verbose, unfolded=have_flaked), ""]
+    lines += [*table, ""] if (table := rates.table(runs[-1].tests, verbose=verbose)) else []
     if baseline:
         against = comparison_lines(baseline, runs[-1], verbose=verbose, is_alone=False)
         lines = ["Against the baseline:", *against, "", *lines]
@@ -207,7 +208,8 @@ def _rates(entry: Entry) -> list[Remark]:
     said = []
     if natural.trials:
         estimate = f"{words.percent(rate(natural))}  (95% interval {words.interval_text(natural)})"
-        said.append(("natural", f"{words.ratio(natural):<{width}}  {estimate}"))
+        parts = [f"{words.ratio(natural):<{width}}", estimate, words.how_children_started(entry)]
+        said.append(("natural", "  ".join(parts)))
     if provoked.trials:
         parts = [f"{words.ratio(provoked):<{width}}"]
         jitter = entry.settings.get("jitter")

@@ -22,7 +22,7 @@ def spend(monkeypatch):
             allowed = shared.take(n)
             used.append(min(allowed, tests[n][1] or allowed))
             clock[0] += used[-1]
-            shared.settle(n, used_it_all=used[-1] == allowed)
+            shared.settle(n, None, used_it_all=used[-1] == allowed)
         assert sum(used) <= seconds + 1e-6
         return used
 
@@ -97,24 +97,34 @@ def test_claims_come_from_the_history_or_else_from_the_code(pytester):
 
 @pytest.fixture
 def plan(monkeypatch):
-    """The trials of each test, given its claim and what one trial takes. And the time in all."""
+    """The trials of each test, given its claim and what its trials take. And the time in all."""
     clock = [1.0]
     monkeypatch.setattr(budget, "now", lambda: clock[0])
 
-    def plan(seconds, tests):
-        shared = Budget(seconds, {n: claim for n, (claim, _) in enumerate(tests)})
-        trials, start = [], clock[0]
-        for n, (_, cost) in enumerate(tests):
-            if shared.take(n) is None:
-                trials.append(0)
-                continue
+    def run_trials(shared, n, cost, first=None):
+        began, least = clock[0], first or cost
+        clock[0] += least
+        trials, allowance = 1, shared.allow(n, 1, least)
+        while allowance.owes_trial or began + allowance.seconds - clock[0] > least / 2:
             clock[0] += cost
-            trials.append(max(1, round(shared.allow(n, cost).seconds / cost)))
-            clock[0] += (trials[-1] - 1) * cost
-            shared.settle(n, used_it_all=True)
+            trials, least = trials + 1, min(least, cost)
+            allowance = shared.allow(n, trials, least) if allowance.owes_trial else allowance
+        shared.settle(n, least, used_it_all=True)
+        return trials
+
+    def plan(seconds, tests):
+        shared, start = Budget(seconds, {n: test[0] for n, test in enumerate(tests)}), clock[0]
+        trials = [
+            0 if shared.take(n) is None else run_trials(shared, n, *costs)
+            for n, (_, *costs) in enumerate(tests)
+        ]
         return trials, clock[0] - start
 
     return plan
+
+
+def unknown(*costs):
+    return [(Claim(), cost) for cost in costs]
 
 
 def recorded(*costs, **claim):
@@ -138,22 +148,38 @@ def test_slow_tests_at_the_end_have_their_time_set_aside(plan):
     assert sum(trials) > len(costs) * 90 / sum(costs)
 
 
-def test_time_that_slow_tests_cannot_use_goes_to_earlier_ones_too(plan):
-    trials, seconds = plan(120, recorded(*[0.2] * 20, *[2.0] * 20))
-    assert seconds == pytest.approx(120, rel=0.1)
-    assert min(trials[:20]) >= 15
+@pytest.mark.parametrize("rounds", [1.2, 2.1, 4.25, 8, 100])
+@pytest.mark.parametrize("tests", [unknown, recorded])
+def test_like_tests_get_like_counts_and_as_many_as_repetition_gives(plan, tests, rounds):
+    trials, seconds = plan(20 * rounds, tests(*[1.0] * 20))
+    assert max(trials) - min(trials) <= 1
+    assert min(trials) >= int(rounds)
+    assert seconds <= 20 * rounds + 0.5
 
 
-def test_no_time_waits_for_the_last_parameter_of_a_function_that_has_run(plan):
-    trials, _ = plan(160, [(Claim(function="the same"), 1.0)] * 20)
-    assert set(trials) == {8}
+@pytest.mark.parametrize("place", [0, 4, 9])
+def test_a_slow_first_trial_starves_no_test(plan, place):
+    tests = unknown(*[0.1] * 10)
+    tests[place] = (Claim(), 0.1, 1.5 if place == 9 else 8.0)
+    trials, seconds = plan(20, tests)
+    assert min(trials) >= 4
+    assert trials[place] >= 0.2 * max(trials)
+    assert seconds == pytest.approx(20, abs=0.1)
 
 
-def test_a_few_tests_are_probed_well_and_one_that_has_flaked_is_among_them(plan):
+def test_slow_tests_get_their_few_trials_among_quick_ones(plan):
+    costs = [0.2, 6.0, 0.2, 0.2, 1.0, 4.0] * 5 + [10.0]
+    trials, seconds = plan(4.4 * sum(costs), unknown(*costs))
+    assert min(trials) >= 3
+    assert sum(trials) >= 4.4 * len(costs)
+    assert seconds <= 4.4 * sum(costs) + 5
+
+
+def test_a_test_that_has_flaked_is_searched_even_if_the_others_get_less(plan):
     trials, seconds = plan(40, [*recorded(1.0, weight=4), *recorded(*[1.0] * 19)])
     assert seconds == pytest.approx(40, rel=0.1)
     assert trials[0] >= 5
-    assert {min(5, count) for count in trials} == {1, 5}
+    assert set(trials[1:]) == {1, 2}
 
 
 def test_tests_that_only_run_edited_code_give_way_to_the_edited_ones(plan):
@@ -189,3 +215,9 @@ def test_a_budget_that_cannot_fit_says_so_first_and_shows_its_overrun(project):
         ]
     )
     assert [entry["trials"] for entry in run.report["tests"]] == [1] * 4
+    run.result.stdout.fnmatch_lines(
+        [
+            "--race-budget: 4 tests got too little time*About --race-budget=*s would do",
+            "*it got too little time: 5 trials take about *s",
+        ]
+    )

@@ -57,6 +57,7 @@ def install(host: Host) -> None:
     host.primitive("signal", "signal", lambda _: _signals_of(os.getpid(), Verb.SETS_HANDLER))
     host.audit("os.kill", _kill)
     host.plumbing("signal", *(f"multiprocessing.{name}" for name in _PLUMBING))
+    host.searched_last("multiprocessing")
     host.waypoint("multiprocessing.process", "BaseProcess.run")
 
 

@@ -37,6 +37,8 @@ def install(host: Host) -> None:
     host.objects("", "Tensor", groups.tensor, whole=True)
     host.objects("torch", "Store", _store)
     host.plumbing("torch.distributed.c10d_logger", "torch.distributed.rpc.internal")
+    # Ranks meet in the first, and the second is part of the tests that use it.
+    host.searched_last("torch", but=("torch.distributed", "torch.testing"))
     host.native_entry("torch.distributed.rpc.internal", "_run_function", "rpc")
     host.native_entry("torch.autograd.function", "BackwardCFunction.apply", "autograd")
     host.when_imported("torch.autograd.function", lambda module: _enter_compiled(host, module))

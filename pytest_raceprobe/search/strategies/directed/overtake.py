@@ -4,7 +4,7 @@ from random import Random
 
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
-from pytest_raceprobe.model.trace import Event, Verb
+from pytest_raceprobe.model.trace import Event, Trace, Verb
 from pytest_raceprobe.search import orders
 from pytest_raceprobe.search.knowledge import Knowledge
 from pytest_raceprobe.search.strategy import Strategy
@@ -25,7 +25,7 @@ class Overtake(Strategy):
         pauses = dict.fromkeys(
             Pause(actor=orders.literal(event.actor), at=site, visit=visit, ms=ms, on="collective")
             for trace in self.knowledge.surveys
-            for event in filter(_issues_asynchronously, trace.events)
+            for event in trace.derived(_asynchronous_issues)
             for site, visit in [event.via or event.place]
         )
         untried = [pause for pause in pauses if _place(pause) not in self._tried]
@@ -40,5 +40,6 @@ def _place(pause: Pause) -> tuple[str, str, int | None]:
     return pause.actor, pause.at, pause.visit
 
 
-def _issues_asynchronously(event: Event) -> bool:
-    return bool(event.site) and any(access.verb is Verb.ISSUES for access in event.accesses)
+def _asynchronous_issues(trace: Trace) -> list[Event]:
+    events = (event for event in trace.events if event.site)
+    return [one for one in events if any(access.verb is Verb.ISSUES for access in one.accesses)]
