@@ -58,13 +58,14 @@ class Manifest:
     faults: str = ""
     torchrun: bool = False
     delete: str = ""
+    edits: list[list[str]] = field(default_factory=list)
     fixed: str = ""
     fixes: dict = field(default_factory=dict)  # the fixed_… keys, without that prefix
 
     def corrected(self):
         """The same test without the flake, or None if no release has that."""
-        if self.delete:
-            return replace(self, delete="")
+        if self.delete or self.edits:
+            return replace(self, delete="", edits=[])
         if not self.fixed:
             return None
         upgraded = {
@@ -109,6 +110,8 @@ class Manifest:
         root = unpacked(self.sdist) if self.sdist else self.beside_driver(packages)
         if self.delete:
             root = mutated(root, self.delete)
+        if self.edits:
+            root = edited(root, self.edits)
         return root, [*(root / folder for folder in self.path), packages]
 
     def beside_driver(self, packages):
@@ -201,6 +204,22 @@ def mutated(root, place):
         target.write_text(source, encoding="utf-8")
 
     return cached(f"mutant-{digest((root.parent.name, place))}", build) / root.name
+
+
+def edited(root, edits):
+    """A copy of the release with each edit made in turn: FILE:LINE, old text and new text."""
+
+    def build(folder):
+        copy = shutil.copytree(root, folder / root.name, ignore=NO_BYTECODE)
+        for place, old, new in edits:
+            file, _, line = place.partition(":")
+            lines = (copy / file).read_text(encoding="utf-8").split("\n")
+            if lines[int(line) - 1].count(old) != 1:
+                raise ValueError(f"{place} doesn't have {old!r} exactly once")
+            lines[int(line) - 1] = lines[int(line) - 1].replace(old, new)
+            (copy / file).write_text("\n".join(lines), encoding="utf-8")
+
+    return cached(f"edited-{digest((root.parent.name, edits))}", build) / root.name
 
 
 def without_statement(source, line):
