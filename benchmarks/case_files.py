@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -45,13 +46,18 @@ class Case:
 
     def is_window(self, place):
         """Whether a step, a `via` or a pause of the JSON report is on a `Window:` line."""
-        spelled = f"{PurePath(place['file']).name}: {place['text'].strip()}"
+        file = PurePath(place["file"].replace("python -c", "<string>")).name
+        spelled = f"{file}: {place['text'].strip()}"
         return spelled.startswith(tuple(self.labels("Window")))
 
     def is_right(self, finding):
         steps = finding["order"]
         places = [*steps, *(step["via"] for step in steps if step.get("via")), *finding["pauses"]]
         kinds = {condition["kind"] for condition in finding["conditions"]}
+        for pattern in self.labels("Must"):
+            told = [finding["cause"], *(f"{step['actor']} {step['text']}" for step in steps)]
+            if not re.search(pattern, "\n".join(told)):
+                return False
         return any(map(self.is_window, places)) or not kinds.isdisjoint(self.labels("Cause"))
 
 

@@ -97,6 +97,8 @@ def probe_case(case, test, seed, trials, options, *more):
         args.append(f"--race-jitter={options.method}")
     if options.strategy:
         args.append(f"--race-strategy={options.strategy}")
+    if test == "racy":
+        args += [f"--race-match={pattern}" for pattern in case.labels("Match")]
     if options.cap:
         args.append(f"--race-duration={options.cap}")
     settings = run_options(case, test, f"{test}-{seed}", options)

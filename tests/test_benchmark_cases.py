@@ -10,7 +10,7 @@ import pytest
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 read_case = runpy.run_path(str(BENCHMARKS / "case_files.py"))["read_case"]
 manifests = runpy.run_path(str(BENCHMARKS / "manifests.py"))
-FOLDERS = ["races", "other_causes", "unseen"]
+FOLDERS = ["races", "other_causes", "unseen", "distributed"]
 SOURCE = '''"""A race.
 
 Racy: one==1 two==2

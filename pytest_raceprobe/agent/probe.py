@@ -179,7 +179,7 @@ def join(text: str) -> None:
     try:
         if root not in _shared_states:
             _shared_states[root] = SharedState(root)
-            atexit.register(leave)  # registered early, so it runs after the program's own
+            atexit.register(_at_exit)  # registered early, so it runs after the program's own
         shared = _shared_states[root]
         plan = shared.plan()
         if shared.counters[EPOCH] != epoch:
@@ -232,6 +232,12 @@ def leave() -> None:
         probe.finish()
 
 
+def _at_exit() -> None:
+    if state.probe is not None:
+        state.probe.catalog.tell("shutdown")
+    leave()
+
+
 def _before_fork() -> None:
     probe = state.probe
     if probe is not None and get_ident() in probe.actors and get_ident() not in probe.forking:
@@ -266,7 +272,7 @@ def _after_fork_in_child() -> None:
     if not child[1]:
         dormant.listen(probe.shared.root, _wake)
     if probe.provoker is not None:
-        probe.provoker.scheduler.after_fork()
+        probe.provoker.after_fork()
     probe.catalog.tell("join")
     probe.trace_this_thread()
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from pytest_raceprobe.agent.accesses import audit
 from pytest_raceprobe.agent.conditions.killed import Killed
+from pytest_raceprobe.agent.pausing import native
+from pytest_raceprobe.agent.pausing.exits import Exits
 from pytest_raceprobe.agent.pausing.scheduler import Scheduler
 from pytest_raceprobe.agent.pausing.switching import Switching
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.agent.timing import timekeeping
 from pytest_raceprobe.model.kill import Kill
-from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.model.schedule import Schedule, Tracing
 from pytest_raceprobe.model.trace import Access
 
 if sys.version_info >= (3, 12):
@@ -31,12 +33,17 @@ class Provoker:
         self.schedule = Schedule.from_plain(plan["schedule"])
         killed = Killed(probe)
         kill = Kill.from_plain(killed.value) if killed.value else None
-        rules = (
-            replace(self.schedule, pauses=(*self.schedule.pauses, kill.trigger))
-            if kill
-            else self.schedule
+        pauses = (
+            *map(native.as_python_sees_it, self.schedule.pauses),
+            *([kill.trigger] if kill else ()),
         )
-        self.scheduler = Scheduler(probe, rules, plan["own"], plan["focus"])
+        self.scheduler = Scheduler(
+            probe, replace(self.schedule, pauses=pauses), plan["own"], plan["focus"]
+        )
+        for rule, pause in enumerate(self.schedule.pauses):
+            if pause.is_native:
+                self.scheduler.acts[rule] = partial(native.arm, probe, rule)
+        self.exits = Exits(probe, self.schedule, self.scheduler)
         if kill is not None:
             self.scheduler.acts[len(self.schedule.pauses)] = partial(killed.strike, kill.holding)
         self.tracer = Tracer(probe, self.scheduler)
@@ -49,9 +56,21 @@ class Provoker:
         if self.scheduler.watchlist.traces:
             self.scheduler.begin_recording()
             self.tracer.start()
+        self._have_native_threads_followed()
+
+    def after_fork(self) -> None:
+        self.scheduler.after_fork()
+        self._have_native_threads_followed()
+
+    def _have_native_threads_followed(self) -> None:
+        if self.schedule.tracing is Tracing.NATIVE:
+            if self.schedule.pauses and not self.schedule.disarmed:
+                self.scheduler.clock.begin_pause()
+            native.ask_to_be_followed(self._probe)
 
     def stop(self) -> None:
         self.tracer.stop()
+        self.scheduler.sighting.look()
         self.scheduler.recorder.listen(False)
         timekeeping.restore()
         if self._switching is not None:

@@ -1,6 +1,5 @@
 """What the processes of one trial recorded, as plain data."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from pytest_raceprobe.model.trace import (
     Access,
     Event,
     Fault,
+    NativeEvent,
     Place,
     Point,
     Timer,
@@ -68,6 +68,7 @@ class Evidence:
     shapes: dict[int, list[tuple[int, str, str]]] = field(default_factory=dict)  # rank, op, tensor
     answered: dict[int, int] = field(default_factory=dict)  # pids with a group: last dump request
     contexts: list[tuple[str, str]] = field(default_factory=list)  # object, and start method
+    native_waits: list[records.NativeWaitSeen] = field(default_factory=list)
     unprobed: list[str] = field(default_factory=list)
     skipped: float = 0.0  # seconds, by the trial clock
     kept_real_time: dict[str, bool] = field(default_factory=dict)  # why, and if that is lasting
@@ -88,6 +89,8 @@ class Evidence:
             match record:
                 case records.Stepped():
                     trace.events.append(_event(record))
+                case records.NativeStepped():
+                    trace.native.append(NativeEvent._make(record))
                 case records.SiteSeen():
                     trace.points[record.site] = _point(record)
                 case records.WaitBegan():
@@ -98,7 +101,7 @@ class Evidence:
                     if began in waits:  # not if the process forked in the middle
                         waits[began] = waits[began]._replace(seconds=seconds, ending=ending)
                 case records.TimerSet():
-                    timers[record.began] = Timer._make((*record, math.inf, False))
+                    timers[record.began] = Timer(*record)
                 case records.TimerEnded(began, ended, has_expired):
                     if began in timers:
                         timers[began] = timers[began]._replace(ended=ended, has_expired=has_expired)
@@ -135,6 +138,13 @@ class Evidence:
                 self.lives[actor] = [self.lives.get(actor, [time])[0], time]
                 if pid in self.processes and self.processes[pid].name == actor:
                     self.ended[pid] = time
+            case records.Exiting(actor, time, shuts_down):
+                for site in sites.ENDINGS if shuts_down else (sites.EXIT,):
+                    self.trace.endings.append(Event(time, actor, pid << STRAND_BITS, 0, site, 1))
+            case records.NativeWaitSeen():
+                self.native_waits.append(record)
+            case records.HasNativeThread():
+                self.trace.has_native_threads = True
             case records.Raised(actor, origin, name, message, frames, text, time):
                 self.incidents.append(
                     Incident(origin, actor, name, message, frames, text, time, pid)

@@ -19,7 +19,7 @@ def up_to_failure(trace: Trace, failure: Incident) -> Trace:
             is_over |= event.frame <= failing.frame and event.place != failing.place
         if not (is_over and event.strand == failing.strand and event.site):
             events.append(event)
-    return replace(trace, events=events, failing=failing)
+    return replace(trace, events=events, failing=failing, failed_at=failure.time)
 
 
 def _failing(trace: Trace, failure: Incident) -> Event | None:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -19,6 +20,9 @@ from pytest_raceprobe.report.model import Finding, Kind, Symptom
 from pytest_raceprobe.system import source
 from pytest_raceprobe.system.clock import trace_time
 
+_ABORT = re.compile(
+    r"terminate called .*|^ +what\(\): .*|(?:free|malloc|realloc)\(\): .*|double free or .*", re.M
+)
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (
     "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and a trial in a "
@@ -268,7 +272,7 @@ class Diagnostician:
             kind=kind,
             count=1,
             summary=summary,
-            message=cause.message,
+            message=_last_words(cause, failure) or cause.message,
             traceback="\nThen the test failed:\n\n".join(filter(None, texts)),
             notes=("the others then hung, waiting for it",) if hung else (),
             stacks=self.locator.fold([ThreadStack(cause.actor, stacks)]),
@@ -375,3 +379,10 @@ def _echoes_clean_up(incident: Incident, evidence: Evidence, failure: Failure) -
 
 def _some(actors: Sequence[str]) -> str:
     return ", ".join(actors) if len(actors) <= 3 else f"{actors[0]} and {len(actors) - 1} more"
+
+
+def _last_words(cause: Incident, failure: Failure | None) -> str:
+    """Return what the C or C++ runtime printed as it aborted a process."""
+    is_abort = (cause.origin, cause.name) == ("crash", "SIGABRT") and failure is not None
+    said = _ABORT.findall(failure.output) if failure and is_abort else []
+    return "\n".join(dict.fromkeys(line.strip() for line in said))

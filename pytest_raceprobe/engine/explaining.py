@@ -17,7 +17,6 @@ from pytest_raceprobe.engine.tally import Group, Tally
 from pytest_raceprobe.engine.triage import Triage
 from pytest_raceprobe.experiment.budget import Budget, OutOfTime
 from pytest_raceprobe.experiment.compare import Answer, Arm, compare, look_for, runs_to_rule_out
-from pytest_raceprobe.explain import settling
 from pytest_raceprobe.explain.confirm import MOST_RUNS, Confirmation, Gate
 from pytest_raceprobe.explain.contrast import IN_TURNS
 from pytest_raceprobe.explain.experiments import Experiments
@@ -30,6 +29,7 @@ from pytest_raceprobe.report.causes import Always, Cause, Doubt, EarlierRuns, Un
 from pytest_raceprobe.report.model import Condition, Counts, Finding, Replay
 from pytest_raceprobe.report.text import causes
 from pytest_raceprobe.search.knowledge import Knowledge
+from pytest_raceprobe.search.orders import rank_of
 from pytest_raceprobe.search.portfolio import Portfolio
 
 _MOSTLY = 0.8  # of its natural trials
@@ -47,10 +47,6 @@ _DRAW_RUNS, _DRAW_SECONDS = 300, 5.0
 # While a known hang is explained, a trial that has stood still for this long is taken to have it.
 _LEAST_HANG_SECONDS, _TIMES_RUNTIME = 0.4, 4
 _TIMER_SECONDS = 3.0  # for a timer's margin, even when the time for explaining is up
-
-
-class _Settled(Exception):
-    """The cause is known, and is no order."""
 
 
 class _GivesWay(Exception):
@@ -145,7 +141,7 @@ class Explaining:
     def keep_schedule(self, group: Group) -> None:
         provoked = [sample for sample in group.samples if sample.schedule.provoked]
         is_of_earlier_runs = any(one.kind == "earlier_trial" for one in group.finding.conditions)
-        if not provoked or group.is_unpausable or is_of_earlier_runs:
+        if not provoked or is_of_earlier_runs:
             return
         sample, finding = trimmed(provoked[0]), group.finding
         needs_no_seed = finding.confirmed and not finding.conditions
@@ -202,10 +198,6 @@ class Explaining:
                 return _blame_earlier_runs(group, group.earlier_runs or 0)
             unavoidable = self._whatever_runs_first(group, experiments)
             result = explain(experiments, self._samples(group, experiments), unavoidable)
-            if unavoidable is not None and not (result and result.is_confirmed):
-                self._settle(group, experiments)
-        except _Settled:
-            return None
         except OutOfTime:
             experiments.has_run_out = True
         if result is not None and result.is_confirmed:
@@ -252,18 +244,8 @@ class Explaining:
         """Yield failing runs to start from, the cheapest first."""
         yield from group.samples
         yield from self._watch(group, experiments)
-        if group.natural or any(not one.trace.waits for one in group.samples):
-            self._settle(group, experiments)
         yield from self._provoke(group, experiments)
         yield from self._draw_again(group, experiments)
-
-    def _settle(self, group: Group, experiments: Experiments) -> None:
-        """Raise _Settled, with the finding filled in, for a race with what can't be paused."""
-        trace = experiments.latest_trace or next(iter(self.knowledge.surveys), None)
-        if trace and (found := settling.find(experiments, trace)) is not None:
-            group.is_unpausable, group.may_be_order = True, False
-            group.tell(findings.of_settling(group.finding, found, self.lab.executor.locator))
-            raise _Settled
 
     def _is_unbroken(self, group: Group) -> bool:
         return not group.uncounted and group.count == self.tally.trials - group.first + 1
@@ -277,7 +259,6 @@ class Explaining:
         has_paused = any(sample.trace.waits for sample in group.samples)
         if not (fails_mostly or (self._is_unbroken(group) and (group.count > 1 or not has_paused))):
             return None
-        experiments.begin("any order", Purpose.CONTROL)
         plain = NATURAL if group.natural or not group.came_on_clock else Schedule(records="nothing")
         paused = [IN_TURNS, Schedule(scatter=Scatter(1.0), patience=0.004)]
         schedules = paused if self.lab.is_concurrent else []
@@ -285,7 +266,13 @@ class Explaining:
         schedules += [] if plain is NATURAL else [NATURAL]
         attempts: list[Attempt] = []
 
+        # A control's children are warm, and share a few hash seeds, which may all be bad ones.
+        seconds = len(schedules) * max((one.seconds for one in group.samples), default=0.0)
+        is_cold = experiments.budget.part(_WATCHING_SHARE).allows(seconds)
+
         def passes() -> bool:
+            is_plain = schedules[len(attempts)] is NATURAL and is_cold
+            experiments.begin("any order", Purpose.CHECK if is_plain else Purpose.CONTROL)
             attempts.append(experiments.run(schedules[len(attempts)]))
             return not experiments.shows(attempts[-1])
 
@@ -404,12 +391,12 @@ class Explaining:
         )
         group.tell(explained._replace(remarks=tuple(remarks)))
         if not result.control.failures:
-            self._join_twins(group)
+            self._join_twins(group, result.schedule)
         group.has_margin = True
         budget = experiments.budget.part(least=_TIMER_SECONDS)
         self.margins.name_timer(group, result.attempt, budget, experiments.least_lateness)
 
-    def _join_twins(self, group: Group) -> None:
+    def _join_twins(self, group: Group, replay: Schedule) -> None:
         """One bug may fail in two ways, or in either of two actors."""
 
         def lines(finding: Finding) -> set[tuple[str, int]]:
@@ -418,10 +405,26 @@ class Explaining:
         for other in self.tally.groups.values():
             if other is group or other.same_as or other.is_timing or other.finding.is_target:
                 continue
-            if lines(group.finding) and lines(group.finding) == lines(other.finding):
+            its_replay = other.finding.replay and Token.decode(other.finding.replay.token).schedule
+            is_alike = lines(group.finding) and lines(group.finding) == lines(other.finding)
+            if is_alike or (its_replay and _lack_one_wait(replay, its_replay)):
                 group.same_as = other.finding.id
-            elif not (other.is_explained or other.natural) and other.finding.id in group.symptoms:
+            elif not (other.is_explained or other.natural) and (
+                other.finding.id in group.symptoms
+                or any(_lack_one_wait(replay, sample.schedule) for sample in other.samples)
+            ):
                 other.same_as = group.finding.id
+
+
+def _lack_one_wait(schedule: Schedule, other: Schedule) -> bool:
+    """Whether both hold a rank at one line, or until one line. One barrier there rules out both."""
+    if len(schedule.pauses) != 1 or len(other.pauses) != 1:
+        return False
+    ours, theirs = schedule.pauses[0], other.pauses[0]
+    are_ranks = all(
+        rank_of(pause.actor) == pause.actor and not pause.ms for pause in (ours, theirs)
+    )
+    return are_ranks and (ours.at == theirs.at or (ours.is_order and ours.until == theirs.until))
 
 
 def _counts(arm: Arm) -> Counts:

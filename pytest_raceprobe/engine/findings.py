@@ -10,7 +10,6 @@ from pytest_raceprobe.diagnose.evidence import Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, test_frames
 from pytest_raceprobe.explain import places
 from pytest_raceprobe.explain.lateness import Lateness, span_of
-from pytest_raceprobe.explain.settling import DELAY_MS, Settling
 from pytest_raceprobe.explain.story import tell, tell_deadlock
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -22,8 +21,9 @@ from pytest_raceprobe.model.wall_clock import UNITS
 from pytest_raceprobe.report.causes import (
     Cause,
     Deadlock,
+    EarlyExit,
     Late,
-    NativeWork,
+    LateNative,
     Outlasted,
     PortInUse,
     Told,
@@ -33,7 +33,6 @@ from pytest_raceprobe.report.model import (
     BlamedPause,
     Condition,
     ConditionKind,
-    Counts,
     Finding,
     Margin,
     OutlastedTimer,
@@ -167,19 +166,9 @@ def with_port_advice(finding: Finding, *, has_tried: bool) -> Finding:
     return causes.told(finding, [PortInUse(has_tried)])
 
 
-def of_settling(finding: Finding, found: Settling, locator: Locator) -> Explained:
-    """Name the line whose work goes on where it can't be seen."""
-    step = _step(found.line, found.trace, locator)
-    before, after = (
-        Counts(arm.trials, arm.failures) for arm in (found.delayed_before, found.delayed_after)
-    )
-    work = NativeWork(
-        step.actor, f"{step.file}:{step.line}", found.is_last, DELAY_MS, before, after
-    )
-    return Explained(replace(finding, order=(step,)), (work,))
-
-
 def _step(event: Event, trace: Trace, locator: Locator) -> Step:
+    if (moment := causes.moment_in_words(event.site)) is not None:
+        return Step(event.actor, "", 0, "", moment)
     point, via = trace.point(event.site), None
     place = event.via if places.is_by_user(event, trace) else None  # as the story has chosen it
     place = place or _tests_line(event, trace) or places.users_line(event, trace)
@@ -229,7 +218,8 @@ def as_measured(number: float) -> float:
 def margin(actor: str, site: str, seconds: float, trace: Trace, locator: Locator) -> Margin:
     held = next((one for one in trace.events if (one.actor, one.site) == (actor, site)), None)
     point = trace.point(places.out_of_plumbing(held, trace).site if held else site)
-    file, text = point.file and locator.short(point.file), point.text or f"jitter({site!r})"
+    file = point.file and locator.short(point.file)
+    text = point.text or (site if sites.split_native(site)[0] else f"jitter({site!r})")
     return Margin(as_measured(1000 * seconds), actor, file, point.line, text)
 
 
@@ -249,8 +239,15 @@ def with_timer(
         "clock" if timer.is_reading else "sleep" if timer.kind == "sleep" else "limit",
     )
     may_overlap = len(finding.order) > 2 and not _is_at_lock(late)
-    cause = Outlasted(outlasted, least, is_timing, finding.resource if may_overlap else None)
-    is_more_than_late = bool(finding.resource or finding.conditions)
+    shared, is_native = (
+        finding.resource if may_overlap else None,
+        sites.split_native(late.wait.site)[0],
+    )
+    cause = Outlasted(outlasted, least, is_timing, shared, bool(is_native))
+    is_unrecorded = any(isinstance(one, LateNative | EarlyExit) for one in explained.causes)
+    is_more_than_late = bool(
+        finding.resource or finding.conditions or (is_unrecorded and not is_timing)
+    )
     replaced = Late if is_more_than_late else Told
     kept = [one for one in explained.causes if not isinstance(one, replaced)]
     order = finding.order if is_more_than_late or late.wait.kind == "order" else ()

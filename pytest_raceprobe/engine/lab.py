@@ -71,7 +71,7 @@ class Lab:
         self._deaths = Deaths(self._run_untainted, self.with_grace)
         self._replays: dict[str, bool] = {}  # whether each has failed in real time
         self.has_refused = False  # to make a run, for want of time
-        self.most_tracing = Tracing.ALL
+        self.most_tracing = Tracing.NATIVE
         self.is_concurrent = False
         self.real_time_reason = "as asked" if settings.real_time else None  # for all later runs
         self.real_time_remark: str | None = None  # for some
@@ -171,7 +171,7 @@ class Lab:
         evidence = outcome.evidence
         self.is_concurrent |= len(evidence.lives) > 1 or bool(evidence.children)
         self.is_concurrent |= evidence.has_tasks or bool(
-            evidence.unprobed or evidence.trace.on_cuda
+            evidence.unprobed or evidence.trace.on_cuda or evidence.trace.native
         )
         if self._settings.debug is not None:
             debug_log.append(self._settings.debug, self._test, label, outcome)

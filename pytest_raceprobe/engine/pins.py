@@ -37,10 +37,22 @@ class PinRecord:
     def ruled_out(self) -> tuple[str, ...]:
         """List those whose actor was held every time until nobody else could ever go on."""
         return tuple(
-            f"`{_text(pause.until or '')}` before {pause.actor} runs `{_text(pause.at)}`"
+            f"{_awaited(pause)} before {pause.actor} {_held(pause)}"
             for rule, pause in enumerate(self._pauses)
             if pause.is_order and self._are_proofs.get(rule) == {True}
         )
+
+
+def _awaited(pause: Pause) -> str:
+    is_exit = pause.until in sites.ENDINGS
+    return f"the exit of {pause.by}" if is_exit else f"`{_text(pause.until or '')}`"
+
+
+def _held(pause: Pause) -> str:
+    moment, line = sites.split_native(pause.at)
+    if not moment:
+        return f"runs `{_text(line)}`"
+    return f"has done the work of `{_text(line)}`" if line else "goes on"
 
 
 def _text(site: str) -> str:

@@ -379,6 +379,8 @@ class _Rechecking:
 
     def _measure_far(self) -> float | None:
         """The same, if any lateness fails at all. It needs a clock that can skip time."""
+        if any(pause.is_native for pause in self._token.pauses):
+            return None
         with contextlib.suppress(OutOfTime):
             if self._held is not None and self._is_it(far := self._late_by(_FAR_SECONDS)):
                 guess = _longest_expired(far.evidence.trace) or _FAR_SECONDS / 8

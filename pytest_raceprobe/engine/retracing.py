@@ -54,6 +54,8 @@ def _matches(
     actor: str, site: str, lines: dict[tuple[str, str], Event], survey: Trace
 ) -> list[_Match]:
     """Rank the lines that could be this one: those of its function, or of the user's own code."""
+    if not (site := sites.split_native(site)[1]):
+        return []
     _, function, text = sites.split(sites.without_moment(site)[0])
     found = []
     for event in lines.values():
@@ -74,13 +76,13 @@ def _neighbours(matches: list[_Match]) -> Iterator[_Match]:
 def _moved(pause: Pause, event: Event, lines: dict[tuple[str, str], Event], survey: Trace) -> Pause:
     inside = sites.moment(event.site, moment := sites.without_moment(pause.at)[1])
     has_moment = moment == sites.STORE or inside in survey.point(event.site).inside
-    pause = replace(
-        pause,
-        actor=_actor(pause.actor, event),
-        at=inside if has_moment else event.site,
-        visit=pause.visit and min(pause.visit, event.visit),
-    )
-    if pause.until is None or not pause.is_order:
+    if pause.is_native:
+        pause = replace(pause, at=sites.native(sites.split_native(pause.at)[0], event.site))
+    else:
+        at = inside if has_moment else event.site
+        pause = replace(pause, actor=_actor(pause.actor, event), at=at)
+    pause = replace(pause, visit=pause.visit and min(pause.visit, event.visit))
+    if pause.until is None or not pause.is_order or pause.until in sites.ENDINGS:
         return pause
     awaited = _matches(pause.by or "*", pause.until, lines, survey)
     if not awaited or awaited[0].likeness < _CLOSE:

@@ -43,7 +43,6 @@ class Group:
     # Whether its failing schedule may be put into words, marked as unconfirmed. None if no
     # experiment has told.
     may_be_order: bool | None = None
-    is_unpausable: bool = False  # it races with something that no pause reaches
     first_outcome: Outcome | None = None  # kept only if it can be diagnosed again
     symptoms: list[str] = field(default_factory=list)  # the findings that its cause led to
     same_as: str | None = None  # the id of a group that has the same cause

@@ -31,7 +31,7 @@ _LEAST_FOR_OTHERS = 0.1
 _LONGER = 2
 # A schedule is given up once it has passed this many times more often than it has failed.
 _MISSES_IN_ALL = 2
-_LEAST_NATIVE_SECONDS = 0.05
+_LEFT_OF_NATIVE_LIMIT = 0.6  # when the pause ends, in the run that spares it
 _SLOW_RUN_SECONDS = 1.0
 _UNCHECKED = (
     "the test's time ran out before experiments could tell whether this is more than a limit that "
@@ -47,6 +47,7 @@ class Timing:
         self._control: Trace | None = None
         self._real: set[str] = set()  # the ids of findings that are more than timing
         self._timing: set[str] = set()
+        self._seldom_fail: list[tuple[str | None, Schedule]] = []  # whichever limit is in question
 
     def judged(self, outcome: Outcome) -> Outcome:
         """Return the outcome with the timer that decided it, if one did."""
@@ -93,14 +94,11 @@ class Timing:
         began = trace.waits[0].began if trace.waits else 0.0
         readings = [one for one in trace.timers if one.is_reading]
         readings = [one for one in readings[1:] if began < one.began <= failure.time]
-        is_native = _is_native_timeout(failure, trace)
         unfiltered = giving_up.suspects(trace, Trace(), failure)
-        if not (is_native or any(_ways_to_ease(failure, unfiltered, readings, trace))):
+        if not any(_ways_to_ease(failure, unfiltered, readings, trace)):
             return outcome
         if (control := self._passing_control(outcome)) is None:
             return outcome
-        if is_native:
-            return replace(outcome, is_timing=True)
         suspects = giving_up.suspects(trace, control, failure)
         schedule = outcome.attempt().seeded_schedule
         ways = list(_ways_to_ease(failure, suspects, readings, trace))
@@ -124,6 +122,8 @@ class Timing:
         """Run with more time on these timers, and return the run unless it fails as before."""
         names = [thread_of(one.actor) for one in given_up]
         names += [one.key for one in given_up if not one.is_reading]
+        if native := [one for one in given_up if one.is_native]:
+            schedule = _ending_before(native[0], failed)
         eased = replace(schedule, eased=tuple(dict.fromkeys(names)))
         outcome = self._run(eased)
         # A busy machine can outlast a limit just as our pause plainly did, but seldom twice.
@@ -145,6 +145,7 @@ class Timing:
             return as_it_was, Arm(lambda: self._passes_eased(schedule, given_up, failed) is None)
 
         schedules = [failed.attempt().seeded_schedule, *_with_one_long_pause(failed, given_up[-1])]
+        schedules = [one for one in schedules if (failed.failure, one) not in self._seldom_fail]
         pairs = list(map(arms, schedules))
         for patience in (0, _MISSES_IN_ALL):
             for as_it_was, eased in sorted(pairs, key=lambda pair: -pair[0].failures):
@@ -153,6 +154,7 @@ class Timing:
                 if eased.failures:
                     return False
                 self._lab.with_grace.require()
+        self._seldom_fail += [(failed.failure, schedule) for schedule in schedules]
         return False
 
     def _fails_more(self, as_it_was: Arm, eased: Arm, patience: int) -> bool:
@@ -167,7 +169,8 @@ class Timing:
         outcome = replace(outcome, timer=given_up[-1])
         if giving_up.has_acted(given_up, failure, trace, passed.evidence.trace):
             return outcome
-        if outcome.schedule.records != "all" and outcome.failure not in self._timing:
+        may_hide_more = outcome.schedule.records != "all" and not given_up[-1].is_native
+        if may_hide_more and outcome.failure not in self._timing:
             return self._look_into_libraries(outcome, passed)
         return replace(outcome, is_timing=True)
 
@@ -187,6 +190,14 @@ class Timing:
                 if giving_up.has_acted(given_up, again.cause, trace, passed.evidence.trace):
                     return outcome
         return replace(outcome, is_timing=True)
+
+
+def _ending_before(limit: Timer, failed: Outcome) -> Schedule:
+    """A limit in native code can't be given more time, so the pause that outlasted it gets less."""
+    waits = (one for one in failed.evidence.trace.waits if one.began < limit.ended)
+    wait = max(waits, key=lambda one: one.began + one.seconds)
+    seconds = max(0.0, limit.due - wait.began - _LEFT_OF_NATIVE_LIMIT * limit.seconds)
+    return lateness.as_sleep(failed.attempt(), wait)(seconds)
 
 
 def _with_one_long_pause(failed: Outcome, last: Timer) -> Iterator[Schedule]:
@@ -230,19 +241,3 @@ def _is_used_up(timer: Timer, trace: Trace) -> bool:
         return False
     is_held_at_end = any(one.began < timer.ended <= one.began + one.seconds for one in trace.waits)
     return is_held_at_end or 2 * trace.paused_seconds(timer.began, timer.ended) >= timer.seconds
-
-
-def _is_native_timeout(failure: Incident, trace: Trace) -> bool:
-    """A limit in native code can't be given more time, so a weaker test has to do.
-
-    The actor was blocked in one call for most of a pause, and raised a timeout before its end.
-    """
-    for wait in trace.waits if "Timeout" in failure.name else ():
-        length = failure.time - wait.began
-        if _LEAST_NATIVE_SECONDS < length <= wait.seconds:
-            since, until = wait.began + length / 4, failure.time - length / 4
-            times = [one.time for one in trace.events if thread_of(one.actor) == failure.actor]
-            timers = [one for one in trace.timers if thread_of(one.actor) == failure.actor]
-            is_seen = any(one.has_expired and since < one.ended for one in timers)
-            return not is_seen and not any(since < time < until for time in times)
-    return False

@@ -37,6 +37,7 @@ PAIRS_TO_DECIDE = 4  # where one arm always fails, and the other never
 _MOST_STARVED = 6
 _UNTRACED = Schedule(records="nothing")
 _WHAT_IS_LEFT = {
+    Tracing.NATIVE: "native threads weren't probed",
     Tracing.ALL: "only the test's own code was traced",
     Tracing.OWN: "only the functions that a pause names were traced",
     Tracing.NAMED: "nothing was traced, so only `jitter` calls could be paused",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from pytest_raceprobe.diagnose import native_limits
 from pytest_raceprobe.diagnose.evidence import Evidence, Incident
 from pytest_raceprobe.diagnose.outcome import Outcome, Result
 from pytest_raceprobe.diagnose.stacks import Locator
@@ -249,6 +250,9 @@ class RealExecutor:
             finding = replace(finding, expected=finding.expected or result.expects_anything)
         outcome = replace(outcome, finding=finding, hung=hang is not None)
         cause = self._first_failure(outcome)
+        trace = evidence.trace
+        if cause and (timer := native_limits.outlasted(trace, evidence.native_waits, cause)):
+            trace.timers = sorted([*trace.timers, timer], key=lambda one: one.began)
         is_anothers = cause is not None and result.failure and cause is not result.failure.incident
         again = partial(self._judge, schedule, ending, evidence) if is_anothers else None
         return replace(outcome, cause=cause, diagnose_again=again)

@@ -28,7 +28,7 @@ from pytest_raceprobe.execution.task_stacks import greenlet_frames, task_stacks
 from pytest_raceprobe.execution.time_limit import FIRST_LIMIT
 from pytest_raceprobe.execution.trial_files import ANSWER_WAIT_SECONDS, TrialFiles
 from pytest_raceprobe.model.records import ChildStarted
-from pytest_raceprobe.model.schedule import NATURAL, Schedule
+from pytest_raceprobe.model.schedule import NATURAL, Schedule, Tracing
 from pytest_raceprobe.processes.alarm import limit_clock
 from pytest_raceprobe.processes.workspace import Workspace
 from pytest_raceprobe.system import redaction, source
@@ -48,6 +48,7 @@ def plan_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> di
         "schedule": schedule.plain() if schedule.provoked else None,
         "conditions": dict(schedule.conditions),
         "budget": schedule.budget or 0.0,
+        "follows_native": schedule.tracing is Tracing.NATIVE,
         "own": list(own),
         "focus": list(focus),
         "adapters": adapters.installed() if schedule.provoked else (),

@@ -37,7 +37,6 @@ class Experiments:
         self._label = RunLabel(Purpose.SIMPLIFY, "explain")
         self.run_seconds = self._latest_seconds = 0.0
         self.latest_failure: Attempt | None = None  # of those that recorded everything
-        self.latest_trace: Trace | None = None  # of the runs that recorded and had no pause
         self.least_lateness: dict[str, float] = {}  # that fails, by the site of a sleep
         self.has_run_out = False
         self.passing_traces: deque[Trace] = deque(maxlen=_PASSING_TRACES)  # the latest first
@@ -63,8 +62,6 @@ class Experiments:
         # A warm run is far quicker than a cold one, and most are warm.
         self.run_seconds = min(attempt.seconds, self._latest_seconds or attempt.seconds)
         self._latest_seconds = attempt.seconds
-        if attempt.trace.events and not attempt.trace.waits:
-            self.latest_trace = attempt.trace
         if self.shows(attempt) and attempt.schedule.records == "all":
             self.latest_failure = attempt
         if attempt.trace.events and not (attempt.failure or attempt.trace.waits):

@@ -120,6 +120,9 @@ def _candidates(
             for schedule in _variations(simplest):
                 yield _pinned(schedule, simplest.trace), simplest
             experiments.repeats = repeats + 2  # luck has misled the passes
+            if any(pause.is_native for pause in first.schedule.pauses):
+                # The first stage names no line, so one in between is worth more.
+                yield from ((_pinned(one.schedule, one.trace), one) for one in stages[1:-1][:2])
             if first is not simplest and len(first.schedule.pauses) <= _MOST_SHOWN:
                 yield _pinned(first.schedule, first.trace), first
         if not experiments.budget.allows(experiments.run_seconds * (1 + _RUNS_FOR_THE_GATE)):

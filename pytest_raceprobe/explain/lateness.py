@@ -101,7 +101,8 @@ def as_sleep(attempt: Attempt, wait: Wait) -> Callable[[float], Schedule]:
 
     def sleeping(seconds: float) -> Schedule:
         ms = round(1000 * seconds, 1)
-        pause = replace(held, ms=ms, until=None, by=None, until_visit=None, visit=wait.visit)
+        visit = held.visit if held.is_native else wait.visit
+        pause = replace(held, ms=ms, until=None, by=None, until_visit=None, visit=visit)
         return Schedule((*others, pause), conditions=schedule.conditions)
 
     return sleeping

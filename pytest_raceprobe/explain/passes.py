@@ -4,20 +4,24 @@ Like Hypothesis's shrinker, it's a list of named passes. `fewest` is delta debug
 Hildebrandt, 2002), and `to_orders` and `narrow` bisect as Hermit's `analyze` does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice, pairwise
+from math import inf
 
 from pytest_raceprobe.experiment import shrink
 from pytest_raceprobe.explain import lateness
 from pytest_raceprobe.explain.experiments import Experiments
 from pytest_raceprobe.explain.short_reads import one_short_read
-from pytest_raceprobe.explain.windows import Window
+from pytest_raceprobe.explain.windows import Window, telling_waits
+from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import MOST_PAUSES, Pause
 from pytest_raceprobe.model.schedule import Recording, Schedule
-from pytest_raceprobe.model.trace import Event, Place, Wait
+from pytest_raceprobe.model.trace import STRAND_BITS, Event, Place, Trace, Wait
 from pytest_raceprobe.model.wall_clock import UNITS, WallClock
-from pytest_raceprobe.search import awaits, orders
+from pytest_raceprobe.search import awaits, native_work, orders
 from pytest_raceprobe.search.conflicts import find_conflicts
 from pytest_raceprobe.search.flips import keeping, promise
 from pytest_raceprobe.search.knowledge import CHEAP_EVENTS
@@ -29,6 +33,7 @@ _LEAST_WORTH = 0.02  # beside the most promising conflict
 _MOST_NARROWED = 4
 _LONGEST_TIMER = 0.75  # so that a pause past it fits the usual `max_pause`
 _SAFELY_LONGER = 1.5  # a replay has to fail on a faster machine too
+_STAYING_MS = 4000  # that a process is kept from its exit, for the limits of those who wait for it
 _MOST_WAITS = 4 * MOST_PAUSES
 
 
@@ -53,6 +58,7 @@ def _with(attempt: Attempt, rule: int, *pauses: Pause) -> Schedule:
 def _light(attempt: Attempt) -> Schedule:
     """Functions that a pause names are recorded anyway, so a costly library can be left out."""
     is_costly = len(attempt.trace.events) > CHEAP_EVENTS
+    is_costly |= attempt.schedule.records == "native"
     return replace(attempt.schedule, records="own") if is_costly else attempt.schedule
 
 
@@ -69,9 +75,10 @@ def longest_waits(attempt: Attempt) -> Attempt:
     held = [wait for wait in trace.waits if wait.kind != "hand over"]
     pauses: dict[Pause, Wait] = {}
     for wait in sorted(held, key=lambda wait: -wait.seconds)[:_SINGLES]:
-        pauses.setdefault(
-            _spelled_out(wait) if wait.rule is None else schedule.pauses[wait.rule], wait
-        )
+        if wait.rule is None:
+            pauses.setdefault(_spelled_out(wait), wait)
+        else:
+            pauses.setdefault(schedule.pauses[wait.rule], telling_waits(trace, wait.rule)[0])
     waits = [wait._replace(rule=rule) for rule, wait in enumerate(pauses.values())]
     schedule = replace(schedule, pauses=tuple(pauses), scatter=None)
     return replace(attempt, schedule=schedule, trace=replace(trace, waits=waits))
@@ -86,7 +93,8 @@ def repeat(experiments: Experiments, attempt: Attempt) -> Attempt | None:
     pauses = tuple(dict.fromkeys((*schedule.pauses, *scattered)))[:_MOST_WAITS]
     if not pauses and not schedule.conditions:
         return None
-    for records in _DEPTHS:
+    # A library's lines tell nothing of a native thread.
+    for records in _DEPTHS[-1:] if any(pause.is_native for pause in pauses) else _DEPTHS:
         spelled = replace(schedule, pauses=pauses, scatter=None, records=records)
         if again := experiments.reproduce(spelled, needs_all=False):
             return trimmed(again)
@@ -214,13 +222,16 @@ def passer_alone(experiments: Experiments, attempt: Attempt) -> Attempt | None:
 
 
 def _first_that_fails(
-    experiments: Experiments, schedules: Sequence[Schedule], guess: int | None
+    experiments: Experiments,
+    schedules: Sequence[Schedule],
+    guess: int | None,
+    is_alike: Callable[[Attempt], bool] = lambda attempt: True,
 ) -> Attempt | None:
     """Supposing that all those after it fail too. If the guess is right, two runs show it."""
     best, low, high = None, 0, len(schedules)
     while low < high:
         middle = (low + high) // 2 if guess is None else guess
-        if (attempt := experiments.reproduce(schedules[middle])) is not None:
+        if (attempt := experiments.reproduce(schedules[middle])) and is_alike(attempt):
             guess = middle - 1 if best is None and guess else None
             best, high = attempt, middle
         else:
@@ -242,6 +253,94 @@ def _each_pause(
     return for_each
 
 
+def _first_of(
+    experiments: Experiments, attempt: Attempt, rule: int, pauses: Iterable[Pause]
+) -> Attempt | None:
+    others = [one for one in dict.fromkeys(pauses) if one != attempt.schedule.pauses[rule]]
+    runs = (experiments.reproduce(_with(attempt, rule, pause)) for pause in others[:_SINGLES])
+    return next(filter(None, runs), None)
+
+
+@_each_pause
+def to_python(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
+    """Where a held native thread only made some actor late, hold that one. Its lines tell more."""
+    if not attempt.schedule.pauses[rule].is_native:
+        return None
+    trace, began = attempt.trace, window.wait.began
+    going_on = {event.strand for event in window.during}
+    own = [
+        one
+        for one in trace.events
+        if one.site and one.phase == "start" and trace.point(one.site).is_own
+    ]
+    stuck = {one.strand: one for one in own if one.time < began and one.strand not in going_on}
+    waiting = [
+        one
+        for one in stuck.values()
+        if one.actor != "main" and not one.site.endswith(sites.RETURN_TEXT)
+    ]
+    following = (_next_in_surveys(one, [trace, *experiments.surveys]) for one in waiting)
+    pauses = (orders.giving_way(one.actor, one.place) for one in following if one)
+    return _first_of(experiments, attempt, rule, pauses)
+
+
+def _next_in_surveys(event: Event, traces: Sequence[Trace]) -> Event | None:
+    """Find the user's statement that an actor runs after this one, if any run got there."""
+    for trace in traces:
+        own = [one for one in trace.events if one.actor == event.actor and one.phase == "start"]
+        own = [one for one in own if one.site and trace.point(one.site).is_own]
+        if following := next((b for a, b in pairwise(own) if a.place == event.place), None):
+            return following
+    return None
+
+
+@_each_pause
+def one_native_thread(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
+    """Hold the native threads of one process alone, and until its end only if they lasted to it."""
+    pause = attempt.schedule.pauses[rule]
+    waits = telling_waits(attempt.trace, rule) if pause.is_native else []
+    if pause.until in sites.ENDINGS and window.awaited_exit(pause) is None:
+        pause = replace(pause, until=sites.IDLE, by=None)
+    narrower = (replace(pause, actor=orders.literal(wait.actor)) for wait in waits)
+    return _first_of(experiments, attempt, rule, narrower)
+
+
+@_each_pause
+def latest_work(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
+    """Hold a native thread from the latest line from which that still fails.
+
+    That line set off the work: by the next one, the thread has taken it up.
+    """
+    pause, trace, wait = attempt.schedule.pauses[rule], attempt.trace, window.wait
+    if not pause.is_native:
+        return None
+    moment = sites.split_native(pause.at)[0]
+    lines = native_work.statements_before(window.ended, wait.strand, trace)
+    schedules = [
+        _with(attempt, rule, replace(pause, at=sites.native(moment, one.site), visit=one.visit))
+        for one in lines
+    ]
+    began = native_work.work_began(wait.began, wait.strand, trace)
+    guess = next((index for index, line in enumerate(lines) if line.time <= began), None)
+    return _first_that_fails(experiments, schedules, guess)
+
+
+@_each_pause
+def one_moment(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
+    """Hold a native thread at one kind of moment alone."""
+    pause = attempt.schedule.pauses[rule]
+    waits = telling_waits(attempt.trace, rule) if pause.is_native else []
+    return _first_of(experiments, attempt, rule, (replace(pause, at=wait.site) for wait in waits))
+
+
 @_each_pause
 def to_orders(
     experiments: Experiments, attempt: Attempt, rule: int, window: Window
@@ -254,6 +353,9 @@ def to_orders(
     ]
     # An event loop's own lines come by so often that an order on one would hardly survive an edit.
     events = [one for one in events if not one.site.startswith("asyncio.base_events:")] or events
+    if pause.is_native:  # it shares memory with its own process alone, whose exit also ends it
+        own = [one for one in (*events, *window.exits) if one.process == window.held.process]
+        events = own or events
     if pause.is_order or (pause.ms and experiments.timer):  # no order says how long it takes
         return None
     # The trace is of a run in which the strand was held already, so the visits stand as they are.
@@ -268,9 +370,70 @@ def to_orders(
     likeliest = max(window.overtaking, key=window.promise, default=None)
     places = [(event.strand, event.place) for event in events]
     place = likeliest and (likeliest.first.event.strand, likeliest.first.event.place)
-    return _first_that_fails(
-        experiments, schedules, places.index(place) if place in places else None
-    )
+    guess = places.index(place) if place in places else None
+    is_alike = partial(_fails_alike, window)
+    if found := _first_that_fails(experiments, schedules, guess, is_alike):
+        return found
+    # An order that fails in another way misleads the bisection.
+    place = trace.failing and (trace.failing.strand, trace.failing.place)
+    last_resort = [schedules[places.index(place)]] if place in places[:-1] else []
+    return _first_that_fails(experiments, last_resort, None, is_alike)
+
+
+def _fails_alike(window: Window, attempt: Attempt) -> bool:
+    """Ranks may all fail at one line. If another did while this one was held, then for this one to
+    fail is another story, though it's the same finding."""
+    before, now = window.trace.failing, attempt.trace.failing
+    was_anothers = before and before.actor != window.held.actor and before.time < window.ended
+    return not (was_anothers and now and now.actor == window.held.actor)
+
+
+@_each_pause
+def to_exit(
+    experiments: Experiments, attempt: Attempt, rule: int, window: Window
+) -> Attempt | None:
+    """Wait for a process's exit, if the held actor passes for as long as that process stays.
+
+    Without that test any exit would do, as a mere sign of how far the others have got.
+    """
+    pause, trace, failing = attempt.schedule.pauses[rule], attempt.trace, attempt.trace.failing
+    if failing is None or failing.strand != window.held.strand or pause.is_native:
+        return None
+    for leaving in islice(_leaving(window, pause, failing), _SINGLES):
+        hold = orders.giving_way(leaving.actor, leaving.place)
+        staying = replace(orders.waiting_for(hold, leaving, failing, trace), ms=_STAYING_MS)
+        kept = replace(_with(attempt, rule, pause, staying), patience=None, budget=None)
+        if experiments.run(kept).failure is None:
+            until_gone = replace(pause, until=sites.EXIT, by=hold.actor, until_visit=None, ms=None)
+            return experiments.reproduce(_with(attempt, rule, until_gone))
+    return None
+
+
+def _leaving(window: Window, pause: Pause, failing: Event) -> Iterator[Event]:
+    """Yield the return after the last statement of each process whose exit may matter."""
+    trace = window.trace
+    passers = [one for one in window.during if one.site == pause.until]
+    if pause.until in sites.ENDINGS:
+        return
+    if pause.is_order:
+        handing_over = (one for one in trace.waits if one.kind == "hand over")
+        left = max((one.began + one.seconds for one in handing_over), default=inf)
+        begun = native_work.statements_before(trace.failed_at, failing.strand, trace)
+        is_after = trace.failed_at > left or (pause.until or "").endswith(sites.RETURN_TEXT)
+        if not is_after or any(one.time > left and one.visit == 1 for one in begun):
+            return  # the passer's line was enough, or the call that failed wasn't waiting by then
+    for process in dict.fromkeys(one.process for one in passers or window.during):
+        lines = native_work.statements_before(inf, main := process << STRAND_BITS, trace)
+        has_exited = any(one.process == process and one.site == sites.EXIT for one in window.exits)
+        if lines and (lines[0].time <= passers[0].time if passers else has_exited):
+            later = (one for one in trace.events if one.strand == main and one.time > lines[0].time)
+            returns = (one for one in later if one.site.endswith(sites.RETURN_TEXT))
+            own = (
+                one
+                for one in returns
+                if trace.point(one.site).is_own and one.frame <= lines[0].frame
+            )
+            yield from islice((one for one in own if one.actor != "main"), 1)
 
 
 def _moved(pause: Pause, place: Place) -> Pause:
@@ -293,7 +456,7 @@ def narrow(experiments: Experiments, attempt: Attempt, rule: int, window: Window
         # Most holds are in the right place already, so look near at first.
         middle = min(low + step - 1, (low + high) // 2)
         again = experiments.reproduce(_with(attempt, rule, _moved(pause, places[middle])))
-        if again is not None and _has_waited(again, rule):
+        if again is not None and _has_waited(again, rule) and _fails_alike(window, again):
             best, low, step = again, middle + 1, 2 * step
         else:
             high = middle
@@ -303,7 +466,9 @@ def narrow(experiments: Experiments, attempt: Attempt, rule: int, window: Window
 def _has_waited(attempt: Attempt, rule: int) -> bool:
     """If not, it failed because the passer gave way, and the hold has no part in it."""
     window = Window.of(attempt, rule)
-    return window is not None and bool(window.during)
+    return window is not None and bool(
+        window.during or window.awaited_exit(attempt.schedule.pauses[rule])
+    )
 
 
 @_each_pause
@@ -386,9 +551,14 @@ PASSES: dict[str, Callable[[Experiments, Attempt], Attempt | None]] = {
     "smallest_turn": smallest_turn,
     "one_short_read": one_short_read,
     "fewest": fewest,
+    "to_python": to_python,
+    "one_native_thread": one_native_thread,
+    "latest_work": latest_work,
+    "one_moment": one_moment,
     "one_actor": one_actor,
     "passer_alone": passer_alone,
     "to_orders": to_orders,
+    "to_exit": to_exit,
     "fewest_again": fewest,  # an order's passer gives way, which may do another pause's work
     "narrow": narrow,
     "lift": lift,

@@ -13,10 +13,20 @@ from pytest_raceprobe.explain.contested import Candidate
 from pytest_raceprobe.explain.windows import Window
 from pytest_raceprobe.model.attempt import Attempt
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.sites import RETURN_TEXT
+from pytest_raceprobe.model.sites import ENDINGS, EXIT, RETURN_TEXT, split_native
 from pytest_raceprobe.model.trace import Event, Trace, Verb
-from pytest_raceprobe.report.causes import Deadlock, EarlyUse, Late, LockWait, Order, Told, Use
-from pytest_raceprobe.search import awaits
+from pytest_raceprobe.report.causes import (
+    Deadlock,
+    EarlyExit,
+    EarlyUse,
+    Late,
+    LateNative,
+    LockWait,
+    Order,
+    Told,
+    Use,
+)
+from pytest_raceprobe.search import awaits, native_work
 from pytest_raceprobe.search.conflicts import Touching
 from pytest_raceprobe.search.labels import shown_label
 from pytest_raceprobe.system.source import PROGRAM
@@ -55,14 +65,21 @@ def tell(attempt: Attempt, passing: Sequence[Trace] = ()) -> Story:
         if (window := Window.of(attempt, rule)) is None:
             continue
         awaited = _awaited(window, pause)
-        if pause.on == "collective":
+        if pause.is_native:
+            parts.append(_of_native(window, pause, awaited, passing))
+        elif awaited is not None and awaited.site in ENDINGS:
+            parts.append(_of_exit(window, awaited))
+        elif pause.on == "collective":
             parts.append(_early_use(window))
         elif awaited is not None or pause.on != "host" or not parts:
             parts.append(_of_pause(window, pause, awaited, trace, passing))
-    if parts and not any(isinstance(part.cause, EarlyUse) for part in parts):
+    if parts and not any(isinstance(part.cause, EarlyUse | EarlyExit) for part in parts):
         found = [part.candidate for part in parts if part.candidate]
         best = contested.best([*found, *contested.elsewhere(trace, passing)], trace, passing)
-        if best is not None and best.window is None:
+        if any(isinstance(part.cause, LateNative) for part in parts):
+            # It may only have made one side of a race late, which the trace then shows.
+            parts = [_of_order(best, trace, passing)] if best and best.is_needed else parts
+        elif best is not None and best.window is None:
             # A rank is as late wherever it's held, so the lines of its pause tell nothing.
             is_of_ranks = between_ranks.ranks(best.conflict.first.event, best.conflict.second.event)
             kept = (
@@ -83,12 +100,13 @@ def _joined(parts: Sequence[_Part]) -> Story:
         for event, trace in group:
             steps.setdefault((event.actor, trace.point(event.site)[:3]), (event, trace))
     ordered = sorted(list(steps.values())[:_MOST_STEPS], key=lambda step: step[0].time)
-    races = [part.cause for part in parts if isinstance(part.cause, Order | EarlyUse)]
+    races = [part.cause for part in parts if not isinstance(part.cause, Late)]
     is_about_the_failure = any(part.candidate and part.candidate.is_needed for part in parts)
     late = [
         part.cause for part in parts if isinstance(part.cause, Late) and not is_about_the_failure
     ]
-    resource = next((race.resource for race in reversed(races) if race.resource), None)
+    resources = (race.resource for race in reversed(races) if isinstance(race, Order | EarlyUse))
+    resource = next(filter(None, resources), None)
     return Story((*late, *races), tuple(ordered), resource)
 
 
@@ -194,6 +212,48 @@ def _of_lateness(
     return _Part(late, [(event, trace) for event in shown])
 
 
+def _of_native(
+    window: Window, pause: Pause, awaited: Event | None, passing: Sequence[Trace]
+) -> _Part:
+    trace, wait = window.trace, window.wait
+    moment, line = split_native(wait.site)
+    before = native_work.statements_before(wait.began, wait.strand, trace)
+    work = next(
+        (one for one in before if one.site == line and pause.visit in (None, one.visit)), None
+    )
+    if awaited is not None and awaited.site not in ENDINGS:
+        awaited = places.out_of_plumbing(awaited, trace)
+    exits = awaited is not None and awaited.site in ENDINGS
+    name = native_work.later_name(wait.actor, wait.strand, trace, passing)
+    is_starting = moment == "start" or name != wait.actor
+    late = LateNative(
+        name,
+        "starting" if is_starting else "woken" if moment == "woken" else "at work",
+        work=_line(work, trace) if work else "",
+        other=awaited.actor if awaited else "",
+        other_place=_line(awaited, trace) if awaited and not exits else "",
+        exits=exits,
+    )
+    going_on = Event(window.ended, name, wait.strand, 0, wait.site, wait.visit)
+    is_cut_off = awaited is not None and awaited.site == EXIT
+    steps = (work, awaited, None if is_cut_off else going_on)
+    return _Part(late, [(event, trace) for event in steps if event])
+
+
+def _of_exit(window: Window, ending: Event) -> _Part:
+    """Name the statement that failed, if it's the held actor's, and else the one that was held."""
+    trace, failing = window.trace, window.trace.failing
+    held = window.held._replace(time=window.ended)
+    needing = (
+        failing if failing and failing.strand == held.strand and failing.time >= held.time else held
+    )
+    needing = places.out_of_plumbing(needing, trace)
+    last = native_work.statements_before(ending.time, ending.strand, trace)[:1]
+    cause = EarlyExit(ending.actor, held.actor, _line(needing, trace))
+    steps = (*last, ending, places.out_of_plumbing(held, trace), needing)
+    return _Part(cause, [(event, trace) for event in steps])
+
+
 def _early_use(window: Window) -> _Part:
     """Find the first later line that touches a tensor which the held line lent to a collective."""
     held, trace = window.held, window.trace
@@ -268,6 +328,8 @@ def _awaited(window: Window, pause: Pause) -> Event | None:
     if pause.on != "host":
         return None
     named = [event for event in window.during if event.site == pause.until]
+    if (ending := window.awaited_exit(pause)) is not None:
+        return ending
     others = window.awaited()
     if not named and window.overtaking:
         strand = max(window.overtaking, key=window.promise).first.event.strand

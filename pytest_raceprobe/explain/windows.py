@@ -3,15 +3,17 @@
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import dropwhile
 from math import inf
 
 from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.attempt import Attempt
-from pytest_raceprobe.model.trace import STEADY_VISITS, Event, Place, Trace, Verb, Wait
+from pytest_raceprobe.model.pause import Pause
+from pytest_raceprobe.model.trace import STEADY_VISITS, STRAND_BITS, Event, Place, Trace, Verb, Wait
 from pytest_raceprobe.search import awaits
 from pytest_raceprobe.search.conflicts import Conflict, find_conflicts
-from pytest_raceprobe.search.flips import promise
+from pytest_raceprobe.search.flips import is_between_ranks, promise
 
 _MOST_STATEMENTS = 16  # past this, the runs are spent on those with a conflict
 
@@ -28,14 +30,13 @@ class Window:
     overtaking: list[Conflict]  # an access during the wait, and a later one of the held strand
     overtaken: list[Conflict]  # an earlier one of the held strand, and an access during the wait
     ended: float  # when the held strand went on
+    exits: list[Event]  # that had begun by then
 
     @classmethod
     def of(cls, attempt: Attempt, rule: int) -> "Window | None":
         trace, pause = attempt.trace, attempt.schedule.pauses[rule]
-        waits = [one for one in trace.waits if one.rule == rule and one.kind != "hand over"]
-        if not waits:
+        if (wait := next(iter(telling_waits(trace, rule)), None)) is None:
             return None
-        wait = max(waits[:8], key=lambda one: one.seconds)
         ended = wait.began + wait.seconds
         is_await = awaits.is_await(pause.actor, wait.site, trace)
         if tasks.is_task(wait.actor):
@@ -72,12 +73,21 @@ class Window:
                 sorted(during, key=lambda event: event.time)[-1:] if wait.seconds > 0.02 else []
             )
         after = [event for event in own if event.time >= ended]
-        return cls(trace, wait, held, during, after, overtaking, overtaken, ended)
+        exits = [
+            one
+            for one in trace.endings
+            if one.site in (sites.EXIT, pause.until) and one.time <= ended
+        ]
+        return cls(trace, wait, held, during, after, overtaking, overtaken, ended, exits)
 
     def promise(self, conflict: Conflict) -> float:
         if conflict.first.event.time > conflict.second.event.time:
             conflict = _swapped(conflict)
         return promise(conflict._replace(is_synchronised=False), self.trace)
+
+    def awaited_exit(self, pause: Pause) -> Event | None:
+        named = (one for one in self.exits if fnmatchcase(one.actor, pause.by or ""))
+        return next((one for one in named if one.site == pause.until), None)
 
     def awaited(self) -> list[Event]:
         """What the wait may be needed for, in the order in which it was passed."""
@@ -86,6 +96,8 @@ class Window:
         # Of each other strand its last line, in the user's code if it got to any.
         last = sorted(self.during, key=lambda event: self.trace.point(event.site).is_own)
         telling += {event.strand: event for event in last}.values()
+        # Beside what ranks share, a line within one only shows how far that has got.
+        telling = [one.first.event for one in self.overtaking if is_between_ranks(one)] or telling
         statements = self._telling(self.during, telling)
         # Where one rule holds a crowd, it's the others that they wait for.
         crowd = {
@@ -168,6 +180,28 @@ class Window:
             keys.update(list(found)[-_MOST_STATEMENTS // 4 :] if events is self.during else ())
             found = {key: event for key, event in found.items() if key in keys} or found
         return list(found.values())
+
+
+def telling_waits(trace: Trace, rule: int) -> list[Wait]:
+    """List a rule's waits, the likeliest to have mattered first."""
+    waits = [one for one in trace.waits if one.rule == rule and one.kind != "hand over"]
+    if not (waits and sites.split_native(waits[0].site)[0]):
+        return sorted(waits[:8], key=lambda one: -one.seconds)
+    own = [one for one in trace.events if one.site and trace.point(one.site).is_own]
+    failing = trace.failing
+
+    def worth(wait: Wait) -> tuple[bool, bool, int, bool, float]:
+        """A native thread is held again and again, and mostly for nothing: all wait for it."""
+        process, ended = wait.strand >> STRAND_BITS, wait.began + wait.seconds
+        ahead = sum(one.process == process and wait.began < one.time < ended for one in own)
+        exits = (one.time for one in trace.endings if one.process == process)
+        is_met = wait.ending == "passed" or any(
+            wait.began < time < min(ended, trace.failed_at) for time in exits
+        )
+        is_failing = failing is not None and failing.process == process
+        return is_met, wait.began < trace.failed_at < ended, ahead, is_failing, wait.seconds
+
+    return sorted(waits, key=worth, reverse=True)
 
 
 def _operation_began(event: Event, trace: Trace) -> float:

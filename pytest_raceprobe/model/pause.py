@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.model.sites import IDLE
+from pytest_raceprobe.model.sites import ENDINGS, IDLE, split_native
 
 MOST_PAUSES = 64
 # Far above real use. Matching takes time, and a token may come from anybody's report.
@@ -34,6 +34,11 @@ class Pause:
     gives way. `until="<idle>"` only gives way. `on="cuda"` stalls the current stream for `ms` and
     lets the thread go on. `on="collective"` makes its next asynchronous gloo collective finish `ms`
     late, unless that is waited for.
+
+    A native thread is held `at` a moment, such as "<native woken>", each time that it comes. After
+    a line's site, that holds from when its process comes to the line, and `visit` is the line's.
+    `until="<exit>"` waits for the process in `by` to be gone, and "<shutdown>" for its interpreter
+    to stop.
     """
 
     actor: str
@@ -70,11 +75,31 @@ class Pause:
             raise UsageError(f"Pause(ms=...) must be a number of milliseconds, not {self.ms!r}")
         if not self.is_order and (self.by or self.until_visit):
             raise UsageError("Pause(by=..., until_visit=...) need a site in until=...")
+        if self.until in ENDINGS and not self.by:
+            raise UsageError(f"Pause(until={self.until!r}) needs the process that ends, in by=...")
+        if self.is_native and on != "host":
+            raise UsageError(f"Pause(on={on!r}) needs a line of Python in at=...")
+        if split_native(self.until or "")[0]:
+            raise UsageError(
+                "Pause(until=...) can't wait for a native thread: name a line or an exit"
+            )
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it holds a thread that native code has started."""
+        return bool(split_native(self.at)[0])
 
     @property
     def is_order(self) -> bool:
         """Whether it waits for another actor to pass a site."""
         return self.until not in (None, IDLE)
+
+    @property
+    def kind(self) -> str:
+        """That of its waits in a trace."""
+        if self.on != "host":
+            return self.on
+        return "order" if self.is_order else "give way" if self.until else "sleep"
 
     def given(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""

@@ -23,6 +23,14 @@ class ProcessBegan(Record):
     is_supervised: bool
 
 
+class Exiting(Record):
+    """The process is on its way out."""
+
+    actor: str
+    time: float
+    shuts_down: bool  # its interpreter does, which `os._exit` skips
+
+
 class ThreadBegan(Record):
     actor: str
     ident: int
@@ -142,6 +150,30 @@ class WaitEnded(Record):
     began: float
     seconds: float
     ending: Any
+
+
+class HasNativeThread(Record):
+    """The process has a thread that Python didn't start."""
+
+
+class NativeStepped(Record):
+    """A `NativeEvent`."""
+
+    time: float
+    actor: str
+    strand: int
+    moment: str
+    is_new_work: bool
+
+
+class NativeWaitSeen(Record):
+    """During a pause, a thread of this process was in a timed wait that Python hadn't set."""
+
+    time: float
+    pid: int
+    left: float
+    is_actor: bool
+    is_sleep: bool
 
 
 class TimerSet(Record):

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 
-Recording = Literal["nothing", "own", "all"]  # "own" is the test's own code, without libraries
+# "own" is the test's own code. "all" adds the libraries to that, and "native" the native threads.
+Recording = Literal["nothing", "own", "all", "native"]
 ConditionValue = int | dict[str, int] | list[Any]
 # The conditions that every run has, whether or not its schedule says which.
 SEED_KINDS = ("hash_seed", "random_seed")
@@ -35,6 +36,7 @@ class Tracing(IntEnum):
     NAMED = 1  # the functions that its pauses name
     OWN = 2
     ALL = 3
+    NATIVE = 4  # another process follows the native threads, as a debugger would
 
 
 def _names_a_line(pause: Pause) -> bool:
@@ -99,6 +101,8 @@ class Schedule:
     def tracing(self) -> Tracing:
         if not self.provoked:
             return Tracing.NONE
+        if self.records == "native" or any(pause.is_native for pause in self.pauses):
+            return Tracing.NATIVE
         if self.records != "nothing" or self.scatter is not None:
             return Tracing.ALL if self.records == "all" else Tracing.OWN
         return Tracing.NAMED if any(map(_names_a_line, self.pauses)) else Tracing.NONE
@@ -106,6 +110,10 @@ class Schedule:
     def tracing_at_most(self, most: Tracing) -> "Schedule":
         if self.tracing <= most:
             return self
+        if self.tracing is Tracing.NATIVE:
+            pauses = tuple(pause for pause in self.pauses if not pause.is_native)
+            records = "own" if self.records == "native" else self.records
+            return replace(self, pauses=pauses, records=records).tracing_at_most(most)
         if most is Tracing.OWN:
             return replace(self, records="own")
         pauses = tuple(one for one in self.pauses if most or not _names_a_line(one))

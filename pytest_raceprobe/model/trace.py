@@ -158,6 +158,20 @@ class Event(NamedTuple):
         return self.strand >> STRAND_BITS
 
 
+class NativeEvent(NamedTuple):
+    """A thread that native code has started, at one of `sites.NATIVE_MOMENTS` or at its "end"."""
+
+    time: float
+    actor: str
+    strand: int
+    moment: str
+    is_new_work: bool  # it has started, or a thread of Python has woken it
+
+    @property
+    def process(self) -> int:
+        return self.strand >> STRAND_BITS
+
+
 class Wait(NamedTuple):
     """One pause, as it turned out."""
 
@@ -195,6 +209,7 @@ class Timer(NamedTuple):
     key: str  # those lines and the user's others that led there, by which it's known in every run
     ended: float = float("inf")
     has_expired: bool = False
+    is_native: bool = False  # native code keeps it, so it can't be given more time
 
     @property
     def due(self) -> float:
@@ -222,6 +237,9 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     timers: list[Timer] = field(default_factory=list)
+    native: list[NativeEvent] = field(default_factory=list)  # only if they were followed
+    has_native_threads: bool = False
+    endings: list[Event] = field(default_factory=list)  # of processes, at `sites.ENDINGS`
     points: dict[str, Point] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     spinning: set[str] = field(default_factory=set)  # functions with a loop that only waits
@@ -229,6 +247,7 @@ class Trace:
     on_cuda: set[str] = field(default_factory=set)  # processes
     is_shallow: bool = False  # it lacks some lines of the packages that are searched last
     failing: Event | None = None  # the statement that raised the trial's failure
+    failed_at: float = float("inf")
     leads: Collection[Line] = ()  # at which the search was asked to look first
 
     def derived(self, work_out: "Callable[[Trace], _T]") -> _T:
@@ -239,6 +258,7 @@ class Trace:
         return known[work_out]
 
     def point(self, site: str) -> Point:
+        site = sites.split_native(site)[1] or site
         return (
             self.points.get(site)
             or self.points.get(sites.without_moment(site)[0])

@@ -1,4 +1,7 @@
-"""A process apart: it keeps each trial's time, and cleans up after a pytest that has died."""
+"""A process apart: it keeps each trial's time, and cleans up after a pytest that has died.
+
+It also follows a trial's native threads, which only another process can.
+"""
 
 import contextlib
 import importlib.util
@@ -16,6 +19,7 @@ from pytest_raceprobe.processes.alarm import (
     Alarm,
     limit_clock,
 )
+from pytest_raceprobe.processes.native.requests import Requests
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
@@ -86,7 +90,7 @@ class Janitor:
 def serve(owner_pid: int, controller_pid: int, root: str) -> None:
     with contextlib.suppress(psutil.Error, OSError):
         owner = psutil.Process(owner_pid)
-        timekeeper = _Timekeeper(owner, root)
+        timekeeper, requests = _Timekeeper(owner, root), Requests(root)
         while by_id.is_running(owner):
             if controller_pid and owner.ppid() != controller_pid:
                 controller_pid = 0
@@ -95,7 +99,7 @@ def serve(owner_pid: int, controller_pid: int, root: str) -> None:
             seconds = _POLL_SECONDS
             with contextlib.suppress(psutil.Error):  # a copy has just ended
                 seconds = timekeeper.check()
-            time.sleep(seconds)
+            requests.serve_for(seconds)
     by_id.sweep(root)
     time.sleep(0.3)  # a child that was just starting has registered by now
     by_id.sweep(root)

@@ -17,6 +17,7 @@ class Link:
     def __init__(self, fd: int) -> None:
         self.socket = _socket.socket(fileno=fd)
         self.socket.settimeout(None)
+        self._pieces: list[tuple[bytes, list[tuple[int, int, bytes]], int, Any]] = []
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = pickle.dumps(message)
@@ -26,20 +27,30 @@ class Link:
         self.socket.sendall(data, _NO_SIGNAL)
 
     def receive(self, seconds: float | None = None) -> tuple[Any, list[int]]:
-        """Raises TimeoutError if no message begins within `seconds`."""
-        self.socket.settimeout(seconds)
+        """Raises TimeoutError if no message begins within `seconds`.
+
+        If a signal's handler raises meanwhile, the next call goes on with the same message.
+        """
         descriptors = array("i")
         room = _socket.CMSG_SPACE(MOST_DESCRIPTORS * descriptors.itemsize)
-        header, rights, _, _ = self.socket.recvmsg(_HEADER, room)
+        while missing := self._missing_bytes():
+            self.socket.settimeout(None if self._pieces else seconds)
+            # In one call, since a handler could run between the reading and the keeping.
+            self._pieces.extend(map(self.socket.recvmsg, [missing], [room]))
+            if not self._pieces[-1][0]:
+                self._pieces = []
+                raise ConnectionError("the other end has gone")
         self.socket.settimeout(None)
-        for _, _, packed in rights:
+        for _, _, packed in (right for _, rights, _, _ in self._pieces for right in rights):
             descriptors.frombytes(packed)
-        data, size = b"", int.from_bytes(header)
-        while len(data) < size and (more := self.socket.recv(size - len(data))):
-            data += more
-        if not size or len(data) < size:
-            raise ConnectionError("the other end has gone")
-        return pickle.loads(data), list(descriptors)
+        message = pickle.loads(b"".join(piece[0] for piece in self._pieces)[_HEADER:])
+        self._pieces = []
+        return message, list(descriptors)
+
+    def _missing_bytes(self) -> int:
+        header = b"".join(piece[0][:_HEADER] for piece in self._pieces[:_HEADER])[:_HEADER]
+        size = int.from_bytes(header) if len(header) == _HEADER else 0
+        return _HEADER + size - sum(len(piece[0]) for piece in self._pieces)
 
     def close(self) -> None:
         self.socket.close()

@@ -17,7 +17,7 @@ from pytest_raceprobe.diagnose.stacks import format_frames
 from pytest_raceprobe.diagnose.symptom import context_advice
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.execution.live import Trial
-from pytest_raceprobe.processes import flat_warnings
+from pytest_raceprobe.processes.carrying import flat_warnings
 from pytest_raceprobe.ranks.carried import Carried
 from pytest_raceprobe.ranks.failure import outputs, rank_failure, stuck_leaving
 from pytest_raceprobe.ranks.launcher import Launcher

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pytest_raceprobe.agent.adapters import generators
-from pytest_raceprobe.processes import flat_warnings, switches
+from pytest_raceprobe.processes.carrying import flat_warnings, switches
 from pytest_raceprobe.system.patches import Patches
 
 _ROOT = ""

@@ -18,8 +18,9 @@ import cloudpickle
 
 from pytest_raceprobe.agent import probe
 from pytest_raceprobe.agent.session import postmortem, state
-from pytest_raceprobe.processes import environment, flat_warnings
-from pytest_raceprobe.processes.flat_warnings import FlatWarning
+from pytest_raceprobe.processes import environment
+from pytest_raceprobe.processes.carrying import flat_warnings
+from pytest_raceprobe.processes.carrying.flat_warnings import FlatWarning
 from pytest_raceprobe.processes.warm import fork_safety, imports
 from pytest_raceprobe.ranks import group, inside
 from pytest_raceprobe.ranks.carried import Carried

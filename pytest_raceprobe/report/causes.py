@@ -60,6 +60,27 @@ class Late:
 
 
 @dataclass(frozen=True)
+class LateNative:
+    """A thread of native code is still at a line's work when another actor goes on, or exits."""
+
+    thread: str
+    state: Literal["starting", "woken", "at work"]
+    work: str  # the place that set it off, if that is known
+    other: str
+    other_place: str = ""
+    exits: bool = False
+
+
+@dataclass(frozen=True)
+class EarlyExit:
+    """A process is gone before another actor has done with it."""
+
+    process: str
+    actor: str
+    place: str
+
+
+@dataclass(frozen=True)
 class EarlyUse:
     """An actor goes on before its asynchronous collective has finished."""
 
@@ -94,6 +115,7 @@ class Outlasted:
     late: Margin
     is_timing: bool
     shared: str | None = None  # a resource that the two go on to use with no lock
+    is_native: bool = False  # the late one is a native thread, and its place set off its work
 
 
 @dataclass(frozen=True)
@@ -127,18 +149,6 @@ class EarlierRuns:
 
 
 @dataclass(frozen=True)
-class NativeWork:
-    """A line sets off work that no pause reaches, and a delay after that line prevents it."""
-
-    actor: str
-    place: str
-    is_last: bool  # its process or thread then ends
-    delay_ms: int
-    delayed_before: Counts
-    delayed_after: Counts
-
-
-@dataclass(frozen=True)
 class Always:
     """It failed in every run, whatever the order."""
 
@@ -165,15 +175,7 @@ class Unknown:
     control: Counts = field(default_factory=Counts)
 
 
-Told = Order | Late | EarlyUse | Deadlock  # what one failing trace can show
-Cause = (
-    Told
-    | Outlasted
-    | TooLate
-    | UnderCondition
-    | PortInUse
-    | EarlierRuns
-    | NativeWork
-    | Always
-    | Unknown
-)
+Told = (
+    Order | Late | LateNative | EarlyExit | EarlyUse | Deadlock
+)  # what one failing trace can show
+Cause = Told | Outlasted | TooLate | UnderCondition | PortInUse | EarlierRuns | Always | Unknown

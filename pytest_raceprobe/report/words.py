@@ -219,7 +219,8 @@ def order_lines(order: Sequence[Step], timer: OutlastedTimer | None = None) -> l
     steps: list[tuple[str, Step | OutlastedTimer]] = [(timer.kind, timer)] if timer else []
     rows = []
     for label, step in steps + [(str(number), step) for number, step in enumerate(order, 1)]:
-        rows.append([label, step.actor, f"{step.file}:{step.line}", step.text.strip()])
+        place = f"{step.file}:{step.line}" if step.file else ""
+        rows.append([label, step.actor, place, step.text.strip()])
         if via := step.via:
             rows.append(["", "  via", f"{via.file}:{via.line}", via.text.strip()])
     return aligned([[one_line(cell) for cell in row] for row in rows])

@@ -21,6 +21,10 @@ _TELLING = {Verb.TAKES_FROM: 1.4, Verb.REMOVES: 1.4, Verb.RENAMES: 1.4, Verb.CAL
 # Factors of a conflict's promise. They only order the trials: every conflict has its turn.
 _IN_A_LIBRARY = 0.6  # libraries are better tested than the code that uses them
 _WEAK = 0.25  # the resource may have been mistaken for another
+# Ranks share few things, so these come before anything within one. Nor are they put last for
+# seeming synchronised, as all pipes count as one.
+_BETWEEN_RANKS = 40.0
+_NAMED_OUTSIDE = ("path", "listing", "store key")
 _LOCK_INVERSION = 8.0  # the other order is a deadlock for sure
 _LOCK_TURN = 0.03  # a lock is there to make either order right
 _BOTH_ADD = 0.3  # both items get in, whichever is first
@@ -64,12 +68,22 @@ def promise(conflict: Conflict, trace: Trace) -> float:
         value *= _SAME_LINE if first.site == second.site and not earlier.is_external else _ALIKE
     if {lock for lock, _ in first.locks} & {lock for lock, _ in second.locks}:
         value *= _COMMON_LOCK
+    value *= _BETWEEN_RANKS if is_between_ranks(conflict) else 1.0
     value *= _TELLING.get(later.verb, 1.0)
     value *= 1.0 if first.visit == 1 else _LATER_VISIT
     value *= _MID_LOOP if conflict.is_mid_loop else 1.0
     value *= _CHECK_THEN_ACT if conflict.follows_own_use else 1.0
     value *= _SYNCHRONISED if conflict.is_synchronised else 1.0
     return value / (1 + math.log1p((second.time - first.time) / _NEAR_SECONDS))
+
+
+def is_between_ranks(conflict: Conflict) -> bool:
+    """Whether two ranks use one file, key or port."""
+    (first, earlier), (second, later) = conflict.first, conflict.second
+    kind = earlier.resource[0] if type(earlier.resource) is tuple and earlier.resource else None
+    ranks = {orders.rank_of(first.actor), orders.rank_of(second.actor)} - {None}
+    is_named = kind in _NAMED_OUTSIDE or Verb.BINDS in (earlier.verb, later.verb)
+    return is_named and len(ranks) == 2 and not (earlier.is_weak and later.is_weak)
 
 
 def _is_inversion(conflict: Conflict, trace: Trace) -> bool:

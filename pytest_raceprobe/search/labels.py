@@ -9,4 +9,7 @@ def shown_label(access: Access) -> str:
     kind = access.resource[0] if type(access.resource) is tuple and access.resource else None
     if kind == "store key":
         return redaction.literals(access.label)
-    return redaction.name(access.label) if kind in ("path", "listing") else access.label
+    if kind not in ("path", "listing"):
+        return access.label
+    name = redaction.name(access.label)
+    return "a file or folder" if name == redaction.HIDDEN else name

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from pytest_raceprobe.model.pause import Pause
-from pytest_raceprobe.model.sites import IDLE
+from pytest_raceprobe.model.sites import ENDINGS, IDLE
 from pytest_raceprobe.model.trace import Event, Place, Trace
 
 
@@ -42,6 +42,8 @@ def place_before(event: Event, trace: Trace) -> Place:
 
 def waiting_for(pause: Pause, held: Event, awaited: Event, trace: Trace) -> Pause:
     """`pause`, which holds the strand of `held` there, made to last until `awaited` is passed."""
+    if awaited.site in ENDINGS:
+        return replace(pause, until=awaited.site, by=literal(awaited.actor), ms=None)
     visit = awaited.visit
     if held.actor == awaited.actor:
         # A pool's threads share their count of visits, and the held one now makes fewer first.

@@ -127,19 +127,28 @@ def cpu_seconds(pid: int, tid: int) -> float:
 
 
 def threads(pid: int) -> list[ThreadState]:
-    return [state for tid in thread_ids(pid) if (state := thread(pid, tid)) is not None]
+    return list(filter(None, (thread(pid, tid, traced=True) for tid in thread_ids(pid))))
 
 
-def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
-    """Return None if it has ended. Without `timed`, it says only whether the thread runs."""
+def has_exited(pid: int) -> bool:
+    """Whether all of a process's threads have ended, and so its sockets are closed."""
+    return len(thread_ids(pid)) <= 1 and thread(pid, pid, timed=False) is None
+
+
+def thread(pid: int, tid: int, *, timed: bool = True, traced: bool = False) -> ThreadState | None:
+    """Return None if it has ended. Without `timed`, it says only whether the thread runs.
+
+    A thread that may be `traced` takes a second look, since it shows a call while stopped at it.
+    """
     folder = f"/proc/{pid}/task/{tid}"
     words = read(f"{folder}/syscall").split()
     state = ThreadState(tid, words[:1] == [b"running"])
-    if state.is_running:
+    if state.is_running or (traced and _letter(folder) in (b"t", b"R")):
+        state.is_running = True
         return state
     # Most threads are in a call that only waits, and then one file has told all.
     if not (words and int(words[0]) in WAITING_CALLS):
-        letter = read(f"{folder}/stat").rpartition(b") ")[2][:1]
+        letter = _letter(folder)
         if letter in (b"", b"Z", b"X"):
             return None
         state.is_running = letter in (b"R", b"D")
@@ -153,6 +162,10 @@ def thread(pid: int, tid: int, *, timed: bool = True) -> ThreadState | None:
     elif WAITING_CALLS[int(words[0])] == "futex":
         state.futex = int(words[1], 16)
     return state
+
+
+def _letter(folder: str) -> bytes:
+    return read(f"{folder}/stat").rpartition(b") ")[2][:1]
 
 
 def _add_wait(state: ThreadState, folder: str, words: list[bytes]) -> None:

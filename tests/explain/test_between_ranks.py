@@ -74,6 +74,32 @@ def count(rank, barrier, counter):
 
 def test_unseen():
     launch(count, os.eventfd(0, os.EFD_NONBLOCK))
+
+def tidy(rank, barrier, path):
+    barrier.wait()
+    if rank == 0:
+        path.read_text()
+        assert path.exists()
+    else:
+        compute()
+        path.unlink()
+    barrier.wait()
+
+def test_two_lines(tmp_path):
+    (tmp_path / "shard").touch()
+    launch(tidy, tmp_path / "shard")
+
+def save_or_load(rank, barrier, path):
+    barrier.wait()
+    if rank == 1:
+        path.write_text("shard")
+    else:
+        (helper := FORK.Process(target=compute)).start()
+        helper.join()
+        path.read_text()
+
+def test_beside_an_exit(tmp_path):
+    launch(save_or_load, tmp_path / "shard")
 """
 OPTIONS = ("--race-trials=12", "--race-strategy=straggler", "--race-seed=1", "--race-stop-after=1")
 
@@ -81,7 +107,7 @@ OPTIONS = ("--race-trials=12", "--race-strategy=straggler", "--race-seed=1", "--
 def test_a_file_that_has_a_new_name_in_each_run_is_named_with_the_call_that_writes_it(project):
     project.write(LIBRARY, "shards.py")
     finding = project.run(TESTS, *OPTIONS, "-k", "test_file").finding
-    assert finding["resource"].rpartition("/")[2] == "…"  # the code doesn't spell it
+    assert finding["resource"] == "a file or folder"  # the code doesn't spell it
     assert finding["cause"] == f"rank0 reads {finding['resource']} before rank1 writes it"
     assert [(step["file"], step["via"]["text"]) for step in finding["order"]] == [
         ("shards.py", "shards.load(folder, names[1])"),
@@ -110,3 +136,17 @@ def test_a_rank_that_is_killed_while_held_is_moved_to_the_line_that_matters(proj
         ("rank1", "os.eventfd_write(counter, amount)"),
     ]
     assert finding["fix"] == "have rank0 wait for rank1 first, as with a barrier"
+
+
+def test_one_missing_barrier_is_one_finding_at_whichever_line_it_fails(project):
+    project.write(LIBRARY, "shards.py")
+    options = ("--race-trials=10", "--race-strategy=reverse", "--race-seed=1")
+    finding = project.run(TESTS, *options, "-k", "test_two_lines").finding
+    assert "rank1 removes shard before rank0" in finding["cause"]
+    assert any("the same cause also shows as" in note for note in finding["notes"])
+
+
+def test_an_exit_that_only_comes_in_between_is_not_blamed(project):
+    project.write(LIBRARY, "shards.py")
+    finding = project.run(TESTS, *OPTIONS, "-k", "test_beside_an_exit").finding
+    assert finding["cause"] == "rank0 reads shard before rank1 writes it"

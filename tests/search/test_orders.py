@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_raceprobe.model.trace import Access, Event, Trace
+from pytest_raceprobe.search.conflicts import Conflict, Touching
+from pytest_raceprobe.search.flips import promise
+
 RELEASED = Path(__file__).parent.parent / "released" / "7e01217"
 LATEST = RELEASED.with_name("a214170")
 
@@ -275,3 +279,17 @@ def test_the_tokens_and_pins_of_the_latest_release_still_fail_their_tests(projec
     project.write(source, "test_released.py")
     pinned = project.run(None, "test_released.py", "-k", " or ".join(pins))
     assert [entry["failures"] for entry in pinned.report["tests"]] == [1, 1, 1]
+
+
+def test_a_file_that_two_ranks_use_comes_before_what_one_ranks_threads_share():
+    def conflict(actors, access, *, is_synchronised):
+        events = [
+            Event(1.0 + at, actor, at, 1, f"m::f::{at}", 1) for at, actor in enumerate(actors)
+        ]
+        sides = Touching(events[0], access), Touching(events[1], access._replace(mode="read"))
+        return Conflict(*sides, is_synchronised, False, False)
+
+    file = Access(("path", "/last.pt"), "write", is_external=True)
+    between = conflict(["rank0", "rank1"], file, is_synchronised=True)
+    within = conflict(["rank0", "rank0/feed"], Access("buffer", "write"), is_synchronised=False)
+    assert promise(between, Trace()) > promise(within, Trace())

@@ -15,6 +15,7 @@ IN_TRACED_TRIALS = (
     ("mocks", "", f"{__name__}.mocks:install"),
     ("asyncio", "asyncio", f"{__name__}.asyncio.loops:install"),
     ("trio", "trio", f"{__name__}.trio:install"),
+    ("other loops", "", f"{__name__}.other_loops:install"),
     ("numpy", "numpy", f"{__name__}.arrays:install"),
     ("torch", "torch", f"{__name__}.torch.accesses:install"),
 )

@@ -9,7 +9,7 @@ from pytest_raceprobe.agent.accesses.functions import Function
 from pytest_raceprobe.agent.accesses.recording import Recorder
 from pytest_raceprobe.agent.accesses.strands import Strand
 from pytest_raceprobe.agent.pausing.turns import Turns
-from pytest_raceprobe.agent.pausing.waiting import AWAITS_ORDER, AWAITS_TIME, GIVES_WAY, Waiting
+from pytest_raceprobe.agent.pausing.waiting import Waiting
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.agent.timing.clock import TrialClock
 from pytest_raceprobe.model.pause import Pause
@@ -19,7 +19,6 @@ from pytest_raceprobe.model.trace import Ending
 from pytest_raceprobe.system.clock import trace_time
 
 _MOST_WAITS = 2_000
-_LONGEST_HAND_OVER = 1.0  # seconds. Beside an actor that spins, it would last as long as it may
 
 
 class Holding:
@@ -87,7 +86,7 @@ class Holding:
         if rule in self._acts:
             return self._acts[rule]
         waiting, began = self._waiting, trace_time()
-        kind = "hand over" if pause is None else _kind(pause)
+        kind = "hand over" if pause is None else pause.kind
         is_first = pause is not None and rule is not None and visit == (pause.visit or 1)
         if not (is_first or waiting.seconds_left()):
             return lambda: None
@@ -107,14 +106,8 @@ class Holding:
         def wait() -> Ending:
             if is_delay:
                 ending: Ending = "time"
-            elif kind == "sleep":
-                ending = waiting.sleep(seconds or 0.0)
-            elif kind == "order":
-                state = AWAITS_ORDER if seconds is None else AWAITS_TIME
-                ending = waiting.wait(state, rule, seconds)
             else:
-                longest = _LONGEST_HAND_OVER if pause is None else seconds
-                ending = waiting.wait(GIVES_WAY, None, longest, is_brief=pause is None)
+                ending = waiting.hand_over() if pause is None else waiting.sit_out(pause, rule)
             if is_logged:
                 log.write(WaitEnded(began, trace_time() - began, ending))
             return ending
@@ -127,9 +120,3 @@ class Holding:
         # A stalled stream holds up whoever waits for it, so it has to fit the budget.
         seconds = min(seconds, self._waiting.seconds_left()) if on == "cuda" else seconds
         return bool(start and start(seconds)) or on != "cuda"
-
-
-def _kind(pause: Pause) -> str:
-    if pause.on != "host":
-        return pause.on
-    return "order" if pause.is_order else "give way" if pause.until else "sleep"

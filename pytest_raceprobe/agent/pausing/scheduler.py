@@ -13,6 +13,7 @@ If main blocks before READ, as in a join, nobody can go on. `waiting` then ends 
 
 from __future__ import annotations
 
+import ctypes
 from _thread import get_ident
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ from pytest_raceprobe.agent.accesses.recording import ODD_OBJECT, Recorder
 from pytest_raceprobe.agent.accesses.strands import Activation, Strand
 from pytest_raceprobe.agent.accesses.tasks import Tasks
 from pytest_raceprobe.agent.pausing.holding import Holding
+from pytest_raceprobe.agent.pausing.native import Sighting
 from pytest_raceprobe.agent.pausing.waiting import Waiting
 from pytest_raceprobe.agent.pausing.watchlist import Watched, Watchlist
 from pytest_raceprobe.agent.session.actors import Actor, matches
@@ -37,11 +39,13 @@ from pytest_raceprobe.model import sites, tasks
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.records import LeftOut, Spun
 from pytest_raceprobe.model.schedule import Schedule
+from pytest_raceprobe.system.unpatched import os
 
 # Tracing slows code tenfold, and that alone can outlast a test's timeouts. So it's bounded.
 _EVENTS_PER_FUNCTION = 1_000
 _EVENTS_PER_ACTOR = 40_000
 _HOT_VISITS = 64
+_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
 
 
 class Drop(Enum):
@@ -68,6 +72,8 @@ class Scheduler:
         self._begin()
 
     def _begin(self) -> None:
+        self._probe.shared.set_runtime(os.getpid(), _RUNTIME)
+        self.sighting = Sighting(self._probe, is_on=self._schedule.records == "all")
         self.recorder = Recorder(self._probe, self._innermost)
         self.tasks = Tasks(self._probe, self.recorder, lambda frame: self._calls.get(id(frame)))
         self.clock = TrialClock(self._probe, is_real=self._schedule.real_time)
@@ -273,6 +279,8 @@ class Scheduler:
         visit = actor.visits[key] = actor.visits.get(key, 0) + 1
         if actor is not thread:
             thread.visits[key] = thread.visits.get(key, 0) + 1
+        if visit == 1 and function.is_own:
+            self.sighting.look()
         statement, moves_on, leaves_block = None, at > INSIDE, False
         if at > 0 and frame is not None and (watched.gates or self.recorder.looks_into(call)):
             # Python reports each line of a long statement, and a `with` again on the way out.

@@ -1,4 +1,4 @@
-"""Changes how threads are switched, for races in native threads that no pause reaches."""
+"""Changes how threads are switched, for the replay tokens that ask for it."""
 
 from __future__ import annotations
 

@@ -14,27 +14,29 @@ as "passed".
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from pytest_raceprobe.agent.pausing.watch import BRIEF, Watch
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.agent.timing.clock import TrialClock
+from pytest_raceprobe.agent.timing.native_waits import FIRST_LOOK, NativeWaits
+from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Ending
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
-from pytest_raceprobe.system.unpatched import os, thread, time
+from pytest_raceprobe.system.unpatched import thread, time
 
 _POLL_SECONDS = 0.0002
 # Those further back in the queue look up less often, and are called when their turn comes.
 _SECONDS_PER_PLACE, _LONGEST_POLL = 0.001, 0.05
 _STALE_SECONDS = 0.02
+_LONGEST_HAND_OVER = 1.0  # seconds. Beside an actor that spins, it would last as long as it may
 # In the queue, those that only await their turn go first, and then those that give way. Orders lose
 # their point by ending early.
-_AWAITS_TURN, GIVES_WAY, AWAITS_ORDER, AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
-_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
+_AWAITS_TURN, _GIVES_WAY, _AWAITS_ORDER, _AWAITS_TIME = 0.0, 1e8, 2e8, 3e8
 SEVERAL = 1  # in a gate: more than one thread has passed it
 
 
@@ -45,17 +47,32 @@ class Waiting:
         self._probe, self._shared, self._clock = probe, probe.shared, clock
         self._budget, self._patience = schedule.budget or 0.0, schedule.patience
         self._outwaits, self._real_budget = schedule.outwaits, schedule.real_budget or inf
-        self._shared.set_runtime(os.getpid(), _RUNTIME)
+        self._native_waits = NativeWaits(probe)
         self._bells: dict[float, Callable[[], None]] = {}
 
     def seconds_left(self) -> float:
         return max(0.0, self._budget - self._shared.spent())
 
+    def sit_out(self, pause: Pause, rule: int | None, tid: int = 0) -> Ending:
+        """Block for as long as a pause lasts. `tid` is the held thread, if it isn't this one."""
+        seconds = None if pause.ms is None else pause.ms / 1000
+        if pause.until is None:
+            return self.sleep(seconds or 0.0)
+        if not pause.is_order:
+            return self._wait(_GIVES_WAY, None, seconds, tid=tid)
+        return self._wait(
+            _AWAITS_ORDER if seconds is None else _AWAITS_TIME, rule, seconds, tid=tid
+        )
+
+    def hand_over(self) -> Ending:
+        """Give way to those whom this thread has just let go."""
+        return self._wait(_GIVES_WAY, None, _LONGEST_HAND_OVER, is_brief=True)
+
     def sleep(self, seconds: float) -> Ending:
         shared, began = self._shared, self._clock.read()
         allowed = min(seconds, shared.prepaid(began) + self.seconds_left())
         shared.spend(began, began + allowed)
-        self._clock.wait(self._doze, allowed, allowed, self._real_budget)
+        self._clock.wait(partial(self._doze, now()), allowed, allowed, self._real_budget)
         if (ended := self._clock.read()) >= began + allowed:
             return "time" if allowed == seconds else "budget"
         if not self._probe.is_current():
@@ -63,11 +80,12 @@ class Waiting:
         shared.cut_short(ended)
         return "budget"
 
-    def _doze(self, seconds: float) -> bool:
+    def _doze(self, since: float, seconds: float) -> bool:
         """Sleep, but not past the end of the trial. Returns whether that has come."""
         deadline = now() + seconds
         while (left := deadline - now()) > 0 and self._probe.is_current():
-            time.sleep(min(left, _LONGEST_POLL))
+            time.sleep(min(left, _LONGEST_POLL, max(FIRST_LOOK, now() - since)))
+            self._native_waits.look(since)
         return not self._probe.is_current()
 
     def is_ready(self, tid: int) -> bool | None:
@@ -76,9 +94,6 @@ class Waiting:
         if state is None:
             return None
         return state.is_running or self._shared.is_gil(self._probe.pid, state.futex)
-
-    def is_open(self, gate: int, key: int) -> bool:
-        return self._shared.gates[gate] not in (0, key)
 
     def has_passed(self, gate: int) -> bool:
         """Whether this thread's passing of a gate would change nothing."""
@@ -111,27 +126,28 @@ class Waiting:
         def look(is_first: bool, turn: float) -> Ending | None:
             return "idle" if is_first and is_free() else "time" if now() > deadline else None
 
-        return self._queue(_AWAITS_TURN, None, look) != "time"
+        return self._queue(thread.get_native_id(), _AWAITS_TURN, None, look) != "time"
 
-    def wait(
+    def _wait(
         self,
         precedence: float,
         gate: int | None = None,
         seconds: float | None = None,
         *,
         is_brief: bool = False,
+        tid: int = 0,
     ) -> Ending:
-        shared, tid = self._shared, thread.get_native_id()
-        clock, checked = self._clock, now()
+        shared, tid = self._shared, tid or thread.get_native_id()
+        clock, checked, real_began = self._clock, now(), now()
         began = last = clock.read()
         patience = min(self._patience or BRIEF, BRIEF) if is_brief else self._patience
-        if precedence == AWAITS_TIME:
+        if precedence == _AWAITS_TIME:
             patience = seconds
-        watch = Watch(self._probe, clock, patience, self._outwaits)
+        watch = Watch(self._probe, clock, patience, self._outwaits, gate)
 
         def look(is_first: bool, turn: float) -> Ending | None:
             nonlocal last, checked
-            if gate is not None and self.is_open(gate, tid):
+            if gate is not None and shared.is_open(gate, tid):
                 return "passed"
             last, since = clock.read(), last
             shared.spend(since, last)
@@ -144,23 +160,26 @@ class Waiting:
                 self._drop_the_dead()
             if not (is_first and shared.first_turn() == turn):
                 watch.calm = 0
-            elif precedence != AWAITS_TIME:
+                return None
+            self._native_waits.look(real_began)
+            if precedence != _AWAITS_TIME:
                 return ("unseen" if watch.is_blind else "idle") if watch.is_idle() else None
-            elif not clock.is_real and watch.is_idle():
+            if not clock.is_real and watch.is_idle():
                 watch.skip_to(began + (seconds or 0.0))
             return None
 
-        return self._queue(precedence, gate, look, watch)
+        return self._queue(tid, precedence, gate, look, watch)
 
     def _queue(
         self,
+        tid: int,
         precedence: float,
         gate: int | None,
         look: Callable[[bool, float], Ending | None],
         watch: Watch | None = None,
     ) -> Ending:
         """Wait in line until `look` gives an ending. It's told if this thread is first here."""
-        tid, bell, began = thread.get_native_id(), thread.allocate_lock(), now()
+        bell, began = thread.allocate_lock(), now()
         turn = precedence + began
         bell.acquire()
         self._bells[turn] = bell.release

@@ -22,8 +22,14 @@ class Watch:
     """An actor in a timed wait can go on if that ends before the horizon."""
 
     def __init__(
-        self, probe: Participant, clock: TrialClock, patience: float | None, outwaits: float
+        self,
+        probe: Participant,
+        clock: TrialClock,
+        patience: float | None,
+        outwaits: float,
+        gate: int | None,
     ) -> None:
+        self._gate, self._is_traced = gate, probe.plan["follows_native"]
         self._shared, self._clock, self._began = probe.shared, clock, clock.read()
         self._is_pinned, self._outwaits = patience is None, outwaits
         self._horizon = self._began + (_PINNED_PATIENCE if patience is None else patience)
@@ -73,7 +79,7 @@ class Watch:
         shared = self._shared
         waiters = shared.waiters()
         for _, tid, gate in waiters:
-            if gate is not None and shared.gates[gate] not in (0, tid):
+            if gate is not None and shared.is_open(gate, tid):
                 return True  # it's about to notice
         held = {thread.get_native_id(), *(tid for _, tid, _ in waiters)}
         if not kernel.IS_AVAILABLE:
@@ -88,7 +94,7 @@ class Watch:
     def _can_go_on(self, pid: int, tid: int, *, is_listed: bool) -> bool:
         is_actor = self._shared.is_actor(tid) or (tid == pid != self._shared.supervisor())
         is_timed = is_actor or (now() < self._native_horizon and tid != pid)
-        state = kernel.thread(pid, tid, timed=is_timed and not is_listed)
+        state = kernel.thread(pid, tid, timed=is_timed and not is_listed, traced=self._is_traced)
         if state is None:
             return False
         is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
@@ -100,6 +106,9 @@ class Watch:
         if is_ready:
             self._native_horizon = now() + self._native_patience
         left = state.wakes_at - now()
+        # A process whose exit is awaited has begun it, and may give its threads a moment to end.
+        if self._gate is not None and self._shared.gates[self._gate] == -pid:
+            return is_ready or left <= LONGEST_SLEEP
         if state.is_sleep and left > LONG_SLEEP:
             self._consider_sleep(self._clock.read() + left, LONGEST_SLEEP)
         return is_ready or self._clock.read() + left <= self._horizon + _SLACK

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         "join",  # this process has become part of the trial: at first, and again in a forked child
         "dump",  # the trial has failed or hung, and what tells of that should be recorded now
         "exit",  # this process is about to end without its exit handlers
+        "shutdown",  # this process has run its exit handlers, and its interpreter is about to stop
         "finish",  # this process has done its part
         "outsider sleeps",  # a thread that is no actor is about to sleep
         "foreign await",  # a traced `await` is run by a loop whose tasks are no actors

@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 import mmap
 
+from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.unpatched import os
 
 TYPE_CHECKING = False
@@ -26,7 +27,7 @@ _SLOTS, _ACTOR_SLOTS = 127, 2039
 _TABLE = 8 * _SLOTS
 _TIMES_AT = 64
 _TABLES_AT = 192
-_ACTORS_AT = _TABLES_AT + 9 * _TABLE
+_ACTORS_AT = _TABLES_AT + 11 * _TABLE
 _PLAN_AT = _ACTORS_AT + 8 * _ACTOR_SLOTS
 _RUNTIME_BYTES = 1 << 17
 _SIZE = 1 << 20
@@ -59,8 +60,9 @@ class SharedState:
         self._actors = view[_ACTORS_AT:_PLAN_AT].cast("q")
         self._turns, self._deadlines, self._patiences = (table.cast("d") for table in tables[:3])
         self.gates, self._pids, self._runtimes, self._waiters, self._awaited, self._timed = (
-            table.cast("q") for table in tables[3:]
+            table.cast("q") for table in tables[3:9]
         )
+        self._starters, self._armed = (table.cast("Q") for table in tables[9:])
 
     def open_trial(self, epoch: int, plan: dict[str, Any]) -> None:
         data = marshal.dumps(plan, 4)
@@ -103,6 +105,25 @@ class SharedState:
 
     def is_actor(self, tid: int) -> bool:
         return self._actors[tid % _ACTOR_SLOTS] == tid
+
+    def set_starter(self, tid: int, is_starting: bool) -> None:
+        """Say whether a thread is starting a Python thread, which is then no native one."""
+        self._starters[tid % _SLOTS] = tid if is_starting else 0
+
+    def is_starter(self, tid: int) -> bool:
+        return self._starters[tid % _SLOTS] == tid
+
+    def arm(self, pid: int, rule: int) -> None:
+        """Say that a process has come to the line from which a rule holds its native threads."""
+        self._armed[pid % _SLOTS] |= 1 << rule
+
+    def is_armed(self, pid: int, rule: int) -> bool:
+        return bool(self._armed[pid % _SLOTS] >> rule & 1)
+
+    def is_open(self, gate: int, tid: int) -> bool:
+        """A gate holds its passer's id, or the negated pid of a process whose exit passes it."""
+        passer = self.gates[gate]
+        return kernel.has_exited(-passer) if passer < 0 else passer not in (0, tid)
 
     def set_runtime(self, pid: int, address: int) -> None:
         self._runtimes[pid % _SLOTS] = address

@@ -40,11 +40,14 @@ class Idleness:
 
     def all_are_blocked(self) -> bool:
         shared, older = self._shared, self._probe.plan["older_threads"]
+        is_traced = self._probe.plan["follows_native"]
         held = {thread.get_native_id(), *(tid for _, tid, _ in shared.waiters())}
         listed, pids, unmovable = shared.deadlines(), set(), inf
         for pid, tid in threads_of_trial(shared, self._busy or self._probe.pid):
             pids.add(pid)
-            state = None if tid in held else kernel.thread(pid, tid, timed=tid not in listed)
+            if tid in held:
+                continue
+            state = kernel.thread(pid, tid, timed=tid not in listed, traced=is_traced)
             if state is None:
                 continue
             if state.is_running or shared.is_gil(pid, state.futex):

@@ -15,7 +15,8 @@ from pytest_raceprobe.agent.adapters.workers import target_name
 from pytest_raceprobe.execution import live
 from pytest_raceprobe.execution.watchdog import raise_in_thread
 from pytest_raceprobe.plugin.worker.watch import Kind
-from pytest_raceprobe.processes import by_id, switches
+from pytest_raceprobe.processes import by_id
+from pytest_raceprobe.processes.carrying import switches
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.system import source
 from pytest_raceprobe.system.attributes import MISSING, class_module, stored

@@ -17,7 +17,7 @@ import cloudpickle
 
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.diagnose.outcome import Result
-from pytest_raceprobe.processes import flat_warnings
+from pytest_raceprobe.processes.carrying import flat_warnings
 
 
 @dataclass

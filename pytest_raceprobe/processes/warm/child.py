@@ -13,6 +13,7 @@ from io import FileIO
 from types import ModuleType
 from typing import NoReturn
 
+from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.processes.warm import fork_safety
 from pytest_raceprobe.processes.warm.requests import Fork
 from pytest_raceprobe.system.kernel import OUR_THREADS_NAME
@@ -35,7 +36,7 @@ def run(request: Fork, descriptors: list[int]) -> None:
     try:
         exec(request.command[program], vars(sys.modules["__main__"]))
     except SystemExit as stop:
-        if type(stop.code) is int and real_os.getpid() == pid and not _has_company():
+        if type(stop.code) is int and real_os.getpid() == pid and not _needs_real_exit():
             _exit_quickly(stop.code, inherited)
         gc.unfreeze()  # or what the template's modules refer to would never be finalized
         raise
@@ -65,6 +66,11 @@ def _take_on(request: Fork) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, request.blocked_signals)
     if os.isatty(1):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def _needs_real_exit() -> bool:
+    provoker = getattr(state.probe, "provoker", None)
+    return (provoker is not None and provoker.exits.must_be_real) or _has_company()
 
 
 def _has_company() -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, assert_never
 
+from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.model.trace import Verb
 from pytest_raceprobe.report import words
@@ -13,9 +14,10 @@ from pytest_raceprobe.report.causes import (
     Deadlock,
     Doubt,
     EarlierRuns,
+    EarlyExit,
     EarlyUse,
     Late,
-    NativeWork,
+    LateNative,
     Order,
     Outlasted,
     PortInUse,
@@ -65,6 +67,18 @@ _VERBS = {
     Verb.PATCHES: "patches",
     Verb.RESTORES: "restores",
 }
+_MOMENTS = {
+    "start": "goes on, after it has started",
+    "woken": "goes on, after it has been woken",
+    "waking": "goes on, after it has woken another thread",
+    "sent": "goes on, after it has sent",
+    "received": "goes on, after it has received",
+    sites.SHUTDOWN: "the interpreter shuts down",
+    sites.EXIT: "the process exits",
+}
+_ENDED_BY = dict.fromkeys(
+    ("pt_gloo_runloop", "gloo_tcp_loop"), "call dist.destroy_process_group() before the rank exits"
+)
 
 
 class _Words(NamedTuple):
@@ -143,6 +157,13 @@ def _said(cause: Cause) -> _Said:
             return _Said(_order(cause), _fix_of_order(cause))
         case Late():
             return _Said(_late(cause), _fix_between(cause.ranks))
+        case LateNative():
+            return _late_native(cause)
+        case EarlyExit(process, actor, place):
+            return _Said(
+                f"{process} exits before {actor} has run {place}, which needs it to be running",
+                f"keep {process} running until {actor} is past that line, as with a barrier",
+            )
         case EarlyUse(actor, resource):
             what = f"uses {resource}" if resource else "goes on"
             fix = "call wait() on the collective's handle first"
@@ -165,8 +186,6 @@ def _said(cause: Cause) -> _Said:
             )
         case EarlierRuns():
             return _earlier_runs(cause)
-        case NativeWork():
-            return _native_work(cause)
         case Always(1):
             return _Said(
                 explanation="it failed in its only run, without pauses: run it again to see it"
@@ -261,7 +280,10 @@ def _outlasted(cause: Outlasted) -> _Said:
     who, length = late.actor, words.milliseconds(1000 * timer.seconds)
     place = f"{late.file}:{late.line}" if late.file else late.text
     at, is_its_own = f"{timer.file}:{timer.line}", who == timer.actor
-    counting = f"and counts on {who} having got past {place} by then"
+    done = f"got past {place}"
+    if cause.is_native:
+        done = f"done the work of {place}" if late.file else "done its work"
+    counting = f"and counts on {who} having {done} by then"
     if timer.kind == "clock":
         counted = "itself" if is_its_own else who
         sentence = (
@@ -280,8 +302,7 @@ def _outlasted(cause: Outlasted) -> _Said:
         )
     else:
         sentence = (
-            f"{timer.actor} gives up after {length} at {at}, "
-            f"and goes on as if {who} had got past {place}"
+            f"{timer.actor} gives up after {length} at {at}, and goes on as if {who} had {done}"
         )
         fix = f"wait for {who} itself, or go no further when that limit runs out"
     if is_its_own and timer.kind == "limit":
@@ -305,15 +326,28 @@ def _earlier_runs(cause: EarlierRuns) -> _Said:
     return _Said(sentence, explanation=advice)
 
 
-def _native_work(work: NativeWork) -> _Said:
-    return _Said(
-        f"{work.actor} {'ends' if work.is_last else 'goes on'} before something that {work.place} "
-        f"has set off outside Python, such as a native thread, is ready: {work.delay_ms} ms more "
-        "after that line prevents it",
-        "wait for what that line starts, or use a call that does. A sleep only makes it rarer",
-        f"it needs no pause. It failed {words.ratio(work.delayed_before)} with the delay before "
-        f"that line, and {words.ratio(work.delayed_after)} with it after",
-    )
+def _late_native(late: LateNative) -> _Said:
+    process, _, name = late.thread.rpartition("/")
+    whose = "its" if process == late.other else f"{process}'s"
+    thread = f"{whose} native thread" + ("" if name == sites.UNNAMED else f" {name}")
+    work = f"the work of {late.work}" if late.work else "its work"
+    state = {
+        "starting": f"is still starting for {work}" if late.work else "is still starting",
+        "woken": f"has yet to take up {work}",
+        "at work": f"is still finishing {work}",
+    }[late.state]
+    if late.exits:
+        fix = _ENDED_BY.get(name, "wait for that thread, or stop it, before the process exits")
+        return _Said(f"{late.other} exits while {thread} {state}", fix)
+    if not late.other_place:
+        return _Said(f"{thread} is late with {work}")
+    fix = f"wait for {work} before {late.other_place}" if late.work else ""
+    return _Said(f"{late.other} runs {late.other_place} while {thread} {state}", fix)
+
+
+def moment_in_words(site: str) -> str | None:
+    """Return the text of a step that is at no line."""
+    return _MOMENTS.get(sites.split_native(site)[0] or site)
 
 
 def _unknown(unknown: Unknown) -> str:

@@ -1,7 +1,6 @@
 """The strategies of the search. No one of them finds most races."""
 
 from pytest_raceprobe.search.strategies.blind.give_way import GiveWay
-from pytest_raceprobe.search.strategies.blind.native import Native
 from pytest_raceprobe.search.strategies.blind.outlast import Outlast
 from pytest_raceprobe.search.strategies.blind.round_robin import RoundRobin
 from pytest_raceprobe.search.strategies.blind.sleeps import Sleeps
@@ -9,6 +8,8 @@ from pytest_raceprobe.search.strategies.blind.starve import Starve
 from pytest_raceprobe.search.strategies.blind.streams import Streams
 from pytest_raceprobe.search.strategies.directed.build_on import BuildOn
 from pytest_raceprobe.search.strategies.directed.late import Late
+from pytest_raceprobe.search.strategies.directed.native import Native
+from pytest_raceprobe.search.strategies.directed.outlive import Outlive
 from pytest_raceprobe.search.strategies.directed.overdue import Overdue
 from pytest_raceprobe.search.strategies.directed.overtake import Overtake
 from pytest_raceprobe.search.strategies.directed.reverse import Reverse
@@ -41,4 +42,5 @@ STRATEGIES: tuple[type[Strategy], ...] = (
     Streams,
     Overtake,
     Straggler,
+    Outlive,
 )

@@ -30,7 +30,6 @@ from pytest_raceprobe.agent.adapters.asyncio.loop_state import LoopState, Timeou
 from pytest_raceprobe.agent.host import Host
 from pytest_raceprobe.agent.session.participant import call_as_test
 from pytest_raceprobe.agent.timing.timers import Running, Timers
-from pytest_raceprobe.model.records import Unprobed
 from pytest_raceprobe.model.tasks import Wake
 from pytest_raceprobe.model.trace import Access, Mode, Verb
 from pytest_raceprobe.system.clock import now, trace_time
@@ -50,7 +49,6 @@ _FUTURE_USES: dict[str, tuple[Mode, Verb]] = {
 def install(host: Host) -> None:
     loops = _Loops(host)
     host.on("join", loops.begin)
-    host.on("foreign await", loops.note_other_loop)
     host.objects("asyncio", "Future", _use_of_future)
     host.wrap("asyncio", "Handle._run", loops._run)
     host.wrap("asyncio", "BaseEventLoop.call_at", loops._call_at)
@@ -73,7 +71,6 @@ class _Loops:
     def __init__(self, host: Host) -> None:
         self._host, self._probe = host, host.probe
         self._selectors: set[type] = set()
-        self._unsteered: set[str] = set()
 
     def begin(self) -> None:
         """Forget all loops: at first, and again in a forked child."""
@@ -105,20 +102,6 @@ class _Loops:
         if selector.__module__ == "selectors" and selector not in self._selectors:
             self._selectors.add(selector)
             self._host.wrap("selectors", f"{selector.__name__}.select", self._select)
-
-    def note_other_loop(self) -> None:
-        """Name a loop whose tasks can't be held. Whatever runs coroutines sets this hook."""
-        hook = sys.get_asyncgen_hooks().firstiter
-        owner = getattr(hook, "__self__", None)
-        module = getattr(hook if owner is None else type(owner), "__module__", None) or "asyncio"
-        name = module.partition(".")[0]
-        if (
-            name not in ("asyncio", "trio")
-            and name not in self._unsteered
-            and not is_asyncios(owner)
-        ):
-            self._unsteered.add(name)
-            self._probe.log.write(Unprobed(f"the tasks of {name}"))
 
     def _run(self, run: Callable[[Any], Any], handle: Any) -> Any:
         __tracebackhide__ = True

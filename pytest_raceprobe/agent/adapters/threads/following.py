@@ -38,7 +38,7 @@ def _around_thread_start(start: Callable[[Any], None], thread: Any) -> None:
         name = f"{probe.process}/{target}"
         actor = (probe.namer.shared if is_pool else probe.namer.numbered)(name)
         probe.starting[id(thread)] = probe.as_rank(actor, workers.rank_of_thread(thread))
-    start(thread)
+    state.start_in_python(start, thread)
 
 
 def _around_thread(bootstrap: Callable[[Any], None], thread: Any) -> None:
@@ -50,10 +50,10 @@ def _around_thread(bootstrap: Callable[[Any], None], thread: Any) -> None:
         probe.run_thread(actor, lambda: bootstrap(thread), id(thread))
 
 
-def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
+def _around_raw_thread(start: Callable[..., int], *args: Any) -> Any:
     probe = state.probe_of_this_thread()
     if probe is None or len(args) < 2 or not callable(args[0]):
-        return start(*args)
+        return state.start_in_python(start, *args)
     function = args[0]
     actor = probe.namer.numbered(f"{probe.process}/{function_name(function)}")
 
@@ -69,7 +69,7 @@ def _around_raw_thread(start: Callable[..., int], *args: Any) -> int:
         except BaseException as error:
             _report_unraisable(error, function)
 
-    return start(run, *args[1:])
+    return state.start_in_python(start, run, *args[1:])
 
 
 def _report_unraisable(error: BaseException, function: object) -> None:

@@ -78,7 +78,7 @@ def _listen() -> None:
     global _listener_pid
     if _listener_pid != os.getpid():
         _listener_pid = os.getpid()
-        start_new_thread(_listener, ())
+        state.start_in_python(start_new_thread, _listener, ())
         atexit.register(record_last_collectives)
 
 

@@ -113,7 +113,7 @@ def _around_collective(issue: Callable[..., Any], group: Any, *args: Any, **kwar
     work = issue(group, _map(lambda one: late.copies[id(one)], args[0]), *args[1:], **kwargs)
     late.works.append(work)
     _late = late
-    thread.start_new_thread(_deliver_in_time, (probe, late, now() + seconds))
+    state.start_in_python(thread.start_new_thread, _deliver_in_time, (probe, late, now() + seconds))
     return work
 
 

@@ -1,0 +1,1 @@
+"""State of a process, in a form that another process can take over."""

@@ -1,0 +1,1 @@
+"""Follows and holds the threads that native code starts. All of it runs in the janitor."""
