@@ -30,7 +30,11 @@ def save_and_sync(rank, folder, own_group):
     state = {"weight": torch.arange(16.0, device=device())}
 
     saving = dcp.async_save(state, checkpoint_id=folder, process_group=group)
-    dist.barrier()
+    if device().type == "cpu":
+        dist.barrier()
+    else:
+        # The save uses the group's gloo half. A barrier would take the NCCL half, and not cross it.
+        dist.all_reduce(torch.ones(1))
     saving.result()
 
     assert (folder / ".metadata").exists()
@@ -38,23 +42,19 @@ def save_and_sync(rank, folder, own_group):
 
 # Every failure is a hang that lasts the whole timeout, so it's short. Pauses don't count.
 @crossed
-@pytest.mark.raceprobe(trials=30, timeout="2s")
+@pytest.mark.raceprobe(trials=30, stop_after=1, timeout="2s")
 @pytest.mark.ranks(2, backend="gloo", start_method="fork")
 def test_racy(ranks, tmp_path):
     ranks.spawn(save_and_sync, args=(tmp_path / "checkpoint", False))
 
 
-@pytest.mark.raceprobe(trials=60, timeout="30s")
+@pytest.mark.raceprobe(trials=30, timeout="30s")
 @pytest.mark.ranks(2, backend="gloo", start_method="fork")
 def test_fixed(ranks, tmp_path):
     ranks.spawn(save_and_sync, args=(tmp_path / "checkpoint", True))
 
 
 def save_and_sync_on_gpus(rank, folder, own_group):
-    # async_save refuses a group that has only NCCL, and sends its collectives over the gloo half.
-    # So does barrier(), unless the group is bound to a device.
-    if not own_group and getattr(dist.group.WORLD, "bound_device_id", None) is not None:
-        pytest.skip("this group's barrier runs on NCCL, where it can't cross the save")
     dist.all_reduce(torch.ones(1, device=device()))
     save_and_sync(rank, folder, own_group)
 

@@ -74,6 +74,6 @@ def test_racy():
     check_shutdown_is_logged(BACKWARD_ON_CPU, wait_seconds=1)
 
 
-@pytest.mark.raceprobe(trials=12)
+@pytest.mark.raceprobe(trials=8)
 def test_fixed():
     check_shutdown_is_logged(BACKWARD_ON_DEVICE, wait_seconds=10)

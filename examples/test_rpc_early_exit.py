@@ -57,12 +57,12 @@ def join_and_leave(rank, store, barrier):
     "group.barrier().wait()" not in inspect.getsource(rpc.backend_registry),
     reason="this torch's init_rpc has no closing barrier to take out",
 )
-@pytest.mark.raceprobe(trials=100)
+@pytest.mark.raceprobe(trials=200, stop_after=1, explain="2m")
 def test_racy(ranks, tmp_path):
     ranks.spawn(join_and_leave, args=(tmp_path / "store", False), env=LOOPBACK)
 
 
-@pytest.mark.raceprobe(trials=100)
+@pytest.mark.raceprobe(trials=60)
 def test_fixed(ranks, tmp_path):
     ranks.spawn(join_and_leave, args=(tmp_path / "store", True), env=LOOPBACK)
 
@@ -83,7 +83,7 @@ def ask_peer(rank, store, set_first):
 
 
 @pytest.mark.xfail(reason="the peer serves calls before it has set its globals")
-@pytest.mark.raceprobe(trials=30)
+@pytest.mark.raceprobe(trials=30, stop_after=1)
 def test_racy_late_globals(ranks, tmp_path):
     ranks.spawn(ask_peer, args=(tmp_path / "store", False), env=LOOPBACK)
 

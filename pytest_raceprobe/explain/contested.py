@@ -36,7 +36,8 @@ class Candidate(NamedTuple):
 
     @property
     def is_weak(self) -> bool:
-        return self.conflict.first.access.is_weak or self.conflict.second.access.is_weak
+        is_weak = self.conflict.first.access.is_weak or self.conflict.second.access.is_weak
+        return is_weak and not _takes_folder_away(self.conflict)
 
     @property
     def is_in_plumbing(self) -> bool:
@@ -128,7 +129,16 @@ def is_part_of(event: Event, statement: Event | None) -> bool:
     return event.strand == statement.strand and statement.place in (event.place, event.via)
 
 
+def _takes_folder_away(conflict: Conflict) -> bool:
+    """Whether a folder is removed or moved, and a path in it is then used."""
+    first, second = conflict.first.access, conflict.second.access
+    return first.verb in (Verb.REMOVES, Verb.RENAMES) and second.verb is Verb.USES
+
+
 def is_checked(conflict: Conflict, trace: Trace) -> bool:
+    if _takes_folder_away(conflict):
+        used = (access.resource for event in events_within(trace) for access in event.accesses)
+        return conflict.first.access.resource in used
     is_weak = conflict.first.access.is_weak or conflict.second.access.is_weak
     return conflict.first.access.resource in resources_checked(trace) and not is_weak
 
@@ -159,7 +169,9 @@ def elsewhere(trace: Trace, passing: Sequence[Trace]) -> Iterator[Candidate]:
     for one in find_conflicts(trace):
         (first, earlier), (second, _) = one.first, one.second
         is_of_the_held = second.strand in held or second.process in held_processes
-        if first in within and earlier.mode == "read" and is_of_the_held and is_checked(one, trace):
+        is_too_early = first in within and earlier.mode == "read" and is_of_the_held
+        is_too_late = second in within and _takes_folder_away(one)
+        if is_too_late or (is_too_early and is_checked(one, trace)):
             yield Candidate(one, trace, is_needed=True)
         elif _is_half_written(one, trace, within, held_processes):
             yield Candidate(one._replace(first=one.second, second=one.first), trace, is_needed=True)

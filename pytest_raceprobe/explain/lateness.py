@@ -72,7 +72,11 @@ def _outlasted(attempt: Attempt, wait: Wait) -> Timer | None:
 
     def is_likely(timer: Timer) -> bool:
         is_the_tests = timer.kind == "sleep" and timer.where[0] in trace.test_files
-        return timer.strand in rivals or (is_the_tests and bool(pause and pause.ms))
+        # An order that took this long was waiting for the sleep, through whoever joins its actor.
+        is_most_of_the_wait = timer.seconds > wait.seconds / 2
+        return timer.strand in rivals or (
+            is_the_tests and pause is not None and bool(pause.ms or is_most_of_the_wait)
+        )
 
     def rank(timer: Timer) -> tuple[bool, bool, float]:
         return timer.where[0] in trace.test_files, is_own(timer, trace), timer.seconds

@@ -20,7 +20,7 @@ def load(folder, name):
     return (folder / str(name)).read_text()
 """
 TESTS = """
-import hashlib, multiprocessing, os
+import hashlib, multiprocessing, os, shutil
 import shards
 
 FORK = multiprocessing.get_context("fork")
@@ -89,6 +89,21 @@ def test_two_lines(tmp_path):
     (tmp_path / "shard").touch()
     launch(tidy, tmp_path / "shard")
 
+def work_or_clean(rank, barrier, folder):
+    (folder / "step").mkdir(exist_ok=True)
+    barrier.wait()
+    if rank == 0:
+        if not os.path.isdir(folder / "step"):
+            os.mkdir(folder / "step")
+    else:
+        compute()
+        shutil.rmtree(folder)
+    barrier.wait()
+
+def test_folder(tmp_path):
+    (tmp_path / "run").mkdir()
+    launch(work_or_clean, tmp_path / "run")
+
 def save_or_load(rank, barrier, path):
     barrier.wait()
     if rank == 1:
@@ -150,3 +165,10 @@ def test_an_exit_that_only_comes_in_between_is_not_blamed(project):
     project.write(LIBRARY, "shards.py")
     finding = project.run(TESTS, *OPTIONS, "-k", "test_beside_an_exit").finding
     assert finding["cause"] == "rank0 reads shard before rank1 writes it"
+
+
+def test_the_removal_of_a_folder_is_blamed_for_what_fails_inside_it(project):
+    project.write(LIBRARY, "shards.py")
+    options = ("--race-trials=10", "--race-strategy=reverse", "--race-seed=1", "-x")
+    finding = project.run(TESTS, *options, "-k", "test_folder").finding
+    assert finding["cause"] == "rank1 removes run before rank0 uses it"
