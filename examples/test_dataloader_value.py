@@ -15,7 +15,7 @@ import pytest
 data = pytest.importorskip("torch.utils.data")
 
 pytestmark = [
-    pytest.mark.raceprobe(trials=2, jitter="random", explain=0),
+    pytest.mark.raceprobe(trials=2, jitter="random"),
     pytest.mark.parametrize("starter", ["spawn", "forkserver"]),
 ]
 

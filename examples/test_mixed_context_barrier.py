@@ -11,7 +11,7 @@ import multiprocessing
 
 import pytest
 
-pytestmark = pytest.mark.raceprobe(trials=3, jitter="random", explain=0)
+pytestmark = pytest.mark.raceprobe(trials=3, jitter="random")
 
 
 def meet(rank, barrier):

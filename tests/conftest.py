@@ -85,6 +85,7 @@ def no_hash_seed():
 @pytest.fixture
 def project(pytester, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     for name in [name for name in os.environ if name.startswith("COV_CORE_")]:
         monkeypatch.delenv(name)
     return Project(pytester)
@@ -93,3 +94,9 @@ def project(pytester, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torch"):
         pytest.importorskip("torch")
+    if item.get_closest_marker("flight_recorder"):
+        native = pytest.importorskip("torch")._C._distributed_c10d
+        if not hasattr(native, "_dump_fr_trace_json"):
+            pytest.skip("this torch keeps no record of gloo's collectives")
+    if item.get_closest_marker("cuda_build") and not pytest.importorskip("torch").version.cuda:
+        pytest.skip("needs a CUDA build of torch")

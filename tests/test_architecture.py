@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that the import contracts can't hold."""
+"""The rules of docs/how-it-works/architecture.md that the import contracts can't hold."""
 
 import ast
 from pathlib import Path

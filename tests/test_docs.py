@@ -12,13 +12,13 @@ from repositories import git as git
 from pytest_raceprobe.config.options import PER_RUN, PER_TEST
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("benchmarks/**/*.md")]
 EXAMPLES = {
     name: source
     for page in PAGES
     for source, name in re.findall(r"```python\n(# (test_\w+\.py)\n.*?)```", page.read_text(), re.S)
 }
-TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+TUTORIAL = (ROOT / "docs" / "start" / "tutorial.md").read_text()
 CHECKPOINT = "test_checkpoint.py"
 
 
@@ -81,5 +81,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_option():
-    reference = (ROOT / "docs" / "reference.md").read_text()
+    reference = (ROOT / "docs" / "reference" / "options.md").read_text()
     assert [one.flag for one in (*PER_TEST, *PER_RUN) if one.flag not in reference] == []

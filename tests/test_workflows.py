@@ -18,6 +18,7 @@ pytest.importorskip("xdist")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the steps use GNU tools")
 
 WORKFLOWS = Path(__file__).parent.parent / ".github" / "workflows"
+MANUAL = WORKFLOWS.parent.parent / "docs" / "how-to" / "ci.md"
 TESTS = """
     import itertools, os, pathlib, time
 
@@ -57,6 +58,7 @@ class GitHub:
 
     def __init__(self, path):
         self.path, self.repository, self.number = path, path / "repository", 0
+        self.options = "--race-trials=4 --race-jitter=off"
         self.repository.mkdir()
         self.git("init", "--initial-branch=main")
         self.commit("examples/test_it.py", TESTS, date="2020-01-01T00:00:00Z")
@@ -75,7 +77,9 @@ class GitHub:
         self.git("commit", "-m", name, GIT_COMMITTER_DATE=date)
 
     def start(self, name):
-        self.workflow = yaml.safe_load((WORKFLOWS / name).read_text())
+        in_manual = re.search(rf"```yaml\n# {name}\n(.*?)```", MANUAL.read_text(), re.S)
+        self.text = in_manual[1] if in_manual else (WORKFLOWS / name).read_text()
+        self.workflow = yaml.safe_load(self.text)
         self.number += 1
         self.artifacts = self.path / f"artifacts-{self.number}"
         self.summary = self.path / f"summary-{self.number}.md"
@@ -139,7 +143,7 @@ class GitHub:
             "GITHUB_BASE_REF": "main",
             "GITHUB_STEP_SUMMARY": str(self.summary),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTEST_ADDOPTS": "-praceprobe -pxdist --race-trials=4 --race-jitter=off",
+            "PYTEST_ADDOPTS": f"-praceprobe -pxdist {self.options}",
             "RACE_WORKERS": "0",
             "RACE_FULL_DAY": "never",
             "STUCK": str(ready) if is_cancelled else "",
@@ -203,3 +207,14 @@ def test_a_shard_that_cannot_collect_its_tests_fails_the_night(tmp_path):
     github.start("nightly.yml")
     assert github.job("plan") is None
     assert github.job("shard").startswith("Fail if pytest failed")
+
+
+def test_the_workflow_for_a_cpu_team_is_short_and_explains_its_failure(tmp_path):
+    github = GitHub(tmp_path)
+    github.commit("examples/test_it.py", "def test_broken(): assert False")
+    github.options = ""
+    github.start("tests.yml")
+    assert len(github.text.splitlines()) < 30
+    assert github.job("tests") == "Test"
+    assert "it fails every time" in github.summary.read_text()
+    assert "raceprobe_target" in (github.artifacts / "junit" / "junit.xml").read_text()

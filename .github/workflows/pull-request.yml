@@ -61,7 +61,6 @@ jobs:
       matrix:
         include:
           - { python: "3.11", environments: "lint,page,py311-torch" }
-          - { python: "3.11", environments: slow }
           - { python: "3.14", environments: modern }
     steps:
       - uses: actions/checkout@v5

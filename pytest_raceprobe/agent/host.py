@@ -1,4 +1,4 @@
-"""The seam between the agent and what it knows of each library. docs/adapters.md is its manual."""
+"""The seam between the agent and what it knows of each library: see docs/reference/adapters.md."""
 
 from __future__ import annotations
 

@@ -68,14 +68,17 @@ def _handle(args: argparse.Namespace) -> int:
         hint = f": write `python {command[0]}`" if command[0].endswith(".py") else ""
         raise UsageError(f"{command[0]!r} isn't a program that can be run{hint}")
     run = read_run(lambda key: getattr(args, key), Path.cwd(), lambda key: None, Path.cwd())
-    if run.chooses_tests:
-        raise UsageError("--race-from and --race-changed choose among tests: give them to pytest")
+    if run.chooses_tests or run.on_failure or run.off:
+        raise UsageError(
+            "--race-from, --race-changed, --race-on-failure and --race-off choose among tests: "
+            "give them to pytest"
+        )
     publisher = Publisher(run, Path.cwd())
     history = History(run.history) if run.history else None
     replays = history.replays(beside=publisher.replays()) if history else publisher.replays()
     entry = verdict.judge(_probe(command, run, run.for_test({}, replay=run.replay), replays))
     if history is not None:
-        entry = history.mark(entry)
+        entry = verdict.judge(history.mark(entry))
         show(history.summary([entry]), sys.stdout)
     if entry.error is not None and not entry.trials:
         raise UsageError(entry.error)

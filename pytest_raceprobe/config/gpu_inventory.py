@@ -7,9 +7,11 @@ import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_raceprobe import values
 from pytest_raceprobe.errors import UsageError
 
 VISIBLE, MIG = "CUDA_VISIBLE_DEVICES", "MIG-"
+_COUNT = "RACEPROBE_GPU_COUNT"  # for a host whose GPUs nvidia-smi doesn't list
 _SMI_SECONDS = 60  # with no persistence daemon it has to wake each GPU
 _NO_DEVICES = 6  # nvidia-smi's exit status when it works, and finds none
 _UUID = re.compile(r"\(UUID: ([^)]+)\)")
@@ -74,6 +76,8 @@ def _inventory(path: str | None) -> _Inventory:
 
 
 def installed_gpus() -> tuple[Gpu, ...]:
+    if (count := os.environ.get(_COUNT, "")).isdecimal():
+        return tuple(Gpu(f"GPU-{index}", "GPU") for index in range(int(count)))
     return _inventory(os.environ.get("PATH")).gpus
 
 
@@ -85,12 +89,30 @@ def visible_gpus() -> list[Gpu]:
 def usable_gpus() -> list[Gpu]:
     """Return the GPUs for a test to use. A broken driver mustn't pass for a host with no GPU."""
     is_hidden = os.environ.get(VISIBLE) in ("", "-1")
-    if not is_hidden and (failure := _inventory(os.environ.get("PATH")).failure):
+    if is_hidden:
+        return []
+    if count := os.environ.get(_COUNT):
+        values.read(_COUNT, count, values.whole_number(0))
+        if "HIP_VISIBLE_DEVICES" in os.environ:
+            raise UsageError(f"HIP_VISIBLE_DEVICES would override a lease: use {VISIBLE} instead")
+    elif failure := _inventory(os.environ.get("PATH")).failure:
         raise UsageError(
             f"can't count GPUs, since nvidia-smi failed ({failure}). "
             f'To run as on a host with none, set {VISIBLE}=""'
         )
-    return [] if is_hidden else visible_gpus()
+    if _has_ambiguous_indexes():
+        raise UsageError(
+            f"{VISIBLE} has indexes, and this host's GPUs differ, so CUDA and nvidia-smi may "
+            "number them differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the GPUs by UUID"
+        )
+    return visible_gpus()
+
+
+def _has_ambiguous_indexes() -> bool:
+    """By default CUDA puts the fastest GPU first."""
+    has_indexes = os.environ.get(VISIBLE, "").strip()[:1].isdecimal()
+    is_by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return has_indexes and not is_by_bus and len({gpu.name for gpu in installed_gpus()}) > 1
 
 
 def _parts(gpu: Gpu) -> list[Gpu]:

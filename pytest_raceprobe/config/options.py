@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 FINDINGS_CACHE_KEY = "raceprobe/findings"  # in pytest's cache, for --lf
+PROBING_ALL = ("trials", "duration", "budget", "from", "changed")  # of the selected tests
+PROBING_UNMARKED = (*PROBING_ALL, "replay", "baseline")
 
 
 class Option(NamedTuple):
@@ -57,6 +59,9 @@ PER_TEST = (
     Option("spread", None, "keep each test's trials on one xdist worker", negated=True),
 )
 PER_RUN = (
+    Option("on_failure", "TIME", "run as usual, then probe the tests that failed, for TIME in all"),
+    Option("off", None, "run every test once and unprobed, whatever its marker"),
+    Option("fail", "MODE", "any (default), or new: what --race-history knows fails no test"),
     Option("replay", "TOKEN", "run a finding's pauses again, in every trial"),
     Option("seed", "N", "seed of the pauses (default: a new one, which is printed)"),
     Option("budget", "TIME", "probe every selected test, sharing TIME among them"),
@@ -77,9 +82,16 @@ PER_RUN = (
 
 # The headings of --help, with their options. Any other option goes under the last.
 _GROUPS = {
-    "start here": ("trials", "from", "replay"),
-    "which tests, and for how long": ("changed", "match", "budget", "duration", "stop_after"),
-    "what fails a test": ("timeout", "timing", "max_rate"),
+    "start here": ("trials", "on_failure", "from", "replay"),
+    "which tests, and for how long": (
+        "changed",
+        "match",
+        "budget",
+        "duration",
+        "stop_after",
+        "off",
+    ),
+    "what fails a test": ("timeout", "timing", "max_rate", "fail"),
     "reports and earlier runs": ("html", "markdown", "json", "baseline", "history", "debug"),
     "workers, shards and GPUs": ("shard", "spread", "gpus", "require_gpu"),
     "how it searches": ("faults", "seed", "explain"),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_raceprobe import values
-from pytest_raceprobe.config.options import PER_RUN, PER_TEST
+from pytest_raceprobe.config.options import PER_RUN, PER_TEST, PROBING_ALL
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.pause import Pause, pause_list
 from pytest_raceprobe.model.target import Matching, Sought
@@ -96,8 +96,10 @@ _RUN_PARSERS: dict[str, Callable[[Any], Any]] = {
     "changed": values.git_ref,
     "shard": values.shard,
     "require_gpu": values.boolean,
+    "on_failure": values.duration,
+    "off": values.boolean,
+    "fail": values.one_of("any", "new"),
 }
-_PROBE_UNMARKED = ("trials", "duration", "budget", "from", "changed")
 # What a replay keeps of the marker: the conditions that the test needs, not how it's judged.
 _KEPT_IN_REPLAY = ("timeout", "isolate", "gpus", "spread", "real_time")
 
@@ -132,12 +134,14 @@ class Settings:
     limits_pauses: bool = False  # max_pause was given, so it holds for pinned pauses too
     explains: bool = False  # failures are to be explained
     debug: Path | None = None
+    fail: str = "any"
 
     def for_report(self) -> dict[str, Any]:
         names = ("jitter", "max_pause", "timeout", "max_rate", "timing")
         return {name: getattr(self, name) for name in names} | {
             "isolate": self.isolate is True,  # only that bears on the natural rate
             **({"warm": "all"} if self.warm == "all" else {}),
+            **({"fail": "new"} if self.fail == "new" else {}),
             "focus": list(self.focus),
             "pauses": [pause.given() for pause in self.pauses],
         }
@@ -162,6 +166,9 @@ class RunSettings:
     debug: Path | None = None
     shard: tuple[int, int] | None = None
     require_gpu: bool = False
+    on_failure: float | None = None
+    off: bool = False
+    fail: str = "any"
     probes_everything: bool = False
 
     @property
@@ -194,7 +201,8 @@ class RunSettings:
         if "max_rate" in given:
             given.setdefault("jitter", "off")
             given["stop_after"] = None
-        elif exit_first and "stop_after" not in self.options:
+        # A known failure must not end the search for a new one.
+        elif exit_first and "stop_after" not in self.options and self.fail == "any":
             given["stop_after"] = 1
         # A replay is explained only when that's asked for, as `raceprobe explain` does.
         searches = given.get("jitter", "auto") in ("auto", "random")
@@ -215,11 +223,19 @@ class RunSettings:
             limits_pauses=limits_pauses,
             explains=(searches or is_asked) and given.get("explain") != 0,
             debug=self.debug,
+            fail=self.fail,
         )
+
+
+def is_off(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a marker is `raceprobe(False)`."""
+    return (args[0] if args else kwargs.get("trials")) is False
 
 
 def read_marker(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layer:
     given = values.bind_arguments("raceprobe", args, kwargs, list(_PARSERS))
+    if given.get("trials") is False:
+        given = {**given, "trials": None}  # what that means is for `is_off` to say
     return {
         name: values.read(f"raceprobe({name}=...)", value, _PARSERS[name])
         for name, value in given.items()
@@ -255,8 +271,15 @@ def read_run(
             run[entry.name] = values.read(entry.key, value, parse or path_in(ini_folder))
     if "shard" in run and "seed" not in run:
         raise UsageError("--race-shard needs --race-seed=N, with the same N in every shard")
+    if run.get("fail") == "new" and "history" not in run:
+        raise UsageError(
+            "--race-fail=new needs --race-history=FOLDER, whose reports say what is known"
+        )
+    for name in ("replay", "baseline", "from") if run.get("off") else ():
+        if option(f"race_{name}") is not None:
+            raise UsageError(f"--race-off would leave --race-{name} undone: drop one")
     run.setdefault("seed", secrets.randbelow(1_000_000))
-    is_asked = any(option(f"race_{name}") is not None for name in _PROBE_UNMARKED)
+    is_asked = any(option(f"race_{name}") is not None for name in PROBING_ALL)
     run["probes_everything"] = is_asked and "replay" not in run
     return RunSettings(options=options, ini=from_ini, **run)
 

@@ -61,6 +61,8 @@ def _issued(evidence: Evidence, pid: int, since_ns: int) -> Iterator[tuple[_Grou
         if entry.get("is_p2p") or entry.get("time_created_ns", since_ns) < since_ns:
             continue
         backend, _, op = entry["profiling_name"].partition(":")
+        if op == "coalesced":
+            continue  # NCCL's summary of a batch, under the number of an op that has its own entry
         name, description = entry["process_group"]
         instances = generations.setdefault((name, backend), [])
         if entry.get("pg_id") not in instances:
@@ -78,7 +80,9 @@ def _issued(evidence: Evidence, pid: int, since_ns: int) -> Iterator[tuple[_Grou
             f"{dtype.lower()}{size}"
             for size, dtype in zip(entry["input_sizes"], entry["input_dtypes"], strict=False)
         )
-        position, finished = entry["collective_seq_id"], bool(entry.get("retired"))
+        # NCCL retires one only when its watchdog next looks.
+        finished = entry.get("state") == "completed" or bool(entry.get("retired"))
+        position = entry["collective_seq_id"]
         collective = Collective(rank, label, position, op, shapes, thread, finished)
         yield _GroupId(name, backend, generation), collective
 
@@ -108,6 +112,12 @@ def line_up(evidence: Evidence, since_ns: int) -> Lineup:
         tuple(collective for lineup in found for collective in lineup.shown),
         min(disagreements, key=lambda one: one.key is None, default=None),
     )
+
+
+def is_unrecorded(evidence: Evidence) -> bool:
+    """Whether ranks with a group were asked for their collectives, and their torch keeps none."""
+    # A rank's last dump is our own, which lists only the groups' members.
+    return {len(dumps) for _, dumps in evidence.flight_records.values()} == {1}
 
 
 def _shapes_before_abort(evidence: Evidence) -> Lineup | None:

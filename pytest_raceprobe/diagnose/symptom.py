@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytest_raceprobe.diagnose import idlers
-from pytest_raceprobe.diagnose.collectives import line_up
+from pytest_raceprobe.diagnose.collectives import is_unrecorded, line_up
 from pytest_raceprobe.diagnose.echoes import first_cause, may_be_echo
 from pytest_raceprobe.diagnose.echoes import is_echo as is_echo
 from pytest_raceprobe.diagnose.echoes import is_group_timeout as is_group_timeout
@@ -23,6 +23,7 @@ from pytest_raceprobe.system.clock import trace_time
 _ABORT = re.compile(
     r"terminate called .*|^ +what\(\): .*|(?:free|malloc|realloc)\(\): .*|double free or .*", re.M
 )
+_NO_RECORDER = "the ranks' collectives can't be compared: this torch keeps no record of gloo's"
 _CUDA_AFTER_FORK = "Cannot re-initialize CUDA in forked subprocess"
 _CUDA_ADVICE = (
     "CUDA was initialised before a fork (torch.cuda.is_available() is enough), and a trial in a "
@@ -224,6 +225,8 @@ class Diagnostician:
             notes += self._echoes(cause, suspects, evidence)
         lineup = line_up(evidence, began[1])
         was_missed = hang is not None or finding.kind == "hang" or any(map(may_be_echo, suspects))
+        if was_missed and is_unrecorded(evidence):
+            notes.append(_NO_RECORDER)
         if (found := lineup.disagreement) and found.key:
             notes[:0] = [found.detail, f"it showed as: {finding.summary}"]
             finding = replace(finding, id=_digest(found.key), summary=found.summary)

@@ -355,7 +355,11 @@ class Explaining:
         # A replay's first run is natural, and if that crashed it would take pytest with it.
         may_crash = group.finding.kind == "crash" and self.lab.executor.has_copies
         isolate = self.settings.isolate is True or may_crash
-        return Token(self.test, schedule, timeout, isolate, group.is_timing)
+        # A target fails the test even as `timing`, which its replay may be taken for.
+        timers = (timer for sample in group.samples for timer in sample.trace.timers)
+        has_given_up = any(timer.kind == "limit" and timer.has_expired for timer in timers)
+        is_timing = group.is_timing or (group.finding.is_target and has_given_up)
+        return Token(self.test, schedule, timeout, isolate, is_timing)
 
     def _replay(self, group: Group, result: Confirmation) -> Replay:
         token = self._token(group, result.schedule)
@@ -417,8 +421,11 @@ class Explaining:
 
 
 def _lack_one_wait(schedule: Schedule, other: Schedule) -> bool:
-    """Whether both hold a rank at one line, or until one line. One barrier there rules out both."""
-    if len(schedule.pauses) != 1 or len(other.pauses) != 1:
+    """Whether both hold a rank at one line, or until one line. One barrier there rules out both.
+
+    A second pause may only keep the other rank from running ahead of the first.
+    """
+    if not (0 < len(schedule.pauses) <= 2 and 0 < len(other.pauses) <= 2):
         return False
     ours, theirs = schedule.pauses[0], other.pauses[0]
     are_ranks = all(

@@ -10,6 +10,7 @@ from pytest_raceprobe.diagnose.evidence import Frames, Incident
 from pytest_raceprobe.diagnose.stacks import Locator, test_frames
 from pytest_raceprobe.explain import places
 from pytest_raceprobe.explain.lateness import Lateness, span_of
+from pytest_raceprobe.explain.passing_runs import as_passed
 from pytest_raceprobe.explain.story import tell, tell_deadlock
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.attempt import Attempt
@@ -96,8 +97,11 @@ def of_story(
             story = locked
         elif finding.kind == "hang":
             story = replace(story, causes=(*story.causes, *locked.causes))
-    steps = tuple(dict.fromkeys(_step(*step, locator) for step in story.steps))
-    return Explained(replace(finding, order=steps, resource=story.resource), story.causes)
+    events = {_step(*step, locator): step[0] for step in story.steps}
+    steps = tuple(events)
+    passed = tuple(steps[number] for number in as_passed(list(events.values()), passing))
+    finding = replace(finding, order=steps, passing_order=passed, resource=story.resource)
+    return Explained(finding, story.causes)
 
 
 def with_seeds(explained: Explained, schedule: Schedule) -> Explained:

@@ -4,6 +4,7 @@ A run is made again only if it says nothing about the test: it met processes tha
 left broken, or came straight after a failure of ours in the same process.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +27,7 @@ from pytest_raceprobe.search.knowledge import Knowledge
 
 # A pinned order may wait this long for actors that are busy, such as an interpreter that starts.
 _ORDER_SECONDS = 5.0
+_WORK_RUNTIMES, _WORK_SECONDS = 1.5, 0.05
 # A cold child may need as long as a whole natural run to come to what a pause waits for.
 _COLD_RUNTIMES = 2
 # A pinned order waits out a sleep of up to this, since a longer sleep is no fix.
@@ -70,6 +72,7 @@ class Lab:
         self.aftermath = Aftermath(executor, self._run_after_failure)
         self._deaths = Deaths(self._run_untainted, self.with_grace)
         self._replays: dict[str, bool] = {}  # whether each has failed in real time
+        self._has_measured_work = False
         self.has_refused = False  # to make a run, for want of time
         self.most_tracing = Tracing.NATIVE
         self.is_concurrent = False
@@ -110,6 +113,12 @@ class Lab:
         self.history.add(outcome, min(schedule.tracing, self.most_tracing))
         for identity, is_usual in self.history.thread_errors.items():
             self.executor.excuse(identity, is_usual)
+        has_run_out = any(wait.ending == "budget" for wait in outcome.evidence.trace.waits)
+        if has_run_out and outcome.finding is None and not self._has_measured_work:
+            self._has_measured_work = True
+            if not self.history.longest_unpaused:  # as in a replay
+                with contextlib.suppress(OutOfTime):
+                    self._run(NATURAL, RunLabel(Purpose.CHECK, "its length"))
         return outcome
 
     def _run_untainted(self, schedule: Schedule, label: RunLabel) -> Outcome:
@@ -155,6 +164,7 @@ class Lab:
         is_shallow = label.purpose is Purpose.TRIAL and not self._knowledge.is_deep
         limited = replace(limited, is_shallow=True) if is_shallow and schedule.provoked else limited
         budget = self._time_for_pauses(schedule, label.purpose)
+        budget |= {"most_work": self._most_work(schedule)} if schedule.provoked else {}
         spinning = tuple(self._knowledge.spinning)
         limited = replace(
             limited, real_time=is_real, is_narrow=is_narrow, spinning=spinning, **budget
@@ -179,6 +189,12 @@ class Lab:
             self.has_refused = True
             raise OutOfTime
         return outcome
+
+    def _most_work(self, schedule: Schedule) -> float | None:
+        """A rank that waits for its GPU spins. No real work takes longer than the whole test."""
+        longest = self.history.longest_unpaused
+        seconds = longest.get(schedule.cold) or longest.get(True)
+        return seconds and _WORK_RUNTIMES * seconds + _WORK_SECONDS
 
     def _time_for_pauses(self, schedule: Schedule, purpose: Purpose) -> dict[str, Any]:
         """Work out for how long this run's actors may be held."""

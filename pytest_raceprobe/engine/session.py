@@ -2,7 +2,7 @@
 
 The steps come in this order: earlier findings are checked again, the trials run and each failure
 is triaged, the findings are explained, and a test that passed gets its margin.
-docs/architecture.md follows one failure through them.
+docs/how-it-works/architecture.md follows one failure through them.
 """
 
 import contextlib
@@ -72,6 +72,7 @@ class Request:
     leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
     plan: Plan | None = None
     is_brief: bool = False  # earlier tests may be the cause, and are to be tried before long
+    share_for_trials: float = 1.0  # of the time, as long as they have found nothing
 
 
 class ProbeSession:
@@ -384,7 +385,8 @@ class ProbeSession:
         if self._tally.groups and self._settings.explains:
             return self._seconds_left(TRIALS_SHARE)
         has_margin = self._may_probe_margin() and bool(self._knowledge.surveys[0].timers)
-        return self._seconds_left(1 - _MARGIN_SHARE if has_margin else 1.0)
+        share = min(self._request.share_for_trials, 1 - _MARGIN_SHARE if has_margin else 1.0)
+        return self._seconds_left(share)
 
     def _counted_seconds(self) -> float:
         return self._executor.now() - self._began - self._lab.suspended_seconds

@@ -38,6 +38,7 @@ from pytest_raceprobe.system.unpatched import time
 current: "Trial | None" = None
 # The adapters that have raised. They stay off for the rest of the run.
 failed_adapters: dict[str, str] = {}
+harness_sockets: set[str] = set()  # the inodes of other plugins' sockets, which no test uses
 
 load_provoker()  # now, before a test can mock anything
 
@@ -57,6 +58,7 @@ def plan_for(schedule: Schedule, own: Sequence[str], focus: Sequence[str]) -> di
         "most_skipped": FIRST_LIMIT,
         "older_threads": (),
         "bystanders": (),
+        "harness_sockets": harness_sockets,
         "unwatched": (),  # the supervisor's threads that have no part in the trial
         "in_copy": False,  # the supervisor is a copy of pytest's process
         "copied_from": (),  # then the pids of pytest and its snapshots, which only wait for it

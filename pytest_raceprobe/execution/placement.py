@@ -16,6 +16,7 @@ import sys
 from dataclasses import replace
 from typing import Literal, Protocol
 
+from pytest_raceprobe.agent.adapters.torch import cuda
 from pytest_raceprobe.diagnose.outcome import Outcome, RunInterrupted
 from pytest_raceprobe.execution.copies.older_threads import OlderThreads
 from pytest_raceprobe.execution.copies.running import Copies
@@ -24,7 +25,6 @@ from pytest_raceprobe.experiment.compare import runs_to_rule_out
 from pytest_raceprobe.model.schedule import NATURAL, Schedule
 from pytest_raceprobe.processes.warm.fork_safety import fork_breaks_cuda
 from pytest_raceprobe.system import kernel
-from pytest_raceprobe.system.attributes import stored
 from pytest_raceprobe.system.clock import now
 
 # Which trials are to run in copies. With "replays", natural trials are plain repetition.
@@ -134,10 +134,11 @@ class Placement:
         self._has_moved = outcome.finding is not None
         self._has_left_actors = outcome.has_left_actors
         self._copies.share_imports(name for name in list(sys.modules) if name not in imported)
-        has_cuda = stored(sys.modules.get("torch.cuda"), "_initialized") is True
+        # A copy is from before CUDA started, so the test's own forks work there as they did here.
+        self._has_moved |= cuda.has_started()
         if name := self._older_threads.one_at_work():
             self._stay_in_place(f"the thread {name} takes part, and a copy wouldn't have it")
-        elif obstacle := _CUDA if has_cuda else self._test.obstacle():
+        elif obstacle := _CUDA if cuda.may_be_waited_for() else self._test.obstacle():
             self._stay_in_place(obstacle)
         return outcome
 

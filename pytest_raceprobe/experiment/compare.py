@@ -1,4 +1,4 @@
-"""The statistics behind every verdict. docs/verdicts.md says what each verdict needs.
+"""The statistics behind every verdict. docs/how-it-works/verdicts.md says what each verdict needs.
 
 There are two questions. `compare` asks whether the test fails more often one way than another.
 `look_for` asks whether something happens at all, and gives up after a number of runs that follows

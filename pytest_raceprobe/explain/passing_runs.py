@@ -21,6 +21,16 @@ def came_in_order(events: Sequence[Event], passing: Sequence[Trace]) -> bool:
     return False
 
 
+def as_passed(events: Sequence[Event], passing: Sequence[Trace]) -> list[int]:
+    """Number these statements in another order that a passing run had, if one has them all."""
+    for trace in passing:
+        times = [same.time for event in events if (same := _same(event, trace)) is not None]
+        order = sorted(range(len(times)), key=times.__getitem__)
+        if len(times) == len(events) and order != sorted(order):
+            return order
+    return []
+
+
 def _same(event: Event, trace: Trace) -> Event | None:
     """A loop that polls goes round less often where it passes, so its last visit stands in."""
     visits = trace.derived(_visits).get(

@@ -24,6 +24,7 @@ _OF_ONE_RUN = (
     "real_time",
     "needs_clock",
     "outwaits",
+    "most_work",
     "real_budget",
     "eased",
 )
@@ -77,6 +78,8 @@ class Schedule:
     real_time: bool = False  # it doesn't use the trial clock
     needs_clock: bool = False  # it does, though the test's other runs no longer may
     outwaits: float = 0.0  # a pinned pause waits out a sleep of up to this, beyond its budget
+    # Seconds of CPU. A thread of another process that uses more in one pause is only spinning.
+    most_work: float | None = None
     real_budget: float | None = None  # a sleep ends after this much time that wasn't skipped
     # The time that we take isn't charged to these threads' clocks, nor to timers with these keys.
     eased: tuple[str, ...] = ()

@@ -24,7 +24,7 @@ Mode = Literal[
 Ending = Literal[
     "passed",  # another actor passed the site in `until`
     "idle",  # nobody else could go on
-    "unseen",  # the same, but the system hid what some actor was waiting for
+    "unseen",  # the same, but some actor was spinning, or the system hid its wait
     "time",  # its `ms` were up
     "budget",  # the trial had used its time for pauses
     "over",  # the trial, or the process, ended first

@@ -12,6 +12,7 @@ from pytest_raceprobe.config.options import (
     FINDINGS_CACHE_KEY,
     PER_RUN,
     PER_TEST,
+    PROBING_UNMARKED,
     add_grouped_options,
 )
 
@@ -23,22 +24,28 @@ _MARKERS = {
     "raceprobe": "raceprobe(trials=300, duration=, stop_after=, jitter=, focus=, max_pause=, "
     "timeout=, max_rate=, timing=, isolate=, explain=, pauses=, strategy=, warm=, real_time=, "
     "interpreters=, faults=, gpus=, spread=, match=): "
-    "repeat this test with seeded pauses, and report how often it fails and why",
+    "repeat this test with seeded pauses, and report how often it fails and why. "
+    "raceprobe(False) runs it once",
     "ranks": "ranks(world_size=2, start_method='forkserver', backend=, group_timeout=, gpus=, "
     "initializer=, reuse=): the processes for the ranks fixture, or to run the test's body",
     "repeat": "repeat(n): raceprobe(n, jitter='off')",
 }
 # These are of one finding or one job, so none belongs in a file.
-_NOT_IN_INI = ("replay", "shard", "from", "changed")
+_NOT_IN_INI = ("replay", "shard", "from", "changed", "off")
 _ONLY_TEST = "RACEPROBE_ONLY_TEST"  # as in agent.session.environ, which most runs never import
 _SIDE_SESSION = "raceprobe-side-session"
-ASSIGNMENT_VARIABLE = "RACEPROBE_ASSIGNMENT"
+PROBER, _RECORDING = "raceprobe-prober", "raceprobe-recording"
+ASSIGNMENT_VARIABLE, FAILED_RUN_VARIABLE = "RACEPROBE_ASSIGNMENT", "RACEPROBE_FAILED_RUN"
 _RUN = pytest.StashKey["Run"]()
 # The environment and sys.path, before any of the project's code has changed them.
 AT_START = pytest.StashKey[tuple[dict[str, str], list[str]]]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    if (folder := os.environ.pop(FAILED_RUN_VARIABLE, None)) is not None:
+        from pytest_raceprobe.plugin.on_failure.prober import Prober
+
+        pluginmanager.register(Prober(folder, _activate), PROBER)
     if (folder := os.environ.get(ASSIGNMENT_VARIABLE)) is not None:
         from pytest_raceprobe.plugin.worker import file_guard
 
@@ -52,6 +59,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.stash[AT_START] = dict(os.environ), list(sys.path)
+    # Added before any conftest's clean-up, so that it comes after them.
+    early_config.add_cleanup(lambda: _probe_failures(early_config))
 
 
 def _markers(config: pytest.Config) -> list[str]:
@@ -63,11 +72,51 @@ def _markers(config: pytest.Config) -> list[str]:
 def pytest_configure(config: pytest.Config) -> None:
     for name in _markers(config):
         config.addinivalue_line("markers", _MARKERS[name])
-    has_options = any(config.getoption(option.key) is not None for option in (*PER_TEST, *PER_RUN))
-    if has_options or (config.getoption("lf", False) and config.cache.get(FINDINGS_CACHE_KEY, {})):
+    given = {one.name for one in (*PER_TEST, *PER_RUN) if config.getoption(one.key) is not None}
+    is_recorded = "off" not in given and _record_failures(config)
+    is_plain = "off" in given or (is_recorded and given.isdisjoint(PROBING_UNMARKED))
+    has_findings = config.getoption("lf", False) and config.cache.get(FINDINGS_CACHE_KEY, {})
+    if (given and not is_plain) or (has_findings and "off" not in given):
         _prepare_to_probe(config)
-    elif config.getoption("dist", "no") != "no" or _is_in_a_trial():
+    elif (
+        given - {"off", "on_failure"} or config.getoption("dist", "no") != "no" or _is_in_a_trial()
+    ):
         _activate(config)
+
+
+def _record_failures(config: pytest.Config) -> bool:
+    """Begin to, and return True, if they are to be probed afterwards."""
+    where, time = "--race-on-failure", config.getoption("race_on_failure")
+    if time is None:
+        try:
+            where, time = "race_on_failure", config.getini("race_on_failure") or None
+        except (TypeError, pytest.UsageError):
+            raise pytest.UsageError('race_on_failure must be text, such as "5m"') from None
+    is_ours = ASSIGNMENT_VARIABLE in os.environ or config.pluginmanager.has_plugin(PROBER)
+    if time is None or is_ours or _is_in_a_trial():
+        return False
+    from pytest_raceprobe import errors, values
+    from pytest_raceprobe.plugin.on_failure.recording import Attempts, Recording
+
+    try:
+        seconds = values.read(where, time, values.duration)
+    except errors.UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.pluginmanager.register(Attempts(), "raceprobe-attempts")
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Recording(seconds), _RECORDING)
+    if AT_START not in config.stash:  # a conftest has loaded this plugin
+        config.add_cleanup(lambda: _probe_failures(config))
+    return True
+
+
+def _probe_failures(config: pytest.Config) -> None:
+    recording = config.pluginmanager.get_plugin(_RECORDING)
+    if recording is not None and recording.failures and not recording.was_stopped:
+        with _importing_quickly(config):
+            from pytest_raceprobe.plugin.on_failure.afterwards import probe_failures
+
+        probe_failures(config, recording, config.stash.get(_RUN, None))
 
 
 def _is_in_a_trial() -> bool:
@@ -141,7 +190,7 @@ def _prepare_to_probe(config: pytest.Config) -> None:
     copies.install(config)  # first, so that its clean-up comes last
     _activate(config)
     if copies.of(config) is None:
-        registry.install(config, lambda: config.stash[_RUN]._open_workspace())
+        registry.install(config, lambda: config.stash[_RUN].open_workspace())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -162,7 +211,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     names = _markers(config)
     markers = {marker.name for item in session.items for marker in item.iter_markers()}
     markers.intersection_update(names)
-    if markers - {"ranks"}:
+    if markers - {"ranks"} and not config.getoption("race_off"):
         _prepare_to_probe(config)
     if (
         _RUN in config.stash

@@ -16,8 +16,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import pytest
+from _pytest import junitxml, runner, skipping
 from _pytest import logging as pytest_logging
-from _pytest import runner, skipping
 from _pytest.assertion import rewrite
 from _pytest.unittest import TestCaseFunction
 
@@ -345,6 +345,35 @@ def begin_apart(config: Any, basetemp: Path) -> None:
         cache.set = lambda key, value: values.update({key: value})
     if (factory := getattr(config, "_tmp_path_factory", None)) is not None:
         factory._given_basetemp, factory._basetemp = basetemp, None
+
+
+def report_to_nobody(config: Any, basetemp: Path) -> None:
+    """As `begin_apart`, for a session that will end: the project's own code still ends it."""
+    finishing = config.hook.pytest_sessionfinish._hookimpls
+    own = [one for one in finishing if is_projects_own(one.function)]
+    begin_apart(config, basetemp)
+    finishing += own
+
+
+def is_projects_own(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and source.classify(code.co_filename, (), ()) == source.OWN
+
+
+def junit_names(nodeid: str) -> tuple[str, str]:
+    """Return a test's `classname`, less any prefix, and its `name`."""
+    *classes, name = junitxml.mangle_test_address(nodeid)
+    return ".".join(classes), junitxml.bin_xml_escape(name)
+
+
+def junit_file(config: pytest.Config) -> Path | None:
+    """Work it out as pytest does. Its own record is gone by the end of the run."""
+    path = config.getoption("xmlpath", None)
+    return (
+        config.invocation_params.dir / os.path.expanduser(os.path.expandvars(path))
+        if path
+        else None
+    )
 
 
 def forget_last_failures(config: pytest.Config) -> None:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn
 
 import pytest
@@ -22,6 +23,7 @@ from pytest_raceprobe.execution.subject import Copyable, Subject
 from pytest_raceprobe.model.seeds import Part
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin import internals
+from pytest_raceprobe.plugin.compat import reruns
 from pytest_raceprobe.plugin.compat.hypothesis_support import unbiased_hypothesis
 from pytest_raceprobe.plugin.compat.lightning import NOTE as RELAUNCH_NOTE
 from pytest_raceprobe.plugin.compat.lightning import Relaunch
@@ -46,7 +48,7 @@ from pytest_raceprobe.system import source
 from pytest_raceprobe.system.clock import now
 
 # Of a test's time, where the tests that ran before its failure may have to be run too.
-_SHARE_ALONE = 0.6
+SHARE_ALONE = 0.6
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class RunContext:
     is_assigned: bool = False  # this interpreter was started for it
     leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
     plan: Plan | None = None
+    share_for_trials: float = 1.0  # below 1, another process will go on to the earlier tests
 
 
 class _Time:
@@ -96,7 +99,7 @@ class Probing:
         self._part = shard.split(Part(probed.share, probed.shares))
         self._use(settings)
         self.interrupt: BaseException | None = None
-        self._is_brief = False
+        self._is_brief = context.share_for_trials < 1
         self._loop: ProbeSession
         self.follow_up: FollowUp | None = None  # if its result isn't whole yet
         entry = Entry(
@@ -142,18 +145,16 @@ class Probing:
     def _probe_among_others(self) -> ProbeResult:
         """Run the trials that belong in this session, and leave the rest to a follow-up."""
         context, probed = self._context, self._probed
-        others = elsewhere.of(probed.item.config)
-        assert others is not None
         follow_up = FollowUp(
-            *(probed, self.blank, others),
+            *(probed, self.blank, elsewhere.of(probed.item.config)),
             part=self._part,
             seed=context.run.seed,
             rechecks=context.rechecks,
             open_workspace=context.open_workspace,
-            command=self._replay_command,
+            command=partial(replay_command, probed.item),
             on_progress=context.on_progress,
         )
-        share = _SHARE_ALONE if follow_up.needs_a_share else 1.0
+        share = SHARE_ALONE if follow_up.needs_a_share else 1.0
         time_kept, result = _Time(context, share), self.blank
         if follow_up.has_all_trials:
             collection.of(probed.item.config).had_no_trial.add(probed.item)
@@ -243,12 +244,13 @@ class Probing:
             self._part,
             context.budget,
             context.rechecks,
-            self._replay_command,
+            partial(replay_command, item),
             context.on_progress,
             internals.has_own_wide_fixtures(item),
             (*context.leads, *(seen.leads if (seen := self._probed.sighting) else ())),
             plan=context.plan,
             is_brief=self._is_brief,
+            share_for_trials=context.share_for_trials,
         )
         loop = self._loop = real.trial_loop(
             context.open_workspace(),
@@ -262,23 +264,14 @@ class Probing:
             self.interrupt = loop.interrupt
         return self._entry
 
-    def _replay_command(self, token: str) -> list[str]:
-        item = self._probed.item
-        after = Token.decode(token).after
-        tests = {one.nodeid: one for one in collection.of(item.config).items} if after else {}
-        # A file among them is only to be imported, which the replay sees to by itself.
-        earlier = [tests[nodeid] for nodeid in after if nodeid in tests]
-        words = ["pytest", *map(_as_argument, (*earlier, item)), f"--race-replay={token}"]
-        if (peers := copies.of(item.config)) is not None:
-            return ["torchrun", f"--nproc-per-node={peers.place.size}", "-m", *words]
-        return words
-
     def _wrap(self, entry: Entry) -> ProbeResult:
         item, traces, launcher = (
             self._probed.item,
             self.trials.traces,
             self.trials.resources.launcher,
         )
+        if not self._context.is_assigned and reruns.are_asked_for(item):
+            entry = replace(entry, notes=(*entry.notes, reruns.NOTE))
         if uses_ranks(item) or launcher is not None:
             ranks = launcher.settings if launcher else parameters.rank_settings(item)
             names = ("world_size", "start_method", "backend", "reuse")
@@ -294,6 +287,17 @@ class Probing:
             properties=traces.properties,
         )
         return rebuilding.with_troubles(result, item)
+
+
+def replay_command(item: pytest.Item, token: str) -> list[str]:
+    after = Token.decode(token).after
+    tests = {one.nodeid: one for one in collection.of(item.config).items} if after else {}
+    # A file among them is only to be imported, which the replay sees to by itself.
+    earlier = [tests[nodeid] for nodeid in after if nodeid in tests]
+    words = ["pytest", *map(_as_argument, (*earlier, item)), f"--race-replay={token}"]
+    if (peers := copies.of(item.config)) is not None:
+        return ["torchrun", f"--nproc-per-node={peers.place.size}", "-m", *words]
+    return words
 
 
 def _as_argument(item: pytest.Item) -> str:

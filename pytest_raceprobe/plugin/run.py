@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_raceprobe.agent.session import state
-from pytest_raceprobe.config.settings import read_run
+from pytest_raceprobe.config.settings import RunSettings, read_run
 from pytest_raceprobe.errors import UsageError
-from pytest_raceprobe.plugin import internals, last_resort
+from pytest_raceprobe.execution import live
+from pytest_raceprobe.plugin import PROBER, internals, last_resort
+from pytest_raceprobe.plugin.compat import reruns
 from pytest_raceprobe.plugin.compat.xdist import Controller, Worker, is_worker
 from pytest_raceprobe.plugin.copies import wide_fixtures
 from pytest_raceprobe.plugin.earlier import elsewhere
@@ -61,6 +63,12 @@ def _as_pytest_usage_error() -> Iterator[None]:
         raise pytest.UsageError(str(error)) from None
 
 
+def read_settings(config: pytest.Config) -> RunSettings:
+    ini = functools.partial(internals.ini_value, config)
+    ini_folder = config.inipath.parent if config.inipath else config.rootpath
+    return read_run(config.getoption, config.invocation_params.dir, ini, ini_folder)
+
+
 class Run:
     """The plugin object: runs each probed test in pytest's place, and gathers the results."""
 
@@ -72,13 +80,10 @@ class Run:
         self._is_nested = state.was_started_by_a_trial()
         self._assignment = assignment.take()
         with _as_pytest_usage_error():
-            ini = functools.partial(internals.ini_value, config)
-            ini_folder = config.inipath.parent if config.inipath else config.rootpath
-            folder = config.invocation_params.dir
-            self._settings = read_run(config.getoption, folder, ini, ini_folder)
+            self.settings = read_settings(config)
             if self._assignment is not None:
-                self._settings = replace(
-                    self._settings,
+                self.settings = replace(
+                    self.settings,
                     budget=None,
                     junit=(),
                     changed=None,
@@ -88,18 +93,20 @@ class Run:
                 self._assignment
                 or self._worker
                 or self._is_nested
+                or config.pluginmanager.has_plugin(PROBER)
                 or launch_place.is_silent(config)
             )
             writes = not (is_silent or config.getoption("collectonly"))
-            self._publisher = Publisher(self._settings, config.rootpath, writes=writes)
-            history = self._settings.history
-            self._history = History(history) if history and writes else None
-            self._publisher.earlier = self._history.reports if self._history else ()
+            self._publisher = Publisher(self.settings, config.rootpath, writes=writes)
+            history = self.settings.history
+            self.history = History(history) if history and writes else None
+            self._publisher.earlier = self.history.reports if self.history else ()
             self._inputs = self._gather_inputs()
-            self._settings = replace(self._settings, seed=self._inputs.seed)
-            chooses = self._settings.chooses_tests and not self._is_nested
-            self._choice = Choice(config, self._settings, self._inputs) if chooses else None
+            self.settings = replace(self.settings, seed=self._inputs.seed)
+            chooses = self.settings.chooses_tests and not self._is_nested
+            self._choice = Choice(config, self.settings, self._inputs) if chooses else None
         self._writes = writes
+        live.harness_sockets |= reruns.sockets(config)
         self._saving = Saving(self._assignment, self._worker)
         self._probed: dict[pytest.Item, Probed] = {}
         self._last_failed: set[str] = set()  # the tests that only --lf has probed
@@ -112,7 +119,7 @@ class Run:
         self._so_far: Callable[[], ProbeResult] | None = None  # of the test that is running
         self._write_error: str | None = None
         self.ranks = RankHooks(
-            self._open_workspace, lambda: self._probing, require_gpu=self._settings.require_gpu
+            self.open_workspace, lambda: self._probing, require_gpu=self.settings.require_gpu
         )
         hooks = TrialHooks(
             lambda: self._probing.trials if self._probing else None, is_nested=self._is_nested
@@ -129,11 +136,11 @@ class Run:
     def _gather_inputs(self) -> RunInputs:
         if (assigned := self._assignment) is not None:
             replays = {assigned.nodeid: list(assigned.rechecks)}
-            return RunInputs(self._settings.seed, replays, {})
+            return RunInputs(self.settings.seed, replays, {})
         if self._worker is not None and self._worker.briefing:
             return RunInputs.from_text(self._worker.briefing["run"])
         replays, findings = self._publisher.replays(), last_failed.recall(self._config)
-        return RunInputs.gather(self._settings, replays, findings, self._history)
+        return RunInputs.gather(self.settings, replays, findings, self.history)
 
     def _close(self) -> None:
         if self._pid == os.getpid():
@@ -143,7 +150,7 @@ class Run:
                 self._workspace = None
                 fork_server.stop()
 
-    def _open_workspace(self) -> Workspace:
+    def open_workspace(self) -> Workspace:
         self._workspace = self._workspace or Workspace()
         return self._workspace
 
@@ -180,7 +187,7 @@ class Run:
             is_asked = self._assignment is not None or config.getoption("race_baseline")
             to_prove = self._inputs.replays if is_asked else ()
             probed = selection.find_probed(
-                session, self._settings, has_repeat_alias=self._has_repeat_alias, also=to_prove
+                session, self.settings, has_repeat_alias=self._has_repeat_alias, also=to_prove
             )
             probed += self._replaying_last_failed(session, probed)
             if probed and not config.getoption("collectonly"):
@@ -191,8 +198,8 @@ class Run:
             self._probed = {one.item: one for one in probed}
         else:
             self._probed = worker.share_out(session.items, probed)
-        if self._settings.budget is not None:
-            self._budgeting = self._plan_budget(self._settings.budget)
+        if self.settings.budget is not None:
+            self._budgeting = self._plan_budget(self.settings.budget)
 
     def _replaying_last_failed(self, session: pytest.Session, probed: list[Probed]) -> list[Probed]:
         """A test that is probed anyway has its findings replayed first, as a baseline's are."""
@@ -202,7 +209,7 @@ class Run:
             for nodeid, findings in self._inputs.last_failed.items()
             if nodeid not in others
         }
-        replaying = last_failed.replaying(session, self._settings, unprobed)
+        replaying = last_failed.replaying(session, self.settings, unprobed)
         self._last_failed = {one.item.nodeid for one in replaying}
         return replaying
 
@@ -224,9 +231,9 @@ class Run:
     def pytest_runtestloop(self) -> None:
         if self._writes and self._choice and (advice := self._choice.advice(self._probed)):
             self._screen.display.say(advice)
-        if self._writes and (path := self._settings.json) is not None:
+        if self._writes and (path := self.settings.json) is not None:
             self._saving.partial = PartialReport(path, self._publisher.report((), described=True))
-        if (seconds := self._settings.budget) is not None and self._worker is None:
+        if (seconds := self.settings.budget) is not None and self._worker is None:
             self._screen.display.of_run = functools.partial(self._run_progress, seconds)
 
     def _run_progress(self, budget: float) -> RunProgress:
@@ -264,7 +271,7 @@ class Run:
         probed = self._probed.get(item)
         if probed is None:
             if resources.uses_ranks(item):
-                self._open_workspace()  # now, while the janitor can still inherit the real stderr
+                self.open_workspace()  # now, while the janitor can still inherit the real stderr
             return None
         shutdown.install()
         internals.cancel_faulthandler_timeout(self._config)
@@ -277,15 +284,16 @@ class Run:
         if self._assignment is not None:
             probed, seconds = self._assignment.within_deadline(probed)
         context = RunContext(
-            self._settings,
+            self.settings,
             functools.partial(self._open_workspace_for, probed),
             seconds,
             () if test.nodeid in self._last_failed else self._inputs.replays.get(test.nodeid, ()),
             functools.partial(self._on_progress, test),
             functools.partial(self._end_wedged_run, test),
             self._assignment is not None,
-            leads=self._choice.leads if self._choice else (),
+            leads=aimer.leads if (aimer := self._assignment or self._choice) else (),
             plan=plan,
+            share_for_trials=self._assignment.share_for_trials if self._assignment else 1.0,
         )
         probing = self._probing = Probing(probed, context)
         self._so_far = probing.so_far
@@ -323,7 +331,7 @@ class Run:
         self._deliver(test, result, is_last=is_last)
 
     def _open_workspace_for(self, probed: Probed) -> Workspace:
-        workspace = self._open_workspace()
+        workspace = self.open_workspace()
         self._saving.leave_will(workspace, probed.key, probed.item.nodeid)
         return workspace
 
@@ -381,8 +389,8 @@ class Run:
 
     def _collect(self, result: ProbeResult) -> ProbeResult:
         """Keeps a test's whole result for the report, and returns it as it's to be shown."""
-        if self._history is not None:
-            result = replace(result, entry=self._history.mark(result.entry))
+        if self.history is not None:
+            result = replace(result, entry=verdict.judge(self.history.mark(result.entry)))
         entry = result.entry
         if result.teardown_error and entry.error is None:  # pytest reports it beside the result
             entry = verdict.judge(replace(entry, error="a wider fixture failed in its teardown"))
@@ -392,7 +400,7 @@ class Run:
         return result
 
     @property
-    def _entries(self) -> list[Entry]:
+    def entries(self) -> list[Entry]:
         """In the order of collection, whichever worker finished first."""
         return [entry for _, entry in sorted(self._results, key=lambda result: result[0])]
 
@@ -408,21 +416,21 @@ class Run:
         if self._controller is not None:
             was_cut_short = exitstatus == pytest.ExitCode.INTERRUPTED or bool(session.shouldstop)
             self._controller.finish(exitstatus, was_cut_short=was_cut_short)
-        if (others := elsewhere.of(self._config)) is not None:
-            others.close()  # its copies hold open all that the session is about to close
+        if self._assignment is None:
+            elsewhere.of(self._config).close()  # its copies hold open what the session now closes
         self._saving.partial = None
         if self._writes:
-            last_failed.remember(self._config, self._entries, self._inputs.last_failed)
-        note_what_is_missing(self._publisher, session, exitstatus, self._planned, self._entries)
+            last_failed.remember(self._config, self.entries, self._inputs.last_failed)
+        note_what_is_missing(self._publisher, session, exitstatus, self._planned, self.entries)
         try:
             if exitstatus != pytest.ExitCode.USAGE_ERROR:
-                self._publisher.write(self._entries)
+                self._publisher.write(self.entries)
         except UsageError as error:
             self._write_error = str(error)
         if self._choice and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK
         # Whatever pytest.exit(returncode=0) said.
-        has_failed = any(entry.outcome == "failed" for entry in self._entries)
+        has_failed = any(entry.outcome == "failed" for entry in self.entries)
         is_red = has_failed or self._write_error or self._what_never_ran()
         if session.exitstatus == pytest.ExitCode.OK and is_red:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -431,7 +439,7 @@ class Run:
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         lines = [
             *self._selection_lines(exitstatus),
-            *self._publisher.summary(self._entries, verbose=self._config.option.verbose > 0),
+            *self._publisher.summary(self.entries, verbose=self._config.option.verbose > 0),
             *map(github.defused, self._what_never_ran()),
         ]
         if lines and self._worker is None and exitstatus != pytest.ExitCode.USAGE_ERROR:
@@ -459,15 +467,15 @@ class Run:
         return lines + [f"  {words.one_line(test)}" for test in gone]
 
     def _selection_lines(self, exitstatus: int) -> list[str]:
-        lines = []
+        lines = [f"--race-from: left out: {words.one_line(one)}" for one in self._inputs.damaged]
         if self._choice is not None:
             lines += self._controller.choice_lines if self._controller else self._choice.lines
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 lines.append("no test was selected, so there is nothing to probe")
-        if self._settings.budget is not None:
-            lines += overrun_lines(self._settings.budget, self._seconds, self._entries)
+        if self.settings.budget is not None:
+            lines += overrun_lines(self.settings.budget, self._seconds, self.entries)
             workers = len(self._config.getoption("tx", None) or [1])
-            lines += shortage_lines(self._settings.budget, workers, self._entries)
-        if self._history is not None:
-            lines += self._history.summary(self._entries)
+            lines += shortage_lines(self.settings.budget, workers, self.entries)
+        if self.history is not None:
+            lines += self.history.summary(self.entries)
         return [*map(github.defused, lines), ""] if lines else []

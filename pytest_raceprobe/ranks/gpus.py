@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing import spawn
 from typing import Any
 
@@ -23,6 +23,9 @@ for name, value in variables.items():
     os.environ.pop(name, None) if value is None else os.environ.update({name: value})"""
 # From the first lease on, since a server that started under one outlives it.
 _patches = Patches()
+
+
+Locks = contextlib.ExitStack
 
 
 class TooFewGpus(Exception):
@@ -77,18 +80,40 @@ def _locked(name: str, flags: int = 0) -> Iterator[None]:
         os.close(fd)
 
 
-def _try_lease(gpus: Sequence[Gpu], count: int, locks: contextlib.ExitStack) -> list[Gpu]:
-    taken = []
-    # One at a time, or two runs could each take half of what they need, for ever.
-    with _locked("turn"), contextlib.ExitStack() as held:
+def _lock_free(gpus: Sequence[Gpu], prefix: str, least: int, most: int) -> tuple[list[Gpu], Locks]:
+    """Lock up to `most` of these, or none if fewer than `least` are free."""
+    taken: list[Gpu] = []
+    with Locks() as held:
         for gpu in gpus:
             with contextlib.suppress(BlockingIOError):
-                held.enter_context(_locked(_file_name(gpu), fcntl.LOCK_NB))
-                taken.append(gpu)
-            if len(taken) == count:
-                locks.enter_context(held.pop_all())
-                return taken
-    return []
+                if len(taken) < most:
+                    held.enter_context(_locked(prefix + _file_name(gpu), fcntl.LOCK_NB))
+                    taken.append(gpu)
+        return (taken, held.pop_all()) if len(taken) >= least else ([], Locks())
+
+
+def _attempts(gpus: Sequence[Gpu], count: int, locks: Locks) -> Generator[list[Gpu]]:
+    """Yield the leased GPUs, or none, after each attempt.
+
+    A run that has to wait reserves all that it could use, so that later and smaller requests can't
+    keep it waiting for ever.
+    """
+    reserved: list[Gpu] = []
+    with Locks() as reservations:
+        while True:
+            # One at a time, or two runs could each take half of what they need.
+            with _locked("turn"):
+                if not reserved:
+                    reserved, held = _lock_free(gpus, "next-", count, len(gpus))
+                    reservations.enter_context(held)
+                leased, held = _lock_free(reserved, "", count, count)
+                locks.enter_context(held)
+            yield leased
+
+
+def narrows_the_view(count: int) -> bool:
+    """Whether such a lease would hide some GPU. CUDA heeds that only until it has started."""
+    return 0 < count < len(usable_gpus())
 
 
 def lease_variables() -> dict[str, str | None]:
@@ -123,14 +148,15 @@ def lease(count: int, tell: Callable[[str], object] = len) -> Iterator[list[Gpu]
     with contextlib.ExitStack() as locks:
         try:
             began, told = time.monotonic(), 0
-            while not (leased := _try_lease(gpus, count, locks)):
-                if (waited := time.monotonic() - began) >= told * _TELLING_SECONDS:
-                    told += 1
-                    tell(
-                        f"raceprobe: waiting to lease {count} of {len(gpus)} GPUs, which other "
-                        f"runs hold ({waited:.0f} s so far; the leases are in {_lease_dir()})"
-                    )
-                time.sleep(_RETRY_SECONDS)
+            with contextlib.closing(_attempts(gpus, count, locks)) as attempts:
+                while not (leased := next(attempts)):
+                    if (waited := time.monotonic() - began) >= told * _TELLING_SECONDS:
+                        told += 1
+                        tell(
+                            f"raceprobe: waiting to lease {count} of {len(gpus)} GPUs, which other "
+                            f"runs hold ({waited:.0f} s so far; the leases are in {_lease_dir()})"
+                        )
+                    time.sleep(_RETRY_SECONDS)
         except OSError as error:
             raise UsageError(
                 f"can't lease GPUs: {error}. Set {_LEASE_DIR_VARIABLE} to a folder that every "

@@ -60,7 +60,7 @@ class Launcher:
         self._kept_environment: dict[bytes, bytes] = {}  # ours, as the kept ranks last heard of it
         self._kept_carried = Carried()  # likewise
 
-    def choose_backend(self, gpus_asked: int) -> None:
+    def choose_backend(self, gpus_asked: int, *, require_gpu: bool = False) -> None:
         """Settles "auto", and how many GPUs to lease."""
         settings = self.settings
         backend = settings.backend
@@ -72,11 +72,21 @@ class Launcher:
         asked = gpus_asked if settings.gpus is None else max(settings.gpus, gpus_asked)
         if backend == "auto":
             backend = "nccl" if self._can_use_nccl(asked) else "gloo"
+            if require_gpu and backend == "gloo" and not asked and settings.gpus is None:
+                raise UsageError(
+                    f'backend="auto" would run on the CPU, since NCCL can\'t have a GPU for each '
+                    f"of {settings.world_size} ranks here; --race-require-gpu forbids that"
+                )
         self.settings = replace(settings, backend=backend)
         self.gpus = asked
         if self._uses_nccl:
             self.gpus = asked if settings.gpus is not None else max(asked, settings.world_size)
             self._check_gpu_per_rank(settings.world_size)
+            if settings.world_size > 1 and any(gpu.is_instance for gpu in usable_gpus()):
+                raise UsageError(
+                    "NCCL can't join MIG instances. Use gloo, or give CUDA_VISIBLE_DEVICES only "
+                    "whole GPUs"
+                )
 
     def _can_use_nccl(self, asked: int) -> bool:
         settings = self.settings

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_raceprobe.report import verdict, words
-from pytest_raceprobe.report.model import Finding, Verdict
+from pytest_raceprobe.report.model import Finding
 from pytest_raceprobe.report.runs.compare import Comparison
+from pytest_raceprobe.report.runs.lineage import Followed
 from pytest_raceprobe.report.runs.trend import Trend
 
 VERDICTS: dict[str, str] = {
     "still_fails": "still fails",
+    "still_warns": "still warns",
     "unknown": "unknown if fixed",
     "fixed": "fixed",
 }
@@ -25,6 +27,7 @@ _FILTERS: dict[str, str] = {
     "new": "new findings",
     "known": "known findings",
     "hang": "hangs",
+    "margin": "with a margin",
     "after": "needs an earlier test",
     "worse": "worse rate",
     "better": "better rate",
@@ -66,6 +69,8 @@ def badges(test: Trend, comparison: Comparison | None) -> list[Badge]:
         found.append(Badge(age, "" if age == "new" and test.new_flake else age))
     if any(map(is_hang, findings)):
         found.append(Badge("hang", "hang"))
+    if entry.margin:
+        found.append(Badge("margin"))
     if any(map(earlier_tests, findings)):
         found.append(Badge("after", _FILTERS["after"]))
     if comparison and comparison.rates != "undecided":
@@ -81,11 +86,20 @@ def verdict_counts(tests: Sequence[Trend]) -> str:
     return ", ".join(f"{counts[tag]} {text}" for tag, text in VERDICTS.items() if counts[tag])
 
 
-def _verdicts(test: Trend) -> list[Verdict]:
+def still_warns(followed: Followed) -> bool:
+    """Whether it's a timing finding that has come again, and fails nothing."""
+    return followed.verdict == "still_fails" and followed.is_current and followed.only_warns
+
+
+def tag_of(followed: Followed) -> str:
+    return "still_warns" if still_warns(followed) else followed.verdict
+
+
+def _verdicts(test: Trend) -> list[str]:
     """List the verdicts on its earlier findings. A fix stays news until the test fails again."""
     is_failing = any(one.is_current and not one.only_warns for one in test.lineage.findings)
     return [
-        one.verdict
+        tag_of(one)
         for one in test.lineage.earlier
         if not (is_failing and one.fixed_on not in (None, test.last_run))
         if one.recheck or one.fixed_on or not one.only_warns

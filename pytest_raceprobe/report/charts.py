@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pytest_raceprobe.report import words
-from pytest_raceprobe.report.model import Counts, Entry, Span, Step
+from pytest_raceprobe.report.model import Counts, Entry, Span
 from pytest_raceprobe.report.runs.trend import TrendPoint
 from pytest_raceprobe.report.stats import interval, rate
 
@@ -148,15 +148,6 @@ def timeline(spans: Sequence[Span]) -> Timeline | None:
 def _actor_order(actor: str) -> tuple[int, str]:
     """rank2 and its threads come before rank10."""
     return len(actor.partition("/")[0]), actor
-
-
-def other_order(order: Sequence[Step]) -> list[Step]:
-    """The same steps with no actor cutting in on another. If none did, the actors swap turns."""
-    actors = list(dict.fromkeys(step.actor for step in order))
-    apart = sorted(order, key=lambda step: actors.index(step.actor))
-    if apart != list(order):
-        return apart
-    return sorted(order, key=lambda step: -actors.index(step.actor))
 
 
 def grid_place(entry: Entry) -> tuple[str, str] | None:

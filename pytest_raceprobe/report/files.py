@@ -36,7 +36,7 @@ def write(
     """Writes one run, or several as a trend, in one of FORMATS."""
     render, limit = renderer(format_name), FORMATS[format_name].appends_up_to
     if limit is None:
-        _replace(path, render(runs, baseline))
+        replace_whole(path, render(runs, baseline))
         return
     with _writing(path) as target:
         held = target.stat().st_size if target.is_file() else 0
@@ -100,7 +100,7 @@ def _writing(path: PathLike, option_name: str = "") -> Iterator[Path]:
         ) from None
 
 
-def _replace(path: PathLike, text: str) -> None:
+def replace_whole(path: PathLike, text: str) -> None:
     """A reader sees the old file or the new one, never a part. A symlink stays a symlink."""
     data = text.encode()
     with _writing(path) as target:

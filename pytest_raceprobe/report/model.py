@@ -191,6 +191,7 @@ class Finding:
     replay: Replay | None = None  # only one that was confirmed on fresh runs
     cause: str = ""  # the order or the conditions, in one sentence
     order: tuple[Step, ...] = ()
+    passing_order: tuple[Step, ...] = ()  # the same steps, as a run that passed had them
     resource: str | None = None  # what the steps share
     conditions: tuple[Condition, ...] = ()
     schedule: str | None = None  # the token of a provoked trial that failed, confirmed or not
@@ -202,6 +203,7 @@ class Finding:
     symptom: Symptom | None = None
     out_of: int = 0  # for one that comes from an earlier report: the trials of that run
     first_trial: int = 0  # how many trials it took to come. 0 if that isn't known
+    fails_always: bool = False  # it came in enough runs to show that, and no run passed
 
     @property
     def confirmed(self) -> Replay | None:
@@ -274,7 +276,7 @@ class Entry:
     """One test's tally, or one worker's or shard's part of it.
 
     `settings` holds jitter ("auto", "random", "off" or "pinned"), focus, max_pause, timeout,
-    max_rate, timing, isolate, warm and pauses, and for a test with ranks also world_size,
+    max_rate, timing, isolate, warm, fail and pauses, and for a test with ranks also world_size,
     start_method, backend and reuse. Times are seconds.
 
     A `timing` finding under timing="warn" is in `findings`, and its trials are in
@@ -319,6 +321,7 @@ class Entry:
     warm_natural: int = 0  # natural trials whose children were started warm, under warm="all"
     why_cold: str | None = None  # why none were, though that was asked for
     target: Target | None = None
+    plain_run: Literal["failed", "passed on a rerun"] | None = None  # under --race-on-failure
     first_trial_seconds: float | None = None  # without the set-up of wider fixtures
     # The project's functions that it ran, by module. Empty where they aren't known.
     ran: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -52,6 +52,8 @@ class Publisher:
         """Writes every file that it can before it raises UsageError for the others."""
         report = self.report(entries, described=bool(self._paths))
         errors = []
+        if self._run.on_failure and not entries:
+            self._paths.pop("markdown", None)  # the answers, if any, are to be all that is appended
         for kind, path in list(self._paths.items()):
             try:
                 files.write(kind, [*self.earlier, report], path, self.baseline)

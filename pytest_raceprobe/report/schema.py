@@ -101,7 +101,7 @@ def schema_text() -> str:
     header = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "pytest-raceprobe report, format 1",
-        "$comment": "Written by `raceprobe schema`. docs/report-format.md explains each key.",
+        "$comment": "By `raceprobe schema`. docs/reference/report-format.md has each key.",
         "allOf": parts,
     }
     lines = [f"{json.dumps(name)}: {json.dumps(one)}" for name, one in definitions.items()]

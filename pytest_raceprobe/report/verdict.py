@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from pytest_raceprobe.model.schedule import SEED_KINDS
 from pytest_raceprobe.report import fixes, words
 from pytest_raceprobe.report.model import Counts, Entry, Finding, Outcome, Recheck
+from pytest_raceprobe.report.pairing import is_same
 from pytest_raceprobe.report.stats import interval, rate
 from pytest_raceprobe.values import failing_lateness
 
@@ -43,7 +44,9 @@ def standing(entry: Entry) -> Standing:
     natural = entry.natural
     if natural.failures:
         # Pauses can hide a failure, so provoked passes count only while natural trials are few.
-        is_sure = natural.trials >= _ENOUGH_FOR_ALWAYS or entry.failures == entry.trials
+        has_passed = any(map(_has_passed_since, entry.findings))
+        has_passed |= entry.plain_run == "passed on a rerun"
+        is_sure = natural.trials >= _ENOUGH_FOR_ALWAYS or (_always_fails(entry) and not has_passed)
         return "fails always" if rate(natural) == 1 and is_sure else "flaky by itself"
     if any(_comes_by_itself(entry, finding) for finding in entry.findings):
         return "flaky by itself"
@@ -62,6 +65,14 @@ def standing(entry: Entry) -> Standing:
     if entry.not_probed or not entry.trials:
         return "not probed"
     return "partly probed" if entry.unprobed else "clean"
+
+
+def _has_passed_since(finding: Finding) -> bool:
+    """Whether the test passed in a run that was made to explain this."""
+    return (
+        finding.replay is not None
+        and finding.replay.control.failures < finding.replay.control.trials
+    )
 
 
 def _control(entry: Entry, finding: Finding) -> Counts:
@@ -87,6 +98,17 @@ def only_warns(entry: Entry, finding: Finding) -> bool:
     """Whether the finding is shown, but is no failure and enters no rate."""
     is_timing = finding.kind == "timing" and not finding.is_target
     return is_timing and is_tolerated(entry.settings.get("timing"), finding.shortest_ms)
+
+
+def is_let_through(entry: Entry, finding: Finding) -> bool:
+    """Whether --race-fail=new keeps it from failing the test."""
+    return entry.settings.get("fail") == "new" and finding.history == "known"
+
+
+def has_surely_failed(entry: Entry) -> bool:
+    """Whether a test fails, though the history has yet to say which of its findings are known."""
+    may_be_known = entry.settings.get("fail") == "new" and not defects(entry)
+    return not may_be_known and judge(entry).outcome == "failed"
 
 
 def needs_long_lateness(entry: Entry, finding: Finding) -> bool:
@@ -157,21 +179,29 @@ def _decide(entry: Entry) -> tuple[Outcome, str]:
     # max_rate is for living with a flake, so it excuses a replay as it does a provoked trial.
     is_tolerant = entry.settings.get("max_rate") is not None
     replays = [one for one in entry.rechecks if one.fails and not is_tolerant]
-    surprises = [one for one in replays if not (entry.xfail and one.expected)]
+    known = [one for one in entry.findings if is_let_through(entry, one)]
+    surprises = [
+        one
+        for one in replays
+        if not (entry.xfail and one.expected)
+        if one.shows_as or not any(is_same(one, finding) for finding in known)
+    ]
+    excuse = xfail_reason if entry.xfail or not known else ": known to --race-history"
 
     if _failing(entry):
         counted = [finding for finding in entry.findings if not only_warns(entry, finding)]
-        if entry.xfail:
-            counted = [finding for finding in counted if not finding.expected]
+        if entry.xfail or known:
+            counted = [one for one in counted if one not in known]
+            counted = [one for one in counted if not (entry.xfail and one.expected)]
             if not counted and not surprises:
-                return "xfailed", tally + xfail_reason
-            tally += ", not all as xfail expects"
+                return "xfailed", tally + excuse
+            tally += ", not all as xfail expects" if entry.xfail else ", not all in a known way"
         commonest = max(counted, key=lambda one: (one.is_target, one.count), default=None)
         return "failed", f"{tally}: {commonest.summary}" if commonest else tally
     if surprises:
         return "failed", _still_fails(surprises[0])
     if replays:
-        return "xfailed", _still_fails(replays[0]) + xfail_reason
+        return "xfailed", _still_fails(replays[0]) + excuse
     if entry.skipped is not None:
         return "skipped", entry.skipped or "a trial called pytest.skip"
     if entry.gave_up is not None:

@@ -195,21 +195,29 @@ def _clock_of_deadline(call: str, args: list[int]) -> int | None:
     return None
 
 
-def sockets(pid: int) -> set[str]:
-    """Return the inodes of a process's sockets, other than its standard streams."""
-    found = set()
+def _open_files(pid: int) -> list[str]:
+    """List what a process's descriptors lead to, other than its standard streams."""
+    found = []
     try:
         names = os.listdir(f"/proc/{pid}/fd")
     except OSError:
         names = []
     for name in names:
         try:
-            target = os.readlink(f"/proc/{pid}/fd/{name}") if int(name) > 2 else ""
+            found += [os.readlink(f"/proc/{pid}/fd/{name}")] if int(name) > 2 else []
         except OSError:
             continue  # it has been closed
-        if target.startswith("socket:["):
-            found.add(target[8:-1])
     return found
+
+
+def sockets(pid: int) -> set[str]:
+    """Return the inodes of a process's sockets."""
+    return {target[8:-1] for target in _open_files(pid) if target.startswith("socket:[")}
+
+
+def has_started_a_gpu_driver() -> bool:
+    """Whichever library did it. To ask NVML about the GPUs opens neither of these."""
+    return not {"/dev/nvidia-uvm", "/dev/kfd"}.isdisjoint(_open_files(os.getpid()))
 
 
 def tcp_sockets() -> dict[str, tuple[str, str, str]]:

@@ -10,7 +10,7 @@ import pytest
 
 import pytest_raceprobe.agent
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/adapters.md").read_text()
 EXAMPLE = dict(re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", MANUAL, re.S))
 
 

@@ -133,10 +133,10 @@ def work():
     return done
 
 def test_it():
-    began, real = monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)
+    began, real = monotonic(), unpatched.time.monotonic()
     work()
     if state.probe.provoker:
-        assert monotonic() - began < 1.2 <= time.clock_gettime(time.CLOCK_BOOTTIME) - real
+        assert monotonic() - began < 1.2 <= unpatched.time.monotonic() - real
 """
     probed = project.run(PRELUDE + source, "--race-trials=2", "--race-max-pause=0", "--race-seed=1")
     assert (probed.entry["real_time"], probed.entry["provoked"]["trials"]) == (None, 1)
@@ -178,7 +178,7 @@ def test_beyond_max_pause_lateness_is_a_figure_and_the_tightest_are_listed(proje
     assert 50 < tight["ms"] < 140 < roomy["ms"] < 280
     assert (tight["actor"], tight["text"]) == ("main/store", "box.append(1)")
     probed.result.stdout.fnmatch_lines(["Tightest margins*", "*test_tight.py*", "*test_roomy.py*"])
-    assert "Tightest margins" in (project.path / "page.html").read_text()
+    assert "Margins, the tightest first" in (project.path / "page.html").read_text()
 
 
 ORDER = """Pause(

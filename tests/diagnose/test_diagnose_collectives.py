@@ -68,6 +68,12 @@ def test_a_rank_without_a_record_is_not_called_absent():
     assert line_up(evidence_of([(0, 1, "barrier")], None), 0).disagreement is None
 
 
+def test_nccls_summary_of_a_batch_of_messages_is_no_collective():
+    both = [(0, 1, "all_reduce")]
+    evidence = evidence_of([*both, (0, 1, "coalesced")], both, backend="nccl")
+    assert line_up(evidence, 0).disagreement is None
+
+
 def test_a_group_made_anew_is_not_compared_with_the_old_one():
     first = (0, 1, "all_reduce")
     found = line_up(evidence_of([first, (1, 1, "barrier")], [first]), 0).disagreement

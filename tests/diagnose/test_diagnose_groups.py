@@ -104,6 +104,7 @@ def story(entry):
     return "\n".join([finding["summary"], *finding["notes"]])
 
 
+@pytest.mark.flight_recorder
 @pytest.mark.slow
 def test_disagreements_and_echoes(project):
     run = project.run(SOURCE)

@@ -1,6 +1,7 @@
 """How often each verdict is wrong, over seeded runs of the whole engine in the simulator.
 
-docs/verdicts.md states these rates. benchmarks/calibration.py measures them on real processes.
+docs/how-it-works/verdicts.md states these rates. benchmarks/calibration.py measures them on real
+processes.
 """
 
 import pytest

@@ -48,7 +48,7 @@ def test_a_test_that_always_fails_is_told_so():
         assert (yield read("value"))
 
     [finding] = Simulator(main).probe(trials=5, explains=True).findings
-    assert "fails the same way every time" in finding.explanation
+    assert "it fails every time, so it's no flake" in finding.explanation
 
 
 def test_a_slow_test_that_fails_at_once_is_paused_before_it_is_run_plainly_again():

@@ -87,9 +87,14 @@ def test_pdb_stops_in_the_failing_ranks_frame(project):
     assert "1 failed, 1 passed" in session
 
 
-def test_help_begins_with_three_options(project):
+def test_help_begins_with_four_options(project):
     lines = plain_pytest(project, "--help").outlines
     start = lines.index("raceprobe, start here:")
     first = [line.split()[0] for line in lines[start : lines.index("", start)] if line[2:4] == "--"]
-    assert first == ["--race-trials=N", "--race-from=PATH", "--race-replay=TOKEN"]
+    assert first == [
+        "--race-trials=N",
+        "--race-on-failure=TIME",
+        "--race-from=PATH",
+        "--race-replay=TOKEN",
+    ]
     assert not any(line.startswith("  --race-") for line in lines[:start])

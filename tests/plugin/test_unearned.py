@@ -199,7 +199,7 @@ def test_the_manual_lists_all_that_stays_patched(project):
                 json.dump(sorted(found), file)
     """
     project.run(source).result.assert_outcomes(passed=2)
-    limits = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    limits = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
     section = limits.partition("## What stays patched")[2].partition("\n## ")[0]
     patched = json.loads((project.path / "patched.json").read_text())
     assert patched

@@ -95,15 +95,18 @@ def test_any_selection_is_of_distinct_installed_gpus(words):
     assert len(set(chosen) & set(INSTALLED)) == len(chosen)
 
 
-def test_a_lease_is_all_or_nothing_and_dies_with_its_holder(holder):
-    first = holder(2)
+def test_a_lease_is_all_or_nothing_dies_with_its_holder_and_goes_to_who_asked_first(holder):
+    first, served = holder(2), []
     assert first.stdout.readline() == "GPU-aa11,GPU-aa22\n"
-    waiting = holder(2)
-    with gpus.lease(1) as leased:  # which the one that waits must not be sitting on
-        assert leased == INSTALLED[2:]
-        assert waiting.poll() is None
+
+    def ask_for_one(_):
+        """The third is free, but is kept for the lease that is waiting."""
+        with contextlib.closing(gpus._attempts(INSTALLED, 1, contextlib.ExitStack())) as attempts:
+            served.append(next(attempts))
         first.kill()
-        assert waiting.stdout.readline() == "GPU-aa11,GPU-aa22\n"
+
+    with gpus.lease(3, ask_for_one) as leased:
+        assert (served, leased) == ([[]], INSTALLED)
     assert "CUDA_VISIBLE_DEVICES" not in os.environ
 
 
@@ -213,7 +216,8 @@ def test_waiting_for_a_lease_is_not_trial_time(project, holder):
         import os, threading
         import pytest
 
-        threading.Timer(2, os.kill, ({busy.pid}, 9)).start()
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:  # so not where it runs with its lease
+            threading.Timer(2, os.kill, ({busy.pid}, 9)).start()
 
         @pytest.mark.raceprobe(3, gpus=1, timeout=0.5, duration="1s", jitter="off")
         def test_it(): ...
@@ -354,3 +358,58 @@ def test_a_stall_goes_to_each_gpu_that_has_tensors(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
     stall_stream(0.01)
     assert stalled == [1, 2]
+
+
+def test_a_leased_test_runs_where_its_lease_was_there_before_any_import(project):
+    source = """
+        import os, pytest
+
+        AT_IMPORT = os.environ.get("CUDA_VISIBLE_DEVICES")  # all that a driver would ever read
+
+        @pytest.mark.raceprobe(2, gpus=1, jitter="off")
+        def test_leased():
+            assert AT_IMPORT == os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+            os.environ["HAS_STARTED_CUDA"] = "1"
+
+        def test_later():
+            assert "HAS_STARTED_CUDA" not in os.environ
+    """
+    run = project.run(source)
+    run.result.assert_outcomes(passed=2)
+    assert run["test_leased"]["trials"] == 2
+
+
+@pytest.mark.torch
+def test_a_backend_that_cannot_have_its_gpus_is_refused(project, tmp_path, monkeypatch):
+    stand_in(tmp_path, monkeypatch, listing_of(UUIDS[:1], ["MIG-a", "MIG-b"]))
+    source = """
+        import pytest
+
+        @pytest.mark.ranks(2, backend=["auto", "nccl"])
+        def test_it(): ...
+    """
+    run = project.run(source, "--race-require-gpu")
+    run.result.assert_outcomes(failed=2)
+    assert 'backend="auto" would run on the CPU' in run.out
+    assert "NCCL can't join MIG instances" in run.out
+
+
+def test_indexes_are_refused_where_cuda_may_number_the_cards_otherwise(tmp_path, monkeypatch):
+    stand_in(tmp_path, monkeypatch, "echo GPU-a, Slow; echo GPU-b, Fast")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    with pytest.raises(UsageError, match="Set CUDA_DEVICE_ORDER=PCI_BUS_ID"):
+        gpu_inventory.usable_gpus()
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert [gpu.name for gpu in gpu_inventory.usable_gpus()] == ["Slow"]
+
+
+def test_a_host_without_nvidia_smi_can_give_its_count(tmp_path, monkeypatch):
+    stand_in(tmp_path, monkeypatch, "exit 9")
+    monkeypatch.setenv("RACEPROBE_GPU_COUNT", "4")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with gpus.lease(1):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
+    monkeypatch.setenv("RACEPROBE_GPU_COUNT", "four")
+    with pytest.raises(UsageError, match="RACEPROBE_GPU_COUNT must be"):
+        gpu_inventory.usable_gpus()

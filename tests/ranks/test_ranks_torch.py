@@ -132,6 +132,7 @@ def test_without_check_a_survivor_sees_its_peer_go(ranks):
     assert isinstance(survivor.exception, RuntimeError)
 
 
+@pytest.mark.flight_recorder
 @pytest.mark.ranks(2, backend="gloo", group_timeout="2s")
 def test_the_groups_timeout_names_the_absent_rank(ranks):
     with pytest.raises(RankFailure, match="rank1 never arrived at all_reduce"):

@@ -111,6 +111,7 @@ READS_EARLY = Finding(
     schedule="KEPT",
     history="new",
 )
+READS_EARLY = replace(READS_EARLY, passing_order=READS_EARLY.order[::-1])
 
 SET_ORDER = Finding(
     id="set-order",

@@ -121,7 +121,7 @@ def test_the_shipped_schema_is_the_generated_one():
 
 @pytest.mark.parametrize("cls", MODELS, ids=lambda cls: cls.__name__)
 def test_the_docs_know_every_field(cls):
-    docs = (Path(__file__).parents[2] / "docs" / "report-format.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/reference/report-format.md").read_text()
     assert {field.name for field in dataclasses.fields(cls)} <= set(re.findall(r"`(\w+)`", docs))
 
 

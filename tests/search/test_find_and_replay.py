@@ -121,7 +121,7 @@ def test_failures_that_no_pause_causes_are_said_to_be_so(project):
         *("--race-trials=15", "--race-explain=2s", "--race-max-pause=5ms", "--race-seed=1"),
     )
     [always], [by_count] = (probed[name]["findings"] for name in ("test_always", "test_by_count"))
-    assert "fails the same way every time" in always["explanation"]
+    assert "it fails every time, so it's no flake" in always["explanation"]
     assert "no order was found" in by_count["explanation"]
     assert always["pauses"] == by_count["pauses"] == []
     assert probed["test_by_count"]["failures"] == 5

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from time import CLOCK_MONOTONIC
+from time import CLOCK_MONOTONIC, CLOCK_REALTIME
+from time import time as shared_time
+from time import time_ns as shared_time_ns
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -16,6 +18,10 @@ from pytest_raceprobe.system.unpatched import time
 
 Original = Callable[..., Any]
 Offset = Callable[..., float]
+# They run as the monotonic one does, from another start. The rest count CPU time.
+_OTHER_WALL_CLOCKS = [
+    getattr(time, f"CLOCK_{name}", None) for name in ("BOOTTIME", "MONOTONIC_RAW", "TAI", "UPTIME")
+]
 
 
 def install(host: Host) -> None:
@@ -42,9 +48,12 @@ def install(host: Host) -> None:
         host.clock("time", f"{name}_ns", _nanoseconds)
     host.clock("time", "time", lambda _, offset: _date(offset), is_date=True)
     host.clock("time", "time_ns", _date_in_nanoseconds, is_date=True)
-    host.clock("time", "clock_gettime", _named_clock)
+    host.clock("time", "clock_gettime", partial(_named_clock, _seconds))
+    host.clock("time", "clock_gettime_ns", partial(_named_clock, _nanoseconds))
+    host.clock("os", "times", _process_times)
     for name in ("localtime", "gmtime", "ctime"):
         host.clock("time", name, _calendar, is_date=True)
+    host.clock("time", "asctime", _in_words, is_date=True)
     host.clock("time", "strftime", _formatted, is_date=True)
     for name in ("now", "utcnow"):
         host.clock("_datetime", f"datetime.{name}", _datetime, is_date=True)
@@ -89,8 +98,22 @@ def _date_in_nanoseconds(read: Original, offset: Offset) -> Any:
     return wall + round(1e9 * offset(wall / 1e9))
 
 
-def _named_clock(read: Original, offset: Offset, clock: int, /) -> Any:
-    return _seconds(partial(read, clock), offset) if clock == CLOCK_MONOTONIC else read(clock)
+def _named_clock(shifted: Original, read: Original, offset: Offset, clock: int, /) -> Any:
+    if clock == CLOCK_MONOTONIC:
+        return shifted(partial(read, clock), offset)
+    if clock == CLOCK_REALTIME:  # as time.time, which a fault may have turned
+        return shared_time_ns() if shifted is _nanoseconds else shared_time()
+    is_of_the_wall = clock in _OTHER_WALL_CLOCKS
+    return shifted(partial(read, clock), lambda _: offset()) if is_of_the_wall else read(clock)
+
+
+def _process_times(read: Original, offset: Offset) -> Any:
+    times = read()
+    return type(times)((*times[:4], times.elapsed + offset()))
+
+
+def _in_words(asctime: Original, offset: Offset, /, *when: Any) -> Any:
+    return asctime(*when or [time.localtime(_date(offset))])
 
 
 def _calendar(convert: Original, offset: Offset, seconds: float | None = None, /) -> Any:

@@ -46,7 +46,7 @@ class Waiting:
     def __init__(self, probe: Participant, clock: TrialClock, schedule: Schedule) -> None:
         self._probe, self._shared, self._clock = probe, probe.shared, clock
         self._budget, self._patience = schedule.budget or 0.0, schedule.patience
-        self._outwaits, self._real_budget = schedule.outwaits, schedule.real_budget or inf
+        self._schedule, self._real_budget = schedule, schedule.real_budget or inf
         self._native_waits = NativeWaits(probe)
         self._bells: dict[float, Callable[[], None]] = {}
 
@@ -143,7 +143,7 @@ class Waiting:
         patience = min(self._patience or BRIEF, BRIEF) if is_brief else self._patience
         if precedence == _AWAITS_TIME:
             patience = seconds
-        watch = Watch(self._probe, clock, patience, self._outwaits, gate)
+        watch = Watch(self._probe, clock, patience, self._schedule, gate)
 
         def look(is_first: bool, turn: float) -> Ending | None:
             nonlocal last, checked

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_raceprobe.agent.session.participant import Participant
 from pytest_raceprobe.agent.timing.clock import LONG_SLEEP, LONGEST_SLEEP, TrialClock
 from pytest_raceprobe.agent.timing.idleness import threads_of_trial
+from pytest_raceprobe.model.schedule import Schedule
 from pytest_raceprobe.system import kernel
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import thread
@@ -26,12 +27,14 @@ class Watch:
         probe: Participant,
         clock: TrialClock,
         patience: float | None,
-        outwaits: float,
+        schedule: Schedule,
         gate: int | None,
     ) -> None:
         self._gate, self._is_traced = gate, probe.plan["follows_native"]
         self._shared, self._clock, self._began = probe.shared, clock, clock.read()
-        self._is_pinned, self._outwaits = patience is None, outwaits
+        self._is_pinned, self._outwaits = patience is None, schedule.outwaits
+        self._pid, self._most_work = probe.pid, schedule.most_work
+        self._cpu_at_first: dict[int, float] = {}  # of each thread, when it was first seen running
         self._horizon = self._began + (_PINNED_PATIENCE if patience is None else patience)
         # An actor may be joining a native thread that polls, as gloo's do. One round shows that.
         self._native_patience = min(BRIEF, patience or BRIEF)
@@ -83,7 +86,10 @@ class Watch:
                 return True  # it's about to notice
         held = {thread.get_native_id(), *(tid for _, tid, _ in waiters)}
         if not kernel.IS_AVAILABLE:
-            return self._clock.read() < self._began + _CALM_SECONDS_WITHOUT_PROC
+            # Only waiting tells. A replay waits as long as it may, or it would pass for a fix.
+            is_replay = self._is_pinned and self._gate is not None
+            least = self._began + _CALM_SECONDS_WITHOUT_PROC
+            return is_replay or self._clock.read() < max(least, self._horizon)
         self.is_blind = False
         for pid, tid in threads_of_trial(shared, self._busy):
             if tid not in held and self._can_go_on(pid, tid, is_listed=tid in listed):
@@ -91,11 +97,20 @@ class Watch:
                 return True
         return listed != shared.deadlines()
 
+    def _is_spinning(self, pid: int, tid: int) -> bool:
+        if self._most_work is None or pid == self._pid:
+            return False
+        used = kernel.cpu_seconds(pid, tid)
+        return used - self._cpu_at_first.setdefault(tid, used) > self._most_work
+
     def _can_go_on(self, pid: int, tid: int, *, is_listed: bool) -> bool:
         is_actor = self._shared.is_actor(tid) or (tid == pid != self._shared.supervisor())
         is_timed = is_actor or (now() < self._native_horizon and tid != pid)
         state = kernel.thread(pid, tid, timed=is_timed and not is_listed, traced=self._is_traced)
         if state is None:
+            return False
+        if state.is_running and self._is_spinning(pid, tid):
+            self.is_blind = True
             return False
         is_ready = state.is_running or self._shared.is_gil(pid, state.futex)
         if is_listed:
@@ -103,6 +118,8 @@ class Watch:
         if not is_actor:
             return is_ready or state.wakes_at <= self._native_horizon
         self.is_blind |= state.is_unseen
+        if state.is_unseen and state.wakes_at == kernel.FOR_EVER:
+            return self._clock.read() < self._horizon  # it may be in a timed wait
         if is_ready:
             self._native_horizon = now() + self._native_patience
         left = state.wakes_at - now()

@@ -70,6 +70,7 @@ class Idleness:
         if left < max(_AS_GOOD_AS_ENDLESS, seconds):
             return False
         sockets = set().union(*map(kernel.sockets, self._pids))
+        sockets -= self._probe.plan["harness_sockets"]
         # The kernel's table of connections is slow to read.
         if sockets - self._sockets or (self._has_outside_peer and sockets != self._sockets):
             self._has_outside_peer = kernel.has_outside_peer(sockets)

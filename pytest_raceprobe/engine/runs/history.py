@@ -16,6 +16,7 @@ class RunHistory:
         self.least_tracing: dict[str, Tracing] = {}  # with which each has come
         self.passes_under = Tracing.NONE  # the most with which the test has passed
         self.natural_passes = 0
+        self.longest_unpaused: dict[bool, float] = {}  # seconds of a pass, by whether it was cold
         self.failures: Counter[str] = Counter()
         self._thread_errors: Counter[str] = Counter()  # in natural runs that passed
 
@@ -31,6 +32,9 @@ class RunHistory:
         elif outcome.ran:
             self.passed_since.update(self.failures)
             self.passes_under = max(self.passes_under, tracing)
+            if not outcome.was_provoked:
+                cold, longest = outcome.schedule.cold, self.longest_unpaused
+                longest[cold] = max(longest.get(cold, 0.0), outcome.seconds)
             if not outcome.schedule.provoked:
                 self.natural_passes += 1
                 self._thread_errors.update(outcome.in_threads)

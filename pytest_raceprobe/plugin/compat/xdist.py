@@ -61,7 +61,7 @@ def leaving_the_workers_place(config: pytest.Config) -> Iterator[None]:
 def _has_surely_failed(entry: Entry) -> bool:
     """Whether the test fails, whatever its other shares come to."""
     is_sure = entry.failures and entry.settings.get("max_rate") is None
-    return bool(is_sure or entry.error) and verdict.judge(entry).outcome == "failed"
+    return bool(is_sure or entry.error) and verdict.has_surely_failed(entry)
 
 
 class Worker:

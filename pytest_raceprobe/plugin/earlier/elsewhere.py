@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 
@@ -20,6 +21,7 @@ from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.compat import xdist
 from pytest_raceprobe.plugin.kept import registry
 from pytest_raceprobe.plugin.output.result import ProbeResult
+from pytest_raceprobe.plugin.ranks.resources import tell
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.collection import Absent
 from pytest_raceprobe.plugin.worker import (
@@ -35,10 +37,12 @@ from pytest_raceprobe.plugin.worker.supervising import Process, supervise
 from pytest_raceprobe.plugin.worker.watch import Left
 from pytest_raceprobe.processes.child import last_words
 from pytest_raceprobe.processes.workspace import Workspace
+from pytest_raceprobe.ranks import gpus
 from pytest_raceprobe.report.model import Entry, Finding
-from pytest_raceprobe.system import source
+from pytest_raceprobe.system.clock import now
 
 _KEY = pytest.StashKey["Elsewhere"]()
+_HASH_SEED = hash_seed.VARIABLE
 _SESSION_HOOKS = ("pytest_sessionstart", "pytest_sessionfinish", "pytest_unconfigure")
 
 
@@ -85,8 +89,7 @@ class Elsewhere:
         """Whether the project's own code starts or ends the session. A fork doesn't repeat that."""
         hooks = (getattr(self._config.hook, name) for name in _SESSION_HOOKS)
         functions = (one.function for hook in hooks for one in hook.get_hookimpls())
-        files = (one.__code__.co_filename for one in functions if hasattr(one, "__code__"))
-        return any(source.classify(file, (), ()) == source.OWN for file in files)
+        return any(map(internals.is_projects_own, functions))
 
     def _fork(self, session: pytest.Session, *, is_collected: bool) -> origin.Origin | None:
         if not origin.can_fork(may_share_children=self._has_session_hooks()):
@@ -105,11 +108,15 @@ class Elsewhere:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         tests = self._collection
         if not tests.has_begun and tests.may_need_others:
-            self._collected = self._fork(item.session, is_collected=True)
+            self.keep_copy(item.session)
         try:
             return (yield)
         finally:
             tests.has_begun.append(item)
+
+    def keep_copy(self, session: pytest.Session) -> None:
+        """Before the session's first test."""
+        self._collected = self._fork(session, is_collected=True)
 
     def close(self) -> None:
         # The later copy holds the line to the earlier one open.
@@ -135,13 +142,23 @@ class Elsewhere:
         folder = tempfile.mkdtemp(dir=workspace.scratch(""))
         job = replace(job, folder=folder, selected=frozenset(selected))
         mailbox.post(job.output, b"")
+        lease = contextlib.ExitStack()
         try:
-            copy = self._copy_for(job, afresh=afresh) if hash_seed is None else None
+            needs_lease = gpus.narrows_the_view(job.settings.gpus)
+            is_new = hash_seed is not None or needs_lease
+            copy = None if is_new else self._copy_for(job, afresh=afresh)
             seed = self._hash_seed if hash_seed is None else hash_seed
+            variables = {_HASH_SEED: str(seed)}
+            if needs_lease:  # before its first import, which may start CUDA
+                began = now()
+                lease.enter_context(gpus.lease(job.settings.gpus, partial(tell, self._config)))
+                job = replace(job, deadline=job.deadline + now() - began)
+                variables |= {name: to for name, to in gpus.lease_variables().items() if to}
+            variables |= {} if copy else job.give()
             process: Process = (
                 copy.start(job)
                 if copy is not None
-                else new_interpreter.start(self._config, workspace, job, seed)
+                else new_interpreter.start(self._config, workspace, variables, job.output, job.seed)
             )
             status = supervise(job, process, lambda: meanwhile(job), self._count_killed)
             result, is_last = job.latest_answer()
@@ -155,6 +172,7 @@ class Elsewhere:
         except OutOfTime:
             raise StoppedIn(job.left().running) from None
         finally:
+            lease.close()
             file_journal.undo(folder)
             file_guard.remove_what_was_made(folder)
             shutil.rmtree(folder, ignore_errors=True)
@@ -200,5 +218,6 @@ def starting_over(config: pytest.Config) -> Iterator[None]:
     os.environ.update({} if users_seed is None else {hash_seed.VARIABLE: users_seed})
 
 
-def of(config: pytest.Config) -> Elsewhere | None:
-    return config.stash.get(_KEY, None)
+def of(config: pytest.Config) -> Elsewhere:
+    """Only a process with an assignment has none."""
+    return config.stash[_KEY]

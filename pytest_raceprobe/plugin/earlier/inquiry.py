@@ -145,7 +145,7 @@ class Inquiry:
         check = self._check_for(finding)
         assert check is not None
         alone = self._run((), check, afresh=True).entry
-        if alone.failures:
+        if alone.failures or any(one.id == finding.id for one in alone.findings):
             return finding
         if alone.trials != check.trials:
             return not_tried(finding, alone.error or alone.skipped or "it ran too few trials")

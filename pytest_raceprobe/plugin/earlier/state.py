@@ -205,7 +205,8 @@ class Running:
 
 def _children() -> list[psutil.Process]:
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if hasattr(os, "waitid"):  # macOS lacks it before Python 3.13
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return []  # and that was far quicker to learn
     return list(filter(by_id.is_running, psutil.Process().children()))

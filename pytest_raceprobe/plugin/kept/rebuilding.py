@@ -19,6 +19,7 @@ from pytest_raceprobe.report import words
 # So those that still run are killed after this long, and after twice as long it's interrupted.
 _PATIENCE_SECONDS = 30.0
 _LITTLE_PATIENCE_SECONDS = 2.5  # with one that has had to be interrupted before
+_CONTINUOUS = ("multiproccontinuoustest", "multiproccontinoustest")  # the second, up to torch 2.8
 # What comes of talking to a process that has been killed.
 _OF_THE_DEAD = (ConnectionError, EOFError, ProcessLookupError, ChildProcessError)
 
@@ -46,7 +47,7 @@ def with_troubles(result: ProbeResult, item: pytest.Item) -> ProbeResult:
 def is_continuous(item: pytest.Item) -> bool:
     """Whether it's a test of torch's MultiProcContinuousTest, which keeps its ranks."""
     bases = getattr(getattr(item, "cls", None), "__mro__", ())
-    return any(base.__name__.lower() == "multiproccontinuoustest" for base in bases)
+    return any(base.__name__.lower() in _CONTINUOUS for base in bases)
 
 
 def let_class_go_on(item: Any) -> None:

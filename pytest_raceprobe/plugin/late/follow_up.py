@@ -19,6 +19,7 @@ from pytest_raceprobe.plugin.output.result import ProbeResult
 from pytest_raceprobe.plugin.select import collection
 from pytest_raceprobe.plugin.select.selection import Probed
 from pytest_raceprobe.processes.workspace import Workspace
+from pytest_raceprobe.ranks import gpus
 from pytest_raceprobe.report.model import Entry, Finding, Recheck
 from pytest_raceprobe.report.text.progress import Progress
 from pytest_raceprobe.system.clock import now
@@ -64,8 +65,10 @@ class FollowUp:
         # Its command runs them first. Anything else, such as --lf or xdist, may not have.
         lacks_earlier = after and not collection.of(item.config).has_just_run(after)
         shares_out = settings.interpreters > 1 and not self._notes
+        # In pytest, CUDA may have started before the lease, or would keep it for later tests.
+        has_lease = self._has_lease = gpus.narrows_the_view(settings.gpus)
         self.has_all_trials = bool(
-            hash_seeds.seed_in(settings.replay) or lacks_earlier or shares_out
+            hash_seeds.seed_in(settings.replay) or lacks_earlier or shares_out or has_lease
         )
         may_hunt = settings.target and settings.jitter != "pinned" and not self.has_all_trials
         self._seen = probed.sighting if may_hunt and part.number == 0 else None
@@ -122,6 +125,8 @@ class FollowUp:
         killed, error = self._elsewhere.killed_with_fixtures_up, None
         self._began = now()
         duration = (self._probed.settings.duration or math.inf) - self._result.entry.seconds
+        if self._has_lease:  # its interpreter counts that itself, from its first trial
+            duration = math.inf
         deadline = self._began + min(duration, math.inf if budget is None else budget)
         try:
             self._run(deadline)

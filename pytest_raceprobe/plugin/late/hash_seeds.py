@@ -175,7 +175,8 @@ class Interpreters:
         pinned = seed_in(settings.replay)
         count = 1 if pinned is not None else settings.interpreters
         count = max(1, min(count, self.blank.entry.requested or count))
-        has_own_seeds = pinned is not None or count > 1 or not settings.replay
+        is_asked = settings.interpreters > 1 and (count > 1 or not settings.replay)
+        has_own_seeds = pinned is not None or is_asked
         for number in range(count):
             so_far = self._joined().entry
             hits = sum(one.count for one in so_far.findings if one.is_target)

@@ -125,4 +125,4 @@ class HeldResults:
 
 
 def _has_failed(result: ProbeResult) -> bool:
-    return verdict.judge(result.entry).outcome == "failed"
+    return verdict.has_surely_failed(result.entry)

@@ -99,7 +99,7 @@ def join(shares: Sequence[ProbeResult]) -> ProbeResult:
 def as_reports(result: ProbeResult) -> list[pytest.TestReport]:
     """The test's one setup, call and teardown."""
     entry = result.entry
-    properties = [(name, value) for name, value in result.properties] + _properties(entry)
+    properties = [(name, value) for name, value in result.properties] + junit_properties(entry)
     sections = [] if entry.findings else [(title, text) for title, text in result.sections]
 
     def report(when: Any, outcome: Any = "passed", longrepr: Any = None, **extra: Any) -> Any:
@@ -163,7 +163,7 @@ def _failure_text(entry: Entry) -> str:
     return github.defused("\n".join(lines))
 
 
-def _properties(entry: Entry) -> list[tuple[str, object]]:
+def junit_properties(entry: Entry) -> list[tuple[str, object]]:
     counts = {
         "trials": entry.trials,
         "failures": entry.failures,
@@ -176,11 +176,13 @@ def _properties(entry: Entry) -> list[tuple[str, object]]:
     if (target := entry.target) is not None:
         named += [("target", words.one_line(target.text))]
         named += [("target_reproduced", str(target.reproduced).lower())]
-        named += [
-            (f"target_{label}", text) for label, text in target_remarks(entry) if label != "target"
-        ]
+        if not target.reproduced:
+            named += [("target_tried", text) for text in target.tried]
+            named += [("target_next", text) for text in target.next_steps]
     for finding in entry.findings:
         named += [("cause", words.one_line(finding.cause))] if finding.cause else []
+        is_all_there_is = finding.explanation and not finding.confirmed
+        named += [("explanation", words.one_line(finding.explanation))] if is_all_there_is else []
         if finding.confirmed or finding.schedule:
             label = "replay" if finding.confirmed else "schedule"
             named.append((label, replay_command(entry, finding)))

@@ -55,11 +55,13 @@ class RankResources:
             item = self._item
             late = _late_imports(item.parent, getattr(item, "originalname", item.name))
             launcher = Launcher(parameters.rank_settings(item), _host(item), late)
-            launcher.choose_backend(count)
+            launcher.choose_backend(count, require_gpu=self._require_gpu)
             self.launcher, count = launcher, launcher.gpus
         if count and not self.is_ready:
             try:
-                self._held.enter_context(gpus.lease(count, self._tell))
+                self._held.enter_context(
+                    gpus.lease(count, functools.partial(tell, self._item.config))
+                )
             except gpus.TooFewGpus as shortage:
                 if self._require_gpu:
                     raise UsageError(
@@ -70,15 +72,16 @@ class RankResources:
             self.launcher.warm_up()
         self.is_ready = True
 
-    def _tell(self, line: str) -> None:
-        capture = self._item.config.pluginmanager.getplugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            print(f"\n{line}", file=sys.stderr, flush=True)
-
     def close(self) -> None:
         with self._held:
             if self.launcher is not None:
                 self.launcher.discard()
+
+
+def tell(config: pytest.Config, line: str) -> None:
+    capture = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        print(f"\n{line}", file=sys.stderr, flush=True)
 
 
 class Refusal(pytest.fail.Exception):  # type: ignore[name-defined,misc]

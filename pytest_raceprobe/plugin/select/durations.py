@@ -14,10 +14,10 @@ from pytest_raceprobe.plugin.select import junit
 _TIMED_OUT = re.compile(r"time(d)?[ -]?out", re.IGNORECASE)
 
 
-def read_durations(paths: Sequence[Path]) -> list[tuple[junit.Case, float]]:
+def in_suites(suites: Sequence[Element]) -> list[tuple[junit.Case, float]]:
     """The shortest time of each test, since the others may have been held up."""
     shortest: dict[junit.Case, float] = {}
-    for suite in junit.suites(paths):
+    for suite in suites:
         for element in suite.iterfind("{*}testcase"):
             if (seconds := _seconds(element)) is not None:
                 case = junit.case_of(element)

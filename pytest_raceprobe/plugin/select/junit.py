@@ -50,14 +50,20 @@ class Ran(NamedTuple):
     troubles: list[Trouble]
 
 
-def read_red_suites(paths: Sequence[Path]) -> list[list[Ran]]:
+def red_suites(suites: Sequence[ElementTree.Element]) -> list[list[Ran]]:
     """List the tests of each suite in which any failed, in the file's order."""
     red = []
-    for suite in suites(paths):
+    for suite in suites:
         if failed := set(_failures_in(suite)):
-            cases = [one for one in suite.findall("{*}testcase") if one.find("{*}skipped") is None]
+            cases = list(filter(_has_run, suite.findall("{*}testcase")))
             red.append([_ran(one, has_failed=case_of(one) in failed) for one in cases])
     return red
+
+
+def _has_run(element: ElementTree.Element) -> bool:
+    """One subtest may be skipped, and another fail."""
+    tags = set(map(_tag, element))
+    return "skipped" not in tags or not tags.isdisjoint(_TROUBLE)
 
 
 def _ran(element: ElementTree.Element, *, has_failed: bool) -> Ran:
@@ -70,36 +76,42 @@ def _ran(element: ElementTree.Element, *, has_failed: bool) -> Ran:
     return Ran(case_of(element), seconds, troubles or [Trouble()] * has_failed)
 
 
-def read_failures(paths: Sequence[Path]) -> list[Case]:
-    """The tests that failed, erred or were rerun. Each path is a file, or a folder to search."""
-    return list(dict.fromkeys(case for suite in suites(paths) for case in _failures_in(suite)))
+def failures(suites: Sequence[ElementTree.Element]) -> list[Case]:
+    """The tests that failed, erred or were rerun."""
+    return list(dict.fromkeys(case for suite in suites for case in _failures_in(suite)))
 
 
-def suites(paths: Sequence[Path]) -> Iterator[ElementTree.Element]:
-    """Yield each element that may hold <testcase>s."""
+def read(paths: Sequence[Path]) -> tuple[list[ElementTree.Element], list[str]]:
+    """Return each element that may hold <testcase>s, and what is wrong with each file left out.
+
+    Each path is a file, or a folder to search. A job that was killed leaves its file cut off, which
+    mustn't cost the others.
+    """
+    suites: list[ElementTree.Element] = []
+    damaged: list[str] = []
     for path in paths:
         found = sorted(path.rglob("*.[xX][mM][lL]")) if path.is_dir() else [path]
+        roots, damaged_before = [], len(damaged)
+        for file in (file for file in found if not file.is_dir()):
+            try:
+                roots.append(ElementTree.parse(file).getroot())
+            except OSError as error:
+                raise UsageError(f"--race-from: can't read {file}: {error.strerror}") from None
+            except (ElementTree.ParseError, ValueError, LookupError) as error:
+                damaged.append(f"{file} isn't well-formed XML: {error}")
         # A folder of CI artifacts may hold other XML, such as coverage.xml.
-        roots = [_parse(file) for file in found if not file.is_dir()]
         roots = [root for root in roots if _tag(root) in ("testsuites", "testsuite")]
-        if not roots:
+        if not roots and len(damaged) == damaged_before:
             problem = "holds no JUnit XML file" if path.is_dir() else "isn't JUnit XML"
             raise UsageError(f"--race-from: {path} {problem}. Write one with --junitxml=PATH")
-        for root in roots:
-            yield from (root, *root.iterfind(".//{*}testsuite"))
+        suites += [one for root in roots for one in (root, *root.iterfind(".//{*}testsuite"))]
+    if damaged and not suites:
+        raise UsageError(f"--race-from: {damaged[0]}")
+    return suites, damaged
 
 
 def case_of(element: ElementTree.Element) -> Case:
     return Case(element.get("classname", ""), element.get("name", ""), element.get("file", ""))
-
-
-def _parse(file: Path) -> ElementTree.Element:
-    try:
-        return ElementTree.parse(file).getroot()
-    except OSError as error:
-        raise UsageError(f"--race-from: can't read {file}: {error.strerror}") from None
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise UsageError(f"--race-from: {file} isn't well-formed XML: {error}") from None
 
 
 def _tag(element: ElementTree.Element) -> str:

@@ -9,7 +9,7 @@ from pytest_raceprobe.config.options import FINDINGS_CACHE_KEY
 from pytest_raceprobe.config.settings import RunSettings
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.token import Token
-from pytest_raceprobe.plugin.select.selection import Probed, find_probed
+from pytest_raceprobe.plugin.select.selection import Probed, find_probed, is_turned_off
 from pytest_raceprobe.report import codec, verdict
 from pytest_raceprobe.report.model import Entry, Finding
 
@@ -53,7 +53,7 @@ def replaying(
     """Probe each of these tests until it fails: under its surest replay, or else by a search."""
     run = replace(run, options={"stop_after": 1, **run.options})
     found = []
-    for nodeid in findings.keys() & {item.nodeid for item in session.items}:
+    for nodeid in findings.keys() & {one.nodeid for one in session.items if not is_turned_off(one)}:
         token = _surest_token(findings[nodeid])
         settings = replace(run, replay=token, probes_everything=token is None)
         probed = find_probed(session, settings, has_repeat_alias=False)

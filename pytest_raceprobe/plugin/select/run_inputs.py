@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from pytest_raceprobe.config.settings import RunSettings
-from pytest_raceprobe.plugin.select import junit
+from pytest_raceprobe.plugin.select import durations, junit
 from pytest_raceprobe.plugin.select.claims import Record
-from pytest_raceprobe.plugin.select.durations import read_durations
 from pytest_raceprobe.report import codec
 from pytest_raceprobe.report.history import History
 from pytest_raceprobe.report.model import Entry, Finding
@@ -29,6 +28,7 @@ class RunInputs:
     ran: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # modules and functions
     red_suites: list[list[junit.Ran]] = field(default_factory=list)
     to_prove: list[str] = field(default_factory=list)  # the baseline's tests that have findings
+    damaged: list[str] = field(default_factory=list)  # JUnit files. Workers aren't told
 
     @classmethod
     def gather(
@@ -40,16 +40,18 @@ class RunInputs:
         }
         earlier = confirmed | {nodeid: found for nodeid, found in baseline.items() if found}
         tests = history.tests if history else {}
+        suites, damaged = junit.read(run.junit)
         return cls(
             run.seed,
             history.replays(beside=earlier) if history else earlier,
             last_failed,
-            junit.read_failures(run.junit),
+            junit.failures(suites),
             {nodeid: Record.of(past) for nodeid, past in tests.items()},
-            read_durations(run.junit) if run.budget else [],
+            durations.in_suites(suites) if run.budget else [],
             {nodeid: sorted(past.ran) for nodeid, past in tests.items() if run.changed},
-            junit.read_red_suites(run.junit),
+            junit.red_suites(suites),
             list(baseline),
+            damaged,
         )
 
     def to_text(self) -> str:
@@ -60,14 +62,14 @@ class RunInputs:
     @classmethod
     def from_text(cls, text: str) -> "RunInputs":
         seed, replays, last_failed, *rest = json.loads(text)
-        cases, records, durations, ran, red_suites, to_prove = rest
+        cases, records, times, ran, red_suites, to_prove = rest
         return cls(
             seed,
             _findings_from_json(replays),
             _findings_from_json(last_failed),
             [junit.Case(*case) for case in cases],
             {nodeid: Record(*record) for nodeid, record in records.items()},
-            [(junit.Case(*case), seconds) for case, seconds in durations],
+            [(junit.Case(*case), seconds) for case, seconds in times],
             {nodeid: list(map(tuple, functions)) for nodeid, functions in ran.items()},
             msgspec.convert(red_suites, list[list[junit.Ran]]),
             to_prove,

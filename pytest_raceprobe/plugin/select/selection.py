@@ -10,7 +10,7 @@ import pytest
 from pytest_raceprobe import values
 from pytest_raceprobe.agent.session import environ
 from pytest_raceprobe.config.options import PER_RUN, PER_TEST
-from pytest_raceprobe.config.settings import Layer, RunSettings, Settings, read_marker
+from pytest_raceprobe.config.settings import Layer, RunSettings, Settings, is_off, read_marker
 from pytest_raceprobe.errors import UsageError
 from pytest_raceprobe.model.token import Token
 from pytest_raceprobe.plugin import internals
@@ -54,7 +54,8 @@ def find_probed(
     for key, item in enumerate(items):
         markers = _markers(item, has_repeat_alias=has_repeat_alias)
         is_asked = bool(markers) or run.probes_everything or item in replayed
-        if (is_asked or item.nodeid in also) and item.nodeid not in unprobed:
+        runs_once = run.off or (is_turned_off(item) and item not in replayed)
+        if (is_asked or item.nodeid in also) and item.nodeid not in unprobed and not runs_once:
             try:
                 replay = run.replay if item in replayed else None
                 probed = _probed(item, key, run, _added_up(markers), replay)
@@ -65,6 +66,11 @@ def find_probed(
         one.settings.explains or one.sighting for one in found
     )
     return found
+
+
+def is_turned_off(item: pytest.Item) -> bool:
+    closest = item.get_closest_marker("raceprobe")
+    return closest is not None and is_off(closest.args, closest.kwargs)
 
 
 def _markers(item: pytest.Item, *, has_repeat_alias: bool) -> list[pytest.Mark]:
@@ -117,7 +123,7 @@ def _probed(
 
 
 def _aimed(probed: Probed, seen: Sighting, run: RunSettings) -> Probed:
-    """Give a test the target from its JUnit entry, unless --race-match gives one."""
+    """Give a test the target that another run had, unless --race-match gives one."""
     settings = probed.settings
     if "match" in run.options or (seen.target is None and settings.target is not None):
         seen = replace(seen, notes=())

@@ -1,5 +1,6 @@
-"""--race-from: how each test failed in that run, and which tests had run before it."""
+"""How each test failed in another run, and which tests had run before it."""
 
+import functools
 import os
 import re
 import sys
@@ -26,7 +27,7 @@ _LONGEST_TEXT = 200
 
 @dataclass(frozen=True)
 class Sighting:
-    """One test's failure in the run that wrote the JUnit file."""
+    """One test's failure in that run."""
 
     target: AsSeen | None
     leads: tuple[tuple[str, int], ...]  # the traceback's lines, as they are here
@@ -65,13 +66,13 @@ def _commonest(seen: Sequence[Sighting]) -> Sighting:
     chosen = max(seen, key=lambda one: (one.target is not None, counts[kind(one)]))
     others = {kind(one): one.target for one in reversed(seen) if kind(one) != kind(chosen)}
     notes = [
-        f"--race-from also has {other.text}. To go after that, give --race-match"
+        f"it has also failed with {other.text}. To go after that, give --race-match"
         for other in others.values()
         if other is not None
     ]
     if chosen.target is None:
         notes = [
-            "its JUnit entry names no exception, so it has no target: give one with --race-match"
+            "its failure names no exception, so any counts: to go after one, give --race-match"
         ]
     return Sighting(chosen.target, chosen.leads, tuple(notes), chosen.suite, chosen.position)
 
@@ -80,6 +81,7 @@ def read_target(
     trouble: Trouble, folders: Sequence[str]
 ) -> tuple[AsSeen | None, tuple[tuple[str, int], ...]]:
     """Return the failure if it can be read, and its lines in files that are in these folders."""
+    folders = tuple(folders)
     message = found[1] if (found := _IN_FIXTURE.fullmatch(trouble.message)) else trouble.message
     if _WORKER_CRASHED.match(message):
         return AsSeen("a crash of the test's process", "crash"), ()
@@ -131,7 +133,8 @@ def _class_name(text: str) -> str | None:
     return found.name if found and ("." in text or not text.islower()) else None
 
 
-def _here(line: Line, folders: Sequence[str]) -> tuple[str, int] | None:
+@functools.lru_cache(maxsize=4096)  # many failures share most of their lines
+def _here(line: Line, folders: tuple[str, ...]) -> tuple[str, int] | None:
     """Find a line of another checkout in this one, where edits may have moved it."""
     for file in _files_like(line.file, folders):
         if not line.text:

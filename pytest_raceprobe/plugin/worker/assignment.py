@@ -5,7 +5,7 @@ import enum
 import math
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_raceprobe.agent.conditions import hash_seed
@@ -40,6 +40,8 @@ class Assignment:
     share: int = 0
     shares: int = 1
     deadline: float = math.inf  # by `now`, which all of a host's processes share
+    share_for_trials: float = 1.0  # of that time, if they find nothing. Earlier tests get the rest
+    leads: Collection[tuple[str, int]] = ()  # absolute files and lines at which to search first
     rechecks: Sequence[Finding] = ()
     seed: int = 0  # the run's
     earlier: tuple[str, ...] = ()  # the ids of tests to run first, unprobed

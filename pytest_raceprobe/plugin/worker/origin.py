@@ -33,6 +33,8 @@ _EXIT_SECONDS = 5.0
 
 def can_fork(*, may_share_children: bool) -> bool:
     """A fork would lack the threads that imports started, and share their children and ports."""
+    if not kernel.IS_AVAILABLE:
+        return False  # macOS's own libraries may crash in a fork
     others = [one for one in threading.enumerate() if one is not threading.main_thread()]
     if threading.current_thread() in others or any(map(live.may_serve_the_test, others)):
         return False
@@ -43,8 +45,9 @@ def can_fork(*, may_share_children: bool) -> bool:
 
 
 def _holds_a_port() -> bool:
-    ours = kernel.sockets(os.getpid())  # mostly none, and far quicker to learn
-    return bool(ours) and any(one.pid == os.getpid() for one in psutil.net_connections("inet"))
+    ours = kernel.sockets(os.getpid()) - live.harness_sockets  # mostly none, and quick to learn
+    held = (one for one in psutil.net_connections("inet") if one.pid == os.getpid()) if ours else ()
+    return any(str(os.fstat(one.fd).st_ino) in ours for one in held)
 
 
 class Origin:

@@ -32,7 +32,7 @@ class SideSession:
         self._assignment, self._close = assignment, close
         self._guard = file_guard.of(assignment.folder)
         internals.forget_last_failures(config)
-        _stop_coverage()
+        stop_coverage()
         tests = collection.of(config)
         tests.only, tests.run_first = assignment.nodeid, assignment.earlier
         tests.vouched_for = assignment.selected
@@ -123,7 +123,7 @@ def _has_collection_errors(session: pytest.Session) -> bool:
     return bool(session.testsfailed) and not session.config.option.continue_on_collection_errors
 
 
-def _stop_coverage() -> None:
+def stop_coverage() -> None:
     """Have neither this process nor its children add to the run's coverage data."""
     for name in [*os.environ]:
         if name.startswith(("COV_CORE_", "COVERAGE_PROCESS_")):

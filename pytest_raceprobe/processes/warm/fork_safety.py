@@ -9,6 +9,7 @@ import sys
 from pytest_raceprobe.agent.conditions import random_seed
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.processes.forking import fork
+from pytest_raceprobe.system import kernel
 
 _MADV_COLLAPSE = 25  # Linux 6.1
 # To move a snapshot's memory is to stop sharing it with pytest, and a data set is in large spans.
@@ -45,6 +46,8 @@ def is_built_for_cuda() -> bool:
 
 def fork_breaks_cuda() -> bool:
     """Even counting devices can start the driver, which torch lets on only in a forked child."""
+    if kernel.has_started_a_gpu_driver():
+        return True
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or cuda.is_initialized():
         return cuda is not None

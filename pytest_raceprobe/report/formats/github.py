@@ -38,19 +38,19 @@ def defused(text: str) -> str:
 
 def _commands(entry: Entry, root: Path) -> Iterator[str]:
     test_file = (entry.nodeid.partition("::")[0], 0)
-    is_told = False
+    is_told, is_red = False, entry.outcome == "failed" and entry.plain_run != "passed on a rerun"
     if entry.target and not entry.target.reproduced:
         said = terminal.labelled(remarks.target_remarks(entry), indent=2, width=8)
         text = words.shorten("\n".join([words.tally(entry), *said]), _LONGEST_ANNOTATION)
         yield _command("warning", entry, [test_file], root, text)
     for finding in entry.findings:
         is_excused = verdict.only_warns(entry, finding) or (entry.xfail and finding.expected)
-        fails = entry.outcome == "failed" and not is_excused
+        fails = is_red and not (is_excused or verdict.is_let_through(entry, finding))
         is_told |= fails
         level = "error" if fails else "notice" if entry.xfail else "warning"
         places = [*_blamed_lines(finding), test_file]
         yield _command(level, entry, places, root, _text(entry, finding))
-    if entry.outcome == "failed" and not is_told:
+    if is_red and not is_told:
         yield _command("error", entry, [test_file], root, verdict.reason(entry))
 
 

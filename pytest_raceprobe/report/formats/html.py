@@ -6,6 +6,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from urllib.parse import urlencode
 
@@ -15,7 +16,7 @@ from markupsafe import Markup
 from pytest_raceprobe.report import badges, charts, stats, verdict, words
 from pytest_raceprobe.report.model import Entry, Finding, Recheck, Report, Stack, Symptom
 from pytest_raceprobe.report.runs.compare import compare, headline
-from pytest_raceprobe.report.runs.trend import histories, latest_run
+from pytest_raceprobe.report.runs.trend import Trend, histories, latest_run
 from pytest_raceprobe.report.text import remarks, terminal
 from pytest_raceprobe.report.text.collectives import side_by_side
 
@@ -26,14 +27,16 @@ _ACTORS_IN_TITLE = 8
 
 def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
     latest = latest_run(reports)
-    tests = histories(reports)
+    tests = [_against(baseline, test) for test in histories(reports)]
     # Of the baseline's tests, the page has only those that ran again.
     comparisons = {one.nodeid: one for one in compare(baseline, latest)} if baseline else {}
     compared = []
     for test in tests:
         if test.current and (comparison := comparisons.get(test.entry.nodeid)):
             test.lineage.add_baseline(test.last_run, test.entry, comparison.fates)
-            compared.append(comparison)
+            warnings = [one.recheck for one in test.lineage.findings if badges.still_warns(one)]
+            fates = tuple(fate for fate in comparison.fates if fate.recheck not in warnings)
+            compared.append(replace(comparison, fates=fates))
     scripts = {name: _asset(f"{name}.js") for name in ("theme", "page")}
     page = _templates().get_template("page.html")
     return page.render(
@@ -51,6 +54,14 @@ def render(reports: Sequence[Report], baseline: Report | None = None) -> str:
         # The page's policy lets only these scripts run, and lets nothing be fetched.
         script_hashes=Markup(" ".join(map(_policy_hash, scripts.values()))),
     )
+
+
+def _against(baseline: Report | None, test: Trend) -> Trend:
+    """Mark a test as a new flake if it fails now, and was clean in the baseline."""
+    then = (one for one in baseline.tests if one.nodeid == test.entry.nodeid) if baseline else ()
+    was_clean = any(one.trials and not one.failures and one.outcome == "passed" for one in then)
+    is_new = was_clean and test.current and test.entry.failures > 0
+    return replace(test, new_flake=True) if is_new else test
 
 
 def _policy_hash(script: str) -> str:

@@ -1,4 +1,4 @@
-"""The latest run as JSON, which docs/report-format.md describes."""
+"""The latest run as JSON, which docs/reference/report-format.md describes."""
 
 import json
 from collections.abc import Sequence

@@ -81,6 +81,7 @@ def merge_entries(parts: Sequence[Entry]) -> Entry:
             module: _distinct(name for part in parts for name in part.ran.get(module, ()))
             for module in _distinct(module for part in parts for module in part.ran)
         },
+        plain_run=_first(part.plain_run for part in parts),
         target=_join_targets([part.target for part in parts if part.target]),
     )
     merged = judge(merged)

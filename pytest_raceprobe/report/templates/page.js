@@ -31,8 +31,9 @@ function change(key, edit) {
 }
 
 function choose(key, value) {
+  const place = value || key === "sort" ? null : placeInSight();
   change(key, () => (value ? state.set(key, value) : state.delete(key)));
-  scrollToResults(!value && key !== "sort");
+  scrollToResults(place);
 }
 
 function readAddress() {
@@ -88,10 +89,16 @@ function goToSelection() {
   if (test || notice) scrollToTopOf(card ?? test ?? byId("absent"));
 }
 
-// Stay with an open test when a filter is taken away. Otherwise the list starts anew.
-function scrollToResults(keepsPlace) {
+// The open test that is being read, or its linked finding. One that was opened earlier is neither.
+function placeInSight() {
   const { test, card } = selection();
-  if (keepsPlace && test && !test.hidden) scrollToTopOf(card ?? test);
+  const box = test?.getBoundingClientRect();
+  return test && !test.hidden && box.bottom > 0 && box.top < innerHeight ? (card ?? test) : null;
+}
+
+// Stay at that place when a filter is taken away. Otherwise the list starts anew.
+function scrollToResults(place) {
+  if (place) scrollToTopOf(place);
   else if (roomAbove(list.parentNode) < 0) scrollToTopOf(list.parentNode);
 }
 
@@ -112,7 +119,7 @@ function uncoverFocus({ target }) {
 
 // A traceback writes `"a.py", line 7` for what people also write as a.py:7.
 function searchable(text) {
-  return text.toLowerCase().replace(/", line (\d+)/g, ":$1").replace(/[\s"]+/g, " ").trim();
+  return text.replace(/", line (\d+)/g, ":$1").replace(/[\s"]+/g, " ").trim();
 }
 
 // A part's data-words are what else people call it, such as "deadlock" for a hang.
@@ -120,6 +127,15 @@ function textOf(test) {
   const withWords = (part) => `${part.textContent} ${part.dataset.words ?? ""}`;
   test.searched ??= searchable([...test.querySelectorAll(SEARCHED)].map(withWords).join(" "));
   return test.searched;
+}
+
+// A word must begin one of the text's, so "hang" misses "change", and "error" finds "KeyError".
+function has(test, word) {
+  const text = textOf(test);
+  const isInWord = (at) => /\p{L}\p{Ll}|\p{Lu}{2}(?!\p{Ll})/uy.test(text.slice(at - 1, at + 2));
+  const matches = text.matchAll(new RegExp(word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi"));
+  for (const { index } of matches) if (!index || word.includes(" ") || !isInWord(index)) return true;
+  return false;
 }
 
 function draw() {
@@ -131,13 +147,13 @@ function draw() {
   if (get("cell") && byId("grid")) byId("grid").open = true;
   // Pasted error text is looked for whole. If no test has it, each word is looked for.
   const phrase = searchable(get("q"));
-  const words = !phrase ? [] : tests.some((test) => textOf(test).includes(phrase)) ? [phrase] : phrase.split(" ");
+  const words = !phrase ? [] : tests.some((test) => has(test, phrase)) ? [phrase] : phrase.split(" ");
   for (const test of tests) {
     if (test.open) drawStrip(test);
     test.hidden = !(
       ["kind", "cell"].every((key) => !get(key) || test.dataset[key] === get(key)) &&
       (!get("show") || test.dataset.tags.split(" ").includes(get("show"))) &&
-      words.every((word) => textOf(test).includes(word))
+      words.every((word) => has(test, word))
     );
   }
   const shown = tests.filter((test) => !test.hidden).length;
@@ -176,9 +192,22 @@ function noteToggle({ target: test }) {
 }
 
 function clearFilters() {
+  const place = placeInSight();
   change("", () => FILTERS.forEach((key) => state.delete(key)));
   fields.q.focus({ preventScroll: true }); // the button has just hidden itself
-  scrollToResults(true);
+  scrollToResults(place);
+}
+
+// A link within the page keeps the order, and the filters unless they hide its test.
+function followLink(event) {
+  const link = event.target.closest('a[href^="#"]');
+  if (!link || event.button || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  const target = new URLSearchParams(link.hash.slice(1));
+  const isShown = tests.some((test) => test.dataset.name === target.get("test") && !test.hidden);
+  const kept = ["sort", ...(isShown ? FILTERS : [])].filter((key) => state.get(key));
+  for (const key of kept) target.set(key, state.get(key));
+  event.preventDefault();
+  location.assign(kept.length ? `#${target}` : link.hash);
 }
 
 function mark(className, title = "") {
@@ -225,5 +254,6 @@ list.addEventListener("click", (event) => {
 });
 list.addEventListener("focusin", uncoverFocus);
 new ResizeObserver(() => list.style.setProperty("--toolbar", `${toolbar.offsetHeight}px`)).observe(toolbar);
+addEventListener("click", followLink);
 addEventListener("popstate", readAddress);
 start();

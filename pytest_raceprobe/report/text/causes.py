@@ -142,6 +142,7 @@ def told(finding: Finding, causes: Sequence[Cause], remarks: Iterable[str] = ())
         cause=". ".join(filter(None, map(", and ".join, clauses))),
         fix=next(filter(None, (one.fix for one in said)), ""),
         explanation="; ".join(filter(None, (*(one.explanation for one in said), *remarks))),
+        fails_always=any(isinstance(one, Always) and one.runs > 1 for one in causes),
     )
 
 
@@ -192,8 +193,8 @@ def _said(cause: Cause) -> _Said:
             )
         case Always(runs):
             return _Said(
-                explanation=f"it fails the same way every time ({runs} runs), without pauses too, "
-                "so this is no flake"
+                explanation=f"it fails every time, so it's no flake: all {runs} runs failed in the "
+                "same way, without pauses too"
             )
         case Unknown():
             return _Said(explanation=_unknown(cause))

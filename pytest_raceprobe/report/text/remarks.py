@@ -20,6 +20,7 @@ Remark = tuple[str, str]
 # The labels of a shell command and of an order's steps, which go on from the remark before them.
 COMMAND, ORDER = "command", "order"
 
+_PLAIN_RUNS = {"failed": "it failed", "passed on a rerun": "it failed, and then a rerun passed"}
 _RECENT_RUNS = 10
 _TIGHTEST = 5
 
@@ -28,7 +29,8 @@ def target_remarks(entry: Entry) -> list[Remark]:
     """Name the failure that was asked for. If it didn't come: what was tried, and what to try."""
     if (target := entry.target) is None:
         return []
-    remarks = [("target", line) for line in words.gist(target.text)]
+    remarks = [("this run", _PLAIN_RUNS[entry.plain_run])] if entry.plain_run else []
+    remarks += [("target", line) for line in words.gist(target.text)]
     if not target.reproduced:
         remarks += [("tried", text) for text in target.tried]
         remarks += [("next", text) for text in target.next_steps]
@@ -101,10 +103,10 @@ def verbose_remarks(entry: Entry) -> list[Remark]:
     return remarks + [("clock", f"it ran on real time: {entry.real_time}")] * bool(entry.real_time)
 
 
-def tightest(entries: Sequence[Entry]) -> list[tuple[Entry, Margin]]:
+def tightest(entries: Sequence[Entry], most: int | None = _TIGHTEST) -> list[tuple[Entry, Margin]]:
     """List the passing tests that a slow machine will break first."""
     margins = [(one, one.margin) for one in entries if one.margin and one.outcome == "passed"]
-    return sorted(margins, key=lambda pair: pair[1].ms)[:_TIGHTEST]
+    return sorted(margins, key=lambda pair: pair[1].ms)[:most]
 
 
 def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
@@ -121,7 +123,8 @@ def cause_remarks(entry: Entry, finding: Finding) -> list[Remark]:
         if one.kind not in words.TOLD_BY_CAUSE
     ]
     is_said = finding.kind == "timing" and finding.timer
-    if finding.explanation and (finding.confirmed or finding.kind == "timing") and not is_said:
+    is_answer = finding.confirmed or finding.kind == "timing" or finding.fails_always
+    if finding.explanation and is_answer and not is_said:
         causes.append(finding.explanation)
     is_told = finding.timer or any(pause.ms == finding.shortest_ms for pause in finding.pauses)
     if finding.shortest_ms is not None and not is_told:
@@ -141,7 +144,7 @@ def replay_remarks(entry: Entry, finding: Finding, report_file: str = "") -> lis
         remarks.append((COMMAND, replay_command(entry, finding)))
         return remarks + ([("pin", pin(replay))] if replay.pinned else [])
     is_replayed = entry.settings.get("jitter") == "pinned" and not finding.explanation
-    if finding.kind == "timing" or is_replayed:
+    if finding.kind == "timing" or is_replayed or finding.fails_always:
         return []
     why = finding.explanation or "its cause wasn't searched for"
     remarks = [("replay", f"none was confirmed: {why}")]
@@ -232,7 +235,7 @@ def _stopped(entry: Entry) -> str | None:
         done = f"{entry.trials} of {words.count(entry.requested, 'trial')}"
     if entry.stopped_by == "interrupt":
         return f"interrupted after {done}"
-    if entry.stopped_by == "failures":
+    if entry.stopped_by == "failures" and not entry.plain_run:
         return f"at {words.count(entry.failures, 'failure')}, after {done}, which inflates the rate"
     if entry.stopped_by == "time":
         return f"time ran out after {done}"

@@ -64,7 +64,7 @@ def test_the_inner_exception_and_its_line_are_read_from_what_pytest_wrote(projec
     moved.parent.mkdir()
     moved.write_text("import os\n" + (project.path / "test_it.py").read_text())
     (project.path / "test_it.py").unlink()
-    [suite] = junit.read_red_suites([project.path / "ci.xml"])
+    [suite] = junit.red_suites(junit.read([project.path / "ci.xml"])[0])
     assert len(suite) == 7
     for ran in suite:
         target, leads = read_target(ran.troubles[0], [str(moved.parent)])
@@ -122,4 +122,4 @@ def test_the_failure_at_cis_line_is_the_target_and_an_unreadable_one_is_named(pr
         (":8", False),
     ]
     assert (bare["target"], bare["trials"]) == (None, 9)
-    assert "its JUnit entry names no exception" in probed.out
+    assert "its failure names no exception" in probed.out

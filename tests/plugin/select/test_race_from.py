@@ -113,7 +113,7 @@ def select(pytester):
 
     def select(*cases):
         path = pytester.makefile(".xml", suite(*cases))
-        chosen, unmatched = junit.match(junit.read_failures([path]), items, pytester.path)
+        chosen, unmatched = junit.match(junit.failures(junit.read([path])[0]), items, pytester.path)
         return sorted(item.nodeid for item in chosen), len(unmatched)
 
     yield select
@@ -155,7 +155,7 @@ def test_an_entry_finds_its_test_whatever_the_root_and_the_runner(select):
 
 def names(tmp_path, text):
     (path := tmp_path / "junit.xml").write_text(text)
-    return [case.name for case in junit.read_failures([path])]
+    return [case.name for case in junit.failures(junit.read([path])[0])]
 
 
 def test_a_repeated_entry_is_a_rerun_unless_the_whole_suite_was_repeated(tmp_path):
@@ -186,7 +186,7 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     if content is not None:
         (tmp_path / "bad.xml").write_text(content)
     with pytest.raises(UsageError, match=message):
-        junit.read_failures([tmp_path / "bad.xml"])
+        junit.read([tmp_path / "bad.xml"])
 
 
 def test_a_folder_with_no_junit_file_is_a_usage_error(project):
@@ -194,3 +194,13 @@ def test_a_folder_with_no_junit_file_is_a_usage_error(project):
     probed = project.run("def test_it(): ...", "--race-from=ci")
     assert probed.result.ret == pytest.ExitCode.USAGE_ERROR
     assert "ci holds no JUnit XML file" in probed.out
+
+
+def test_a_file_that_is_cut_off_is_named_and_costs_no_other(project):
+    whole = """<testsuite><testcase classname="test_it" name="test_it">
+        <skipped/><failure message="KeyError: 1">KeyError: 1</failure></testcase></testsuite>"""
+    project.write(whole, "junit/whole.xml")
+    project.write(whole[:40], "junit/killed.xml")
+    run = project.run("def test_it(): ...", "--race-from=junit", "--race-trials=2")
+    assert run.entry["target"]["text"] == "KeyError: 1"
+    assert "killed.xml isn't well-formed XML" in run.out

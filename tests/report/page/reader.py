@@ -70,6 +70,23 @@ class Page:
         for kind in ("rawKeyDown", "keyUp"):
             self.browser.call("Input.dispatchKeyEvent", type=kind, **key)
 
+    def press_with_mouse(self, selector):
+        """Only a real press lets a page use the clipboard."""
+        middle = "(r => [r.left + r.width / 2, r.top + r.height / 2])(e.getBoundingClientRect())"
+        self.browser.evaluate(
+            f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'center'}})"
+        )
+        x, y = self.each(selector, middle)[0]
+        for kind in ("mousePressed", "mouseReleased"):
+            self.browser.call(
+                "Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1
+            )
+
+    def paste_into(self, selector):
+        self.each(selector, "e.focus()")
+        self.browser.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+        return self.each(selector, "e.value")[0]
+
     def resize(self, width, height=900):
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.browser.call("Emulation.setDeviceMetricsOverride", **metrics)

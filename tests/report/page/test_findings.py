@@ -56,11 +56,13 @@ def test_a_cause_is_drawn_in_lanes_beside_the_passing_order(show):
         assert places == [f"1 test_ckpt.py:{lines[0]}", f"2 test_ckpt.py:{lines[1]}"]
 
 
-def test_an_order_of_three_steps_is_drawn_beside_one_with_no_cutting_in(show):
+def test_no_other_order_is_drawn_but_one_that_a_passing_run_had(show):
     order = tuple(Step(actor, "a.py", line, text=str(line)) for line, actor in enumerate("aba"))
-    page = show(report(entry("1/9", findings=(replace(READS_EARLY, order=order),))))
-    assert page.each("figcaption") == ["Fails", "Another order"]
-    assert page.each(".step code") == list("012021")
+    seen = replace(READS_EARLY, order=order, passing_order=(order[1], order[0], order[2]))
+    unseen = (replace(seen, passing_order=()), replace(READS_EARLY, order=order))
+    page = show(report(entry("1/9", findings=(seen, *unseen))))
+    assert page.each("figcaption") == ["Fails", "Passes", "Fails", "Fails"]
+    assert page.each(".passes .step code") == list("102")
 
 
 def test_a_hang_opens_on_the_stacks_of_those_who_are_stuck(show):
@@ -98,12 +100,19 @@ def test_opening_a_test_shows_its_trials_stacks_and_collectives(show):
     assert "Stack of rank0, rank1" in page.each(".evidence summary")
 
 
-def test_the_copy_button_copies_the_replay_command(show, browser):
+@pytest.mark.parametrize("has_api", [True, False])
+def test_the_copy_button_of_a_page_that_is_a_file_fills_the_clipboard(show, browser, has_api):
     page = show(rich_report())
-    browser.evaluate("navigator.clipboard.writeText = async text => { window.copied = text; }")
-    page.each(".copy", "e === document.querySelector('.copy') && e.click()")
-    assert browser.evaluate("window.copied") == MISSING_FILE.replay.command
-    assert page.each(".copy")[0] == "Copied"
+    browser.call("Emulation.setFocusEmulationEnabled", enabled=True)
+    page.toggle(CHECKPOINT)
+    if not has_api:
+        browser.evaluate("delete Navigator.prototype.clipboard")
+    page.press_with_mouse(".test[open] .copy")
+    browser.evaluate("""new Promise(function look(done) {
+        const isDone = document.querySelector('.test[open] .copy').textContent !== 'Copy';
+        isDone ? done() : setTimeout(look, 5, done); })""")
+    assert page.each(".test[open] .copy")[0] == "Copied"
+    assert page.paste_into("#filter") == MISSING_FILE.replay.command
 
 
 def test_a_real_hang_is_drawn_as_stuck_for_as_long_as_it_lasted(project, show):
@@ -177,5 +186,4 @@ def test_a_timer_and_the_tests_that_must_run_first_are_spelled_out(show):
     assert page.each(".timer") == ["the sleep of 50 ms is in main, at a.py:51 time.sleep(0.05)"]
     assert page.each(".after") == ["a.py::test_env\na.py::test_cwd"]
     assert page.by_filter()["needs an earlier test (1)"] == page.listed()
-    # No run showed that the other order of either passes.
-    assert page.each("figcaption") == ["Fails", "Another order", "Fails"]
+    assert page.each("figcaption") == ["Fails", "Passes", "Fails"]

@@ -65,12 +65,12 @@ def test_nothing_is_cut_off(show, width):
 
 
 @pytest.mark.parametrize("width", [320, 390])
-def test_a_phone_shows_whole_menus_the_margins_and_the_theme_button(show, width):
+def test_a_phone_shows_whole_menus_the_first_test_and_the_theme_button(show, width):
     *earlier, last = nights()
     tight = entry("0/9", "0/30", "tight", margin=Margin(48, "main/flush", "a.py", 8, "write()"))
     page = show(*earlier, replace(last, tests=(*last.tests[1:], tight)))
     page.resize(width)
-    assert page.in_sight("#theme, #margins b") == [True, True]
+    assert page.in_sight("#theme, .test:first-child .name") == [True, True]
     # A copy that has only the chosen entry is as wide as that needs.
     spare = """(copy => {
         copy.replaceChildren(e.selectedOptions[0].cloneNode(true));

@@ -48,7 +48,7 @@ def test_filter_and_selection_survive_reload_and_back(show):
     page.toggle(CHECKPOINT)
     found = page.listed()
     page.navigate("document.querySelector('.test[open] .link').click()")
-    assert (len(page.listed()), len(page.each(".selected"))) == (6, 1)
+    assert (len(page.listed()), len(page.each(".selected"))) == (len(found), 1)
     page.navigate("history.back()")
     assert (page.listed(), page.opened()) == (found, [CHECKPOINT])
     address = page.browser.evaluate("location.hash")

@@ -17,6 +17,7 @@ from report_samples import (
 from page.reader import ASYNC_SAVE, CHECKPOINT, RESUME
 from pytest_raceprobe.report.model import (
     Condition,
+    Margin,
     Replay,
     Span,
     Target,
@@ -32,7 +33,7 @@ def test_it_opens_on_a_ranked_list_that_tells_every_state_apart(show):
         ("test_cfg.py::test_agree", "fails always"),
         (CHECKPOINT, "flaky by itself"),
         ("test_keys.py::test_order", "fails when provoked, known"),
-        (RESUME, "fails when provoked, new"),
+        (RESUME, "fails when provoked, new flake"),
         ("test_fix.py::test_not_yet", "fails when provoked, still fails, failed"),
         ("test_queue.py::test_drain", "incomplete, failed, trials missing"),
         ("test_old.py::test_gone", "incomplete, failed"),
@@ -163,7 +164,9 @@ def test_search_reads_badges_and_other_words_for_a_hang(show):
     badges = page.badges()
     for word in {word for text in badges.values() for word in text.split(", ")}:
         page.choose("#filter", word)
-        assert {name for name in badges if word in badges[name]} <= set(page.listed()), word
+        assert {name for name in badges if word in badges[name].split(", ")} <= set(
+            page.listed()
+        ), word
     page.choose("#filter", "partly probed")
     assert page.listed() == ["test_pool.py::test_old"]
 
@@ -229,3 +232,41 @@ def test_what_is_done_while_the_page_loads_is_kept(show, browser):
         assert page.listed() == ["test_ckpt.py::test_checkpoint[fork]", CHECKPOINT]
         assert page.opened() == [CHECKPOINT]
         page.reopen()
+
+
+def test_search_goes_by_the_beginnings_of_words(show):
+    names = ("test_change", "test_hangs", "test_KeyError", "test_HTTPError", "test_terror")
+    page = show(report(*(entry("0/9", nodeid=name) for name in names)))
+    for word, found in {"hang": names[1:2], "error": names[2:4], "t_change": ()}.items():
+        page.choose("#filter", word)
+        assert sorted(page.listed()) == sorted(found), word
+
+
+def test_clear_does_not_go_back_to_a_test_that_was_opened_earlier(show):
+    page = show(report(*(entry("0/9", nodeid=f"t{i}.") for i in range(300))))
+    page.toggle("t250.")
+    page.choose("#filter", "t17.")
+    page.click("#clear")
+    assert page.on_screen(".test:first-child, .test[open]") == [True, False]
+
+
+def test_a_link_keeps_the_filter_unless_that_hides_its_test(show):
+    page = show(report(*tight_tests(), entry("1/9", nodeid="flaky")))
+    page.choose("#filter", "flaky")
+    page.navigate("document.querySelector('.test .facts a').click()")
+    assert (page.listed(), page.opened()) == (["flaky"], ["flaky"])
+    page.navigate("document.querySelector('#margins a').click()")
+    assert (len(page.listed()), page.opened()) == (8, ["t6"])
+
+
+def tight_tests():
+    return [entry("0/9", "0/9", f"t{i}", margin=Margin(900 - 100 * i, "main")) for i in range(7)]
+
+
+def test_every_margin_is_listed_below_the_tests_and_they_can_be_sorted_by_it(show):
+    page = show(report(*tight_tests(), entry("1/9", nodeid="flaky")))
+    tightest_first = [f"t{i}" for i in reversed(range(7))]
+    assert page.each("main ~ #margins a") == tightest_first
+    assert page.listed()[0] == "flaky"
+    page.choose("#sort", "tightness")
+    assert page.listed() == [*tightest_first, "flaky"]

@@ -143,3 +143,16 @@ def test_a_trend_names_its_runs_labels_its_axis_and_draws_no_rate_for_a_gap(show
     legend = page.each(".chart ~ .legend span")
     assert legend[1:] == ["with failures", "95% interval", "flaky since", "left out"]
     assert page.each(".spell")[1] == "since then it has failed 25/200 (12.5%) without pauses"
+
+
+def test_against_a_baseline_a_new_failure_is_new_and_a_warning_is_no_failure(show):
+    warning = replace(finding("slow", 2), kind="timing")
+    slow = entry("0/9", "0/30", "slow", findings=(warning,))
+    before = report(entry("0/9", "0/30", "broke"), slow)
+    later = report(entry("0/9", "3/30", "broke", findings=(finding("bug", 3),)), slow, day=2)
+    page = show(later, baseline=before)
+    assert page.badges() == {
+        "broke": "fails when provoked, new flake",
+        "slow": "timing, still warns",
+    }
+    assert "still fails" not in page.each("#news")[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +20,13 @@ from pytest_raceprobe.system.unpatched import os
 _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "all_to_all_single"),
     *("barrier", "broadcast", "gather", "reduce", "reduce_scatter", "reduce_scatter_tensor"),
-    *("scatter", "init_process_group", "new_group"),
+    *("scatter", "monitored_barrier", "init_process_group", "new_group"),
 )
-_NEWER_COLLECTIVES = ("all_gather_single",)
+# Each is missing from some versions.
+_NEWER_COLLECTIVES = (
+    *("all_gather_single", "reduce_scatter_single", "gather_single"),
+    *("all_reduce_coalesced", "all_gather_coalesced"),
+)
 _STORE_WRITERS = frozenset(("set", "add", "append", "compare_set", "delete_key", "multi_set"))
 
 
@@ -46,7 +51,7 @@ def install(host: Host) -> None:
 
 
 def install_delays(host: Host) -> None:
-    host.own_clock(lambda: "it uses a GPU" if cuda.is_in_use() else None)
+    host.own_clock(lambda: "it uses a GPU" if cuda.may_be_waited_for() else None)
 
     def note_use() -> None:
         if cuda.is_in_use():
@@ -85,6 +90,32 @@ def _store(use: Use) -> Iterator[Access]:
         yield Access(("store key", use.key) if has_key else label, mode, label, is_external=True)
 
 
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if type(value) in (list, tuple):
+            yield from _tensors(value)
+        elif issubclass(type(value), sys.modules["torch"].Tensor):
+            yield value
+
+
+def _is_only_queued(call: Call) -> bool:
+    """NCCL's calls return once they are on a stream, so they order nothing that the host does."""
+    if not (cuda.has_started() and any(tensor.is_cuda for tensor in _tensors(call.args))):
+        return False
+    c10d, group = sys.modules[C10D], call.argument("group")
+    backend, _ = c10d._world.pg_map.get(c10d.GroupMember.WORLD if group is None else group, ("", 0))
+    return "nccl" in backend
+
+
+def _destination(call: Call) -> int | None:
+    """Return a message's receiver by its rank in the world, which it may be given in the group."""
+    peer, in_group, group = map(call.argument, ("dst", "group_dst", "group"))
+    if type(in_group) is int and group is not None:
+        ranks = sys.modules[C10D]._world.pg_group_ranks.get(group, {})
+        return next((rank for rank, place in ranks.items() if place == in_group), None)
+    return next((rank for rank in (peer, in_group) if type(rank) is int), None)
+
+
 class _Groups:
     """Counts one process's collectives, to match them with the other ranks'."""
 
@@ -111,8 +142,10 @@ class _Groups:
         label = turn.label
         if call.argument("async_op") is True:
             use = Access(label, "write", label, Verb.ISSUES, is_external=True)
-            self._lent[id(call.argument("tensor"))] = use
+            self._lent |= dict.fromkeys(map(id, _tensors(call.args)), use)
             yield use
+            return
+        if _is_only_queued(call):
             return
         self._counts[label] += 1
         meeting = (label, self._counts[label])
@@ -126,8 +159,8 @@ class _Groups:
         yield (use := Access(label, "read", label, Verb.USES, is_external=True))
         if call.name in ("isend", "irecv"):
             self._lent[id(call.argument("tensor"))] = use
-        if call.name == "recv":
+        if call.name == "recv" and not _is_only_queued(call):
             call.on_return(Access(label, "receive"))
-        if type(peer := call.argument("dst")) is int:
+        if (peer := _destination(call)) is not None:
             yield Access((label, "to", peer), "write", f"rank {peer}", Verb.SENDS_TO, False, True)
             yield Access(label, "send")

@@ -1,12 +1,33 @@
-"""Stalls CUDA streams."""
+"""Tells whether a process uses a GPU, and stalls its streams."""
 
 import sys
+
+from pytest_raceprobe.system import kernel
 
 _FALLBACK_CLOCK_KHZ = 1_500_000
 
 
-def is_in_use() -> bool:
+def has_started() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
+
+
+def _gpus_with_tensors() -> list[int]:
+    cuda = sys.modules["torch.cuda"]
+    return [index for index in range(cuda.device_count()) if cuda.memory_reserved(index)]
+
+
+def is_in_use() -> bool:
+    """An optimizer starts CUDA wherever there is any, also if all its tensors are on the CPU."""
+    try:
+        return has_started() and bool(_gpus_with_tensors())
+    except (RuntimeError, AttributeError):
+        return True
+
+
+def may_be_waited_for() -> bool:
+    """Whether this process may have work on a GPU, through torch or another library."""
+    has_other_library = not {"cupy", "jax", "numba.cuda", "tensorflow"}.isdisjoint(sys.modules)
+    return is_in_use() or (has_other_library and kernel.has_started_a_gpu_driver())
 
 
 def stall_stream(seconds: float) -> bool:
@@ -14,7 +35,7 @@ def stall_stream(seconds: float) -> bool:
 
     Not on the current device alone, which is GPU 0 unless set_device was called.
     """
-    if not is_in_use():
+    if not has_started():
         return False
     cuda = sys.modules["torch.cuda"]
 
@@ -26,8 +47,7 @@ def stall_stream(seconds: float) -> bool:
             cuda._sleep(int(seconds * 1000 * kilohertz))
 
     try:
-        count = cuda.device_count() if hasattr(cuda, "device_count") else 0
-        used = [index for index in range(count) if cuda.memory_reserved(index)]
+        used = _gpus_with_tensors() if hasattr(cuda, "device_count") else []
         for index in used:
             with cuda.device(index):
                 stall()

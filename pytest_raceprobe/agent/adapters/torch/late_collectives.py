@@ -23,6 +23,7 @@ _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "alltoall"),
     *("allgather", "_allgather_base", "all_gather_single", "alltoall_base", "all_to_all_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    *("gather_single", "allgather_coalesced"),
 )
 _POLL_SECONDS = 0.005
 
