@@ -421,11 +421,8 @@ class Explaining:
 
 
 def _lack_one_wait(schedule: Schedule, other: Schedule) -> bool:
-    """Whether both hold a rank at one line, or until one line. One barrier there rules out both.
-
-    A second pause may only keep the other rank from running ahead of the first.
-    """
-    if not (0 < len(schedule.pauses) <= 2 and 0 < len(other.pauses) <= 2):
+    """Whether both hold a rank at one line, or until one line. One barrier there rules out both."""
+    if len(schedule.pauses) != 1 or len(other.pauses) != 1:
         return False
     ours, theirs = schedule.pauses[0], other.pauses[0]
     are_ranks = all(
