@@ -47,6 +47,7 @@ _TIMESPEC_AT = {
     "select": 4,
     "pselect": 4,
 }
+_COUNT_AT = {"poll": 1, "ppoll": 1, "select": 0, "pselect": 0}  # of the descriptors
 _ESTABLISHED = "01"
 _SET_PTRACER = 0x59616D61
 _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME, _TIMER_ABSTIME = 9, 256, 1
@@ -183,7 +184,9 @@ def _add_wait(state: ThreadState, folder: str, words: list[bytes]) -> None:
         seconds = int.from_bytes(data[:8], byteorder) + fraction
         clock = _clock_of_deadline(call, args)
         state.wakes_at = now + seconds - (0.0 if clock is None else time.clock_gettime(clock))
-        state.is_sleep = call.endswith("nanosleep")
+    # Nothing can end a poll of no descriptors early.
+    polls_nothing = call in _COUNT_AT and not args[_COUNT_AT[call]] & 0xFFFFFFFF
+    state.is_sleep = state.wakes_at < FOR_EVER and (call.endswith("nanosleep") or polls_nothing)
 
 
 def _clock_of_deadline(call: str, args: list[int]) -> int | None:

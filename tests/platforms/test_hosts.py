@@ -57,6 +57,11 @@ def test_a_pause_outlasts_a_wait_that_a_sandbox_hides(project, monkeypatch, tmp_
     assert project.run(LATE_READER).entry["failures"] == 2
 
 
+def test_a_poll_of_nothing_is_a_sleep_and_excuses_no_race(project):
+    source = LATE_READER.replace("usleep(60_000)", "poll(None, 0, 60)")
+    assert project.run(source).entry["failures"] == 2
+
+
 def test_without_proc_a_replay_still_fails(project):
     project.write(AS_MACOS, "conftest.py")
     assert project.run(LATE_READER).entry["failures"] == 2
