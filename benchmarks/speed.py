@@ -11,6 +11,7 @@ The clock rows set the mean provoked trial of two real tests that mostly sleep b
 ones, which are plain reruns; and a test with no timers beside itself under --race-real-time.
 
 The startup row is the median ratio of alternating runs with the plugin and with -p no:raceprobe.
+The green row is the same for --race-on-failure on 2,000 empty tests, beside two plain runs' gap.
 Other installed plugins are off throughout. "Linear" means within 20% per trial at ten times the
 trials. Run it on an idle machine with two cores or more.
 """
@@ -256,6 +257,23 @@ def startup_rows(scale):
     yield Row("start-up, unused", ms(ours), f"no plugin: {ms(peer)}", result, target, ratio < 1.05)
 
 
+def green_rows(scale):
+    def seconds(*args):
+        return passing(
+            run_pytest(WORKLOADS / "test_green.py", *args, plugins=["raceprobe"])
+        ).wall_seconds
+
+    seconds()  # writes the bytecode caches
+    rounds = [
+        (seconds("--race-on-failure=5m"), seconds(), seconds()) for _ in range(scaled(15, scale))
+    ]
+    ours, peer, _ = map(median, zip(*rounds, strict=True))
+    cost = median(ours / plain for ours, plain, _ in rounds) - 1
+    noise = median(abs(again / plain - 1) for _, plain, again in rounds)
+    work, target = "a green run, `--race-on-failure`", f"within two plain runs' {noise:.1%}"
+    yield Row(work, ms(ours), f"without: {ms(peer)}", f"{cost:+.1%}", target, cost <= noise)
+
+
 ROWS = {
     "fresh": fresh_rows,
     "reuse": reuse_rows,
@@ -269,6 +287,7 @@ ROWS = {
     "long": long_rows,
     "xdist": xdist_rows,
     "startup": startup_rows,
+    "green": green_rows,
 }
 
 

@@ -201,6 +201,36 @@ def test_the_search_names_both_tasks_and_breaks_no_promise(project):
     assert "nothing ran concurrently" not in probed.out
 
 
+QUICK_JOBS = """
+import asyncio, concurrent.futures
+import pytest
+
+def submit_and_finish(pool, *args, submit=concurrent.futures.ThreadPoolExecutor.submit):
+    concurrent.futures.wait([future := submit(pool, *args)])
+    return future
+
+@pytest.mark.raceprobe(2)
+def test_it(monkeypatch):
+    monkeypatch.setattr(concurrent.futures.ThreadPoolExecutor, "submit", submit_and_finish)
+
+    async def main():
+        others = []
+        asyncio.get_running_loop().call_soon(others.append, "ran")
+        assert await asyncio.to_thread(int, "7") == 7
+        with open("others.txt", "w") as file:
+            print(*others, file=file)
+        with pytest.raises(ValueError):
+            await asyncio.to_thread(int, "x")
+
+    asyncio.run(main())
+"""
+
+
+def test_in_a_survey_a_task_waits_even_for_a_job_that_is_done_already(project):
+    assert project.run(QUICK_JOBS).result.ret == 0
+    assert (project.path / "others.txt").read_text() == "ran\n"
+
+
 SLOW_TO_START = """
 import asyncio, time, types
 import pytest

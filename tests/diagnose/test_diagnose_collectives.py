@@ -5,7 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_raceprobe.diagnose.collectives import compare, line_up
+from pytest_raceprobe.diagnose.collectives import compare, is_unrecorded, line_up
 from pytest_raceprobe.diagnose.evidence import Evidence
 from pytest_raceprobe.model.records import CollectivesDumped, ProcessBegan
 from pytest_raceprobe.report.model import Collective
@@ -49,13 +49,14 @@ def test_a_rank_that_stops_short_is_named(program, data):
     assert found.summary == f"rank1 never arrived at {program[at]}"
 
 
-def evidence_of(*by_rank, backend="gloo"):
+def evidence_of(*by_rank, backend="gloo", **more):
     """Each rank's entries are (pg_id, position, op), or None if it left no record."""
     evidence = Evidence()
     for rank, calls in enumerate(by_rank):
         entries = [
             {"profiling_name": f"{backend}:{op}", "process_group": ["0", "default_pg"]}
             | {"pg_id": pg_id, "collective_seq_id": position, "input_sizes": [], "input_dtypes": []}
+            | more
             for pg_id, position, op in calls or ()
         ]
         record = CollectivesDumped(rank, [json.dumps({"entries": entries}).encode()], 1)
@@ -72,6 +73,26 @@ def test_nccls_summary_of_a_batch_of_messages_is_no_collective():
     both = [(0, 1, "all_reduce")]
     evidence = evidence_of([*both, (0, 1, "coalesced")], both, backend="nccl")
     assert line_up(evidence, 0).disagreement is None
+
+
+def test_a_collective_of_nccl_is_finished_before_its_watchdog_retires_it():
+    def finished(state):
+        evidence = evidence_of([(0, 1, "barrier")], backend="nccl", state=state, retired=False)
+        return [one.finished for one in line_up(evidence, 0).shown]
+
+    assert (finished("completed"), finished("started")) == ([True], [False])
+
+
+def test_a_torch_without_a_recorder_is_told_from_ranks_that_did_nothing():
+    def is_missing(*dumps):
+        evidence = Evidence()
+        evidence.add_log(
+            [ProcessBegan("rank0", 100, 1, 0.0, 0.0, True), CollectivesDumped(0, list(dumps), 1)]
+        )
+        return is_unrecorded(evidence)
+
+    ours = b'{"pg_config": {}}'
+    assert (is_missing(ours), is_missing(b'{"entries": []}', ours)) == (True, False)
 
 
 def test_a_group_made_anew_is_not_compared_with_the_old_one():

@@ -139,43 +139,38 @@ class Elsewhere:
         `meanwhile` is given the job in its folder, and may raise OutOfTime.
         """
         selected = {one.nodeid for one in self._collection.selected}.intersection(job.earlier)
-        folder = tempfile.mkdtemp(dir=workspace.scratch(""))
-        job = replace(job, folder=folder, selected=frozenset(selected))
-        mailbox.post(job.output, b"")
-        lease = contextlib.ExitStack()
-        try:
-            needs_lease = gpus.narrows_the_view(job.settings.gpus)
-            is_new = hash_seed is not None or needs_lease
-            copy = None if is_new else self._copy_for(job, afresh=afresh)
-            seed = self._hash_seed if hash_seed is None else hash_seed
-            variables = {_HASH_SEED: str(seed)}
-            if needs_lease:  # before its first import, which may start CUDA
-                began = now()
-                lease.enter_context(gpus.lease(job.settings.gpus, partial(tell, self._config)))
-                job = replace(job, deadline=job.deadline + now() - began)
-                variables |= {name: to for name, to in gpus.lease_variables().items() if to}
-            variables |= {} if copy else job.give()
-            process: Process = (
-                copy.start(job)
-                if copy is not None
-                else new_interpreter.start(self._config, workspace, variables, job.output, job.seed)
-            )
-            status = supervise(job, process, lambda: meanwhile(job), self._count_killed)
-            result, is_last = job.latest_answer()
-            entry = result.entry if result else Entry(job.nodeid)
-            if not is_last:
-                who = "its process" if copy else f"the interpreter with hash seed {seed}"
-                error = f"{who} ended with status {status} before it had run its trials"
-                error += f"\n\n{last_words(job.output)}"
-                entry = replace(entry, error=error, stopped_by="failures")
-            return Visit(entry, job.left(), job.absent(), result, is_last)
-        except OutOfTime:
-            raise StoppedIn(job.left().running) from None
-        finally:
-            lease.close()
-            file_journal.undo(folder)
-            file_guard.remove_what_was_made(folder)
-            shutil.rmtree(folder, ignore_errors=True)
+        is_new = hash_seed is not None or gpus.narrows_the_view(job.settings.gpus)
+        seed = self._hash_seed if hash_seed is None else hash_seed
+        job = replace(job, selected=frozenset(selected))
+        with _in_a_folder(job, workspace) as job, self._with_its_gpus(job) as (job, leased):
+            process: Process
+            if copy := None if is_new else self._copy_for(job, afresh=afresh):
+                process, who = copy.start(job), "its process"
+            else:
+                variables = {_HASH_SEED: str(seed), **leased, **job.give()}
+                process = new_interpreter.start(
+                    self._config, workspace, variables, job.output, job.seed
+                )
+                who = f"the interpreter with hash seed {seed}"
+            try:
+                status = supervise(job, process, lambda: meanwhile(job), self._count_killed)
+            except OutOfTime:
+                raise StoppedIn(job.left().running) from None
+            return _visit(job, f"{who} ended with status {status}")
+
+    @contextlib.contextmanager
+    def _with_its_gpus(self, job: Assignment) -> Iterator[tuple[Assignment, dict[str, str]]]:
+        """Lease before the process starts, since its first import may start CUDA.
+
+        Yield the job with the time back that it waited, and the lease's variables.
+        """
+        if not gpus.narrows_the_view(job.settings.gpus):
+            yield job, {}
+            return
+        began = now()
+        with gpus.lease(job.settings.gpus, partial(tell, self._config)):
+            variables = {name: to for name, to in gpus.lease_variables().items() if to}
+            yield replace(job, deadline=job.deadline + now() - began), variables
 
     def _count_killed(self) -> None:
         self.killed_with_fixtures_up += 1
@@ -188,6 +183,29 @@ class Elsewhere:
             # Better to miss what an import does than to start such a session twice.
             return self._collected if job.selected.issuperset(job.earlier) else None
         return self._uncollected
+
+
+@contextlib.contextmanager
+def _in_a_folder(job: Assignment, workspace: Workspace) -> Iterator[Assignment]:
+    """Give a job its folder, and afterwards undo what it has done to the project's files."""
+    folder = tempfile.mkdtemp(dir=workspace.scratch(""))
+    job = replace(job, folder=folder)
+    mailbox.post(job.output, b"")
+    try:
+        yield job
+    finally:
+        file_journal.undo(folder)
+        file_guard.remove_what_was_made(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _visit(job: Assignment, ending: str) -> Visit:
+    result, is_last = job.latest_answer()
+    entry = result.entry if result else Entry(job.nodeid)
+    if not is_last:
+        error = f"{ending} before it had run its trials\n\n{last_words(job.output)}"
+        entry = replace(entry, error=error, stopped_by="failures")
+    return Visit(entry, job.left(), job.absent(), result, is_last)
 
 
 def install(config: pytest.Config, carry_out: Callable[[pytest.Session, bool], None]) -> None:

@@ -55,6 +55,8 @@ def install(host: Host) -> None:
     host.wrap("asyncio", "TimerHandle.cancel", loops._cancel)
     host.wrap("asyncio", "BaseEventLoop.call_soon_threadsafe", loops._call_from_thread)
     host.wrap("concurrent.futures.thread", "ThreadPoolExecutor.submit", loops._submit)
+    if sys.version_info >= (3, 13):
+        host.wrap("asyncio", "BaseEventLoop.run_in_executor", _never_done_at_once)
     if sys.version_info >= (3, 12):
         host.wrap("asyncio", "BaseEventLoop.create_task", loops._create_task)
 
@@ -317,10 +319,40 @@ class _Loops:
         """A quick job may be done before the task awaits it, so the hold goes with the job."""
         __tracebackhide__ = True
         task = self._current()
-        is_plain = len(args) > 1 and type(args[0]).__name__ == "ThreadPoolExecutor"
+        is_plain = len(args) > 1 and _is_thread_pool(args[0])
         if task is not None and task.strand.holds and is_plain:
             args = (args[0], _late, task.strand.holds.pop()[1], *args[1:])
         return submit(*args, **kwargs)
+
+
+def _is_thread_pool(executor: object) -> bool:
+    """Not a subclass, which may promise more of when its jobs are done."""
+    return type(executor).__name__ == "ThreadPoolExecutor"
+
+
+def _never_done_at_once(run: Callable[..., Any], /, loop: Any, *args: Any, **kwargs: Any) -> Any:
+    """Let a quick job's result arrive through the loop, as a slow one's does.
+
+    Newer Pythons hand it over at once. The task then doesn't wait, and a survey would miss that
+    other tasks may run at its `await`.
+    """
+    __tracebackhide__ = True
+    future = run(loop, *args, **kwargs)
+    if not (args and future.done() and _is_thread_pool(args[0] or loop._default_executor)):
+        return future
+    later = loop.create_future()
+    loop.call_soon_threadsafe(_pass_on, future, later)
+    return later
+
+
+def _pass_on(done: Any, later: Any) -> None:
+    error = None if done.cancelled() else done.exception()
+    if done.cancelled() or later.cancelled():
+        later.cancel()
+    elif error is not None:
+        later.set_exception(error)
+    else:
+        later.set_result(done.result())
 
 
 def _late(hold: Hold, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
