@@ -91,11 +91,14 @@ def test_idle_threads_are_no_concurrency_but_streams_are(project):
 
         def test_idle(): ...
 
-        @pytest.mark.raceprobe(duration=0.5)
-        def test_streams():
+        @pytest.fixture(scope="module")
+        def cuda():
             sys.modules["torch.cuda"] = types.SimpleNamespace(
                 _initialized=True, is_current_stream_capturing=lambda: True
             )
+
+        @pytest.mark.raceprobe(duration=0.5)
+        def test_streams(cuda): ...
     """
     probed = project.run(source, "--race-budget=10m", "--race-max-pause=1ms")
     assert (probed["test_idle"]["trials"], probed["test_idle"]["stopped_by"]) == (10, "trials")

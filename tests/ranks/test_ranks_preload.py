@@ -84,7 +84,6 @@ def test_no_part_of_torch_that_starts_the_driver_is_preloaded(project):
         """
         import os
         STARTED_IN = None
-        is_initialized = lambda: False
         _is_compiled = lambda: True
         _is_in_bad_fork = lambda: STARTED_IN not in (None, os.getpid())
         """,

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 
+from pytest_raceprobe.agent.adapters.torch import cuda as torchs_cuda
 from pytest_raceprobe.agent.conditions import random_seed
 from pytest_raceprobe.agent.session import state
 from pytest_raceprobe.processes.forking import fork
@@ -46,15 +47,12 @@ def is_built_for_cuda() -> bool:
 
 def fork_breaks_cuda() -> bool:
     """Even counting devices can start the driver, which torch lets on only in a forked child."""
-    if kernel.has_started_a_gpu_driver():
+    if kernel.has_started_a_gpu_driver() or torchs_cuda.has_started():
         return True
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or cuda.is_initialized():
-        return cuda is not None
     if not is_built_for_cuda():
         return False
     with state.probe.unobserved() if state.probe else contextlib.nullcontext():
         pid = fork()
         if pid == 0:
-            os._exit(int(cuda._is_in_bad_fork()))
+            os._exit(int(sys.modules["torch.cuda"]._is_in_bad_fork()))
     return os.waitpid(pid, 0)[1] != 0
