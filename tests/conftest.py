@@ -94,6 +94,8 @@ def project(pytester, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torch"):
         pytest.importorskip("torch")
+    if (marker := item.get_closest_marker("gil")) and "t" in sys.abiflags:
+        pytest.skip(f"without the GIL, {marker.args[0]}")
     if item.get_closest_marker("flight_recorder"):
         native = pytest.importorskip("torch")._C._distributed_c10d
         if not hasattr(native, "_dump_fr_trace_json"):

@@ -1,12 +1,11 @@
 """The trial clock skips idle time, stands still for us, and is never the reason for a result."""
 
 import socket
-import sys
 import threading
 
 import pytest
 
-pytestmark = pytest.mark.skipif("t" in sys.abiflags, reason="without the GIL, time stays real")
+pytestmark = pytest.mark.gil("time stays real")
 
 # A wait lasts a minute on the trial clock, which these runs couldn't afford in real time.
 PRELUDE = """

@@ -9,6 +9,7 @@ import pytest
 from pytest_raceprobe.processes import alarm
 
 
+@pytest.mark.gil("its race also comes by itself, in other orders")
 def test_start_and_join_order_everything_and_one_line_loops_are_entered(project):
     probed = project.run(
         """

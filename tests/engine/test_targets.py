@@ -109,6 +109,7 @@ LIMITS = """
 """
 
 
+@pytest.mark.gil("time stays real")
 def test_timing_that_is_the_target_fails_however_much_lateness_it_takes(project):
     probed = project.run(LIMITS, "--race-seed=1")
     short, long = probed["test_short"], probed["test_long"]

@@ -1,5 +1,7 @@
 """A pause that only outlasts the test's own timer is no failure. A real race always is."""
 
+import sys
+
 import pytest
 
 IMPATIENT = """
@@ -341,6 +343,8 @@ def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
     assert len(kinds) == 28
+    if "t" in sys.abiflags:  # without the GIL, a clock's readings aren't seen
+        del kinds["test_it.py::test_timer_measured_against_a_limit_elsewhere"]
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}
 
 

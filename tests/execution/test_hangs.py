@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
@@ -233,7 +232,7 @@ def test_a_body_that_cannot_be_unstuck_ends_with_stacks_and_advice(project, libr
 
 
 @pytest.mark.usefixtures("without_py_spy")
-@pytest.mark.skipif(sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is no GIL")
+@pytest.mark.gil("nothing can hold it")
 @pytest.mark.slow
 def test_another_thread_that_keeps_the_gil_still_leaves_a_report(project):
     run = project.run("""

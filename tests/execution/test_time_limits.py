@@ -80,6 +80,7 @@ def test_a_first_trial_that_polls_ends_with_the_duration_and_shows_its_stacks(pr
     assert (run["test_gets_on"]["outcome"], run["test_gets_on"]["trials"]) == ("passed", 1)
 
 
+@pytest.mark.gil("time stays real")
 def test_many_actors_that_poll_on_the_trial_clock_are_a_hang_and_not_at_work(project):
     project.write(SHORT_LIMITS, "conftest.py")
     project.run(

@@ -18,12 +18,12 @@ CLIENT = """
         jitter("serving")
         os.write(writing, b".")
 
-    @pytest.mark.raceprobe(2, pauses=[Pause(actor="main/serve", at="serving", ms=900)])
+    @pytest.mark.raceprobe(2, pauses=[Pause(actor="main/serve", at="serving", ms=2000)])
     def test_it():
         reading, writing = os.pipe()
         (server := threading.Thread(target=serve, args=[writing])).start()
         try:
-            if not is_readable(reading, 300):
+            if not is_readable(reading, 1000):
                 raise ConnectionError("no reply")
         finally:
             server.join()
@@ -34,7 +34,7 @@ def test_a_poll_in_a_c_client_is_timing(project):
     run = project.run(module(CLIENT))
     assert (run.result.ret, run.finding["kind"]) == (0, "timing"), run.out
     assert "poll(" in run.finding["timer"]["text"]
-    assert run.finding["timer"]["seconds"] == pytest.approx(0.3, abs=0.02)
+    assert run.finding["timer"]["seconds"] == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.torch

@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 from plugin_support import logged, module
+
+from pytest_raceprobe.agent.pausing import native
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ptrace")
 
@@ -215,3 +218,25 @@ def test_a_test_that_minds_being_traced_is_not_failed_for_it(project):
     run = project.run(source, "--race-trials=10", "--race-seed=1")
     assert (run.result.ret, run.entry["trials"]) == (0, 10), run.out
     assert "native threads weren't probed" in " ".join(run.entry["notes"])
+
+
+def test_python_threads_are_listed_while_others_come_and_go():
+    done, interval = threading.Event(), sys.getswitchinterval()
+
+    def churn():
+        while not done.is_set():
+            (thread := threading.Thread(target=time.sleep, args=[0])).start()
+            thread.join()
+
+    churners = [threading.Thread(target=churn) for _ in range(4)]
+    sys.setswitchinterval(1e-6)
+    try:
+        for one in churners:
+            one.start()
+        staying = {threading.get_native_id(), *(one.native_id for one in churners)}
+        assert all(staying <= native._python_threads() for _ in range(20_000))
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+        for one in churners:
+            one.join()

@@ -7,13 +7,18 @@ FIXTURES = """
     import pytest
 
     @pytest.fixture
-    def resource(rank, request):
+    def mark(rank, request):
         mark = pathlib.Path(f"{request.node.originalname}-{rank}.up")
         mark.touch()
-        while len(list(pathlib.Path().glob(f"{request.node.originalname}-*"))) < 2:
-            time.sleep(0.01)
-        yield
+        yield mark
         mark.rename(mark.with_suffix(".down"))
+
+    @pytest.fixture
+    def resource(mark, request):
+        # A rank that is interrupted within a fixture's set-up has nothing of it to tear down.
+        mark.with_suffix(".ready").touch()
+        while len(list(pathlib.Path().glob(f"{request.node.originalname}-*.ready"))) < 2:
+            time.sleep(0.01)
 """
 
 

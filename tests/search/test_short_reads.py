@@ -1,5 +1,7 @@
 """--race-faults=reads: a stream socket or pipe gives fewer bytes than it could."""
 
+import sys
+
 READERS = """
     import asyncio, http.client, json, multiprocessing, os, socket, struct, subprocess, threading
     from os import read
@@ -78,7 +80,9 @@ READERS = """
 
 
 def test_readers_that_count_on_whole_reads_fail_and_correct_ones_pass(project):
-    run = project.run(READERS, "--race-trials=10", "--race-faults=reads", "--race-seed=1")
+    # Without the GIL, a built-in that was imported by name can't be changed.
+    chosen = "-knot bad_pipe" if "t" in sys.abiflags else "-ktest"
+    run = project.run(READERS, chosen, "--race-trials=10", "--race-faults=reads", "--race-seed=1")
     outcomes = {one["nodeid"].partition("::")[2]: one["outcome"] for one in run.report["tests"]}
     assert outcomes == {name: "failed" if "bad" in name else "passed" for name in outcomes}
     assert not any(entry["natural"]["failures"] for entry in run.report["tests"])

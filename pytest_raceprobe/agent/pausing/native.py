@@ -6,6 +6,7 @@ import sys
 from _signal import SIGURG  # type: ignore[import-not-found]
 from dataclasses import replace
 from io import FileIO
+from itertools import chain, starmap
 from marshal import dumps
 
 from pytest_raceprobe.agent.session.participant import Participant
@@ -74,11 +75,20 @@ def ask_to_be_followed(probe: Participant) -> None:
         kernel.show_calls_to(probe.shared.supervisor() if probe.is_new else 0)
 
 
+def _python_threads() -> set[int]:
+    """Return the kernel's ids of the threads that are in Python. `threading` doesn't know all."""
+    if "t" in sys.abiflags:
+        # Without the GIL nothing keeps a thread from ending, and its handle from being freed.
+        known = list(getattr(sys.modules.get("threading"), "_active", {}).values())
+        return {one._native_id for one in known}
+    # All within one call, so that no thread can end between its listing and the use of its handle.
+    handles = chain.from_iterable(starmap(sys._current_frames, [()]))
+    clocks = list(map(time.pthread_getcpuclockid, handles))
+    return {~(clock >> 3) for clock in clocks}  # a thread's CPU clock is numbered after its id
+
+
 def _native_threads(probe: Participant) -> set[int]:
-    # A thread's CPU clock is numbered after its id. `threading` doesn't know of every thread.
-    in_python = {
-        ~(clock >> 3) for clock in list(map(time.pthread_getcpuclockid, sys._current_frames()))
-    }
+    in_python = _python_threads()
     return {
         tid
         for tid in kernel.thread_ids(probe.pid)

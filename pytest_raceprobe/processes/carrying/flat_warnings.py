@@ -56,10 +56,15 @@ def rebuild(flat: FlatWarning) -> warnings.WarningMessage:
     return warnings.WarningMessage(message, category, flat.file, flat.line)
 
 
+def _filters_in_force() -> Any:
+    """Free-threaded Pythons keep them in a context variable, and others may be told to."""
+    return vars(warnings)["_get_filters"]() if sys.version_info >= (3, 14) else warnings.filters
+
+
 def flat_filters() -> list[FlatFilter]:
     return [
         FlatFilter(action, message, _name(kind), module, line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, category, module, line in _filters_in_force()
         for kind in (category if isinstance(category, tuple) else (category,))
     ]
 
@@ -77,6 +82,6 @@ def use_filters(filters: Iterable[FlatFilter]) -> None:
         return _imported(name) or _ByName(name[1], (Warning,), attributes)
 
     warnings.resetwarnings()  # which also makes Python forget what it has shown
-    warnings.filters.extend(  # type: ignore[attr-defined]
+    _filters_in_force().extend(
         tuple(flat._replace(category=category(flat.category))) for flat in filters
     )
