@@ -43,8 +43,8 @@ class Inside:
         signal.signal(DISMISS_SIGNAL, self._on_dismissal)
 
     def _on_dismissal(self, number: int, frame: object) -> None:
-        self.is_dismissed = True
-        if self._may_interrupt:
+        is_first, self.is_dismissed = not self.is_dismissed, True
+        if is_first and self._may_interrupt:
             raise Dismissed
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from pytest_raceprobe.system.clock import now
 _IDLE_SECONDS, _LEAVING_SECONDS = 0.05, 0.0005
 # For the failure behind an echo to show itself, or one that a skip would hide.
 _GRACE_SECONDS = 1.0
-_TEARDOWN_SECONDS, _DEATH_SECONDS = 5.0, 10.0
+_TEARDOWN_SECONDS, _REMINDER_SECONDS, _DEATH_SECONDS = 5.0, 0.25, 10.0
 # Starting an interpreter and importing torch is no part of the trial, but it can hang too.
 _LONGEST_START_SECONDS = 120.0
 
@@ -116,14 +116,15 @@ class RankSupervisor:
 
     def end(self) -> None:
         """End those still at work. One that has raised leaves by itself, with its own status."""
-        if self._all_gone():
-            return
-        for member in self.members:
-            if not member.raised:
-                (member.interrupt if self.tears_down else member.kill)()
-        for member in self.members:
-            member.dismiss()
-        self.pump(self._all_gone, _TEARDOWN_SECONDS if self.tears_down else _GRACE_SECONDS / 2)
+        deadline = now() + (_TEARDOWN_SECONDS if self.tears_down else _GRACE_SECONDS / 2)
+        # Again and again: Python misses a signal that comes as a thread is about to block.
+        while not self._all_gone() and now() < deadline:
+            for member in self.members:
+                if not member.raised:
+                    (member.interrupt if self.tears_down else member.kill)()
+            for member in self.members:
+                member.dismiss()
+            self.pump(self._all_gone, _REMINDER_SECONDS)
         for member in self.members:
             member.kill()
         self.pump(self._all_gone, _DEATH_SECONDS)

@@ -1,6 +1,5 @@
 """A pause that only outlasts the test's own timer is no failure. A real race always is."""
 
-import sys
 
 import pytest
 
@@ -338,13 +337,12 @@ def test_bug_beside_a_constant(start):
 """
 
 
+@pytest.mark.gil("time stays real, and a busy machine outlasts these limits")
 def test_the_kind_of_a_failure_does_not_depend_on_its_spelling(project):
     project.write("LIMIT = 0.1", "limits.py")
     entries = project.run(PINNED).report["tests"]
     kinds = {one["nodeid"]: [finding["kind"] for finding in one["findings"]] for one in entries}
     assert len(kinds) == 28
-    if "t" in sys.abiflags:  # without the GIL, a clock's readings aren't seen
-        del kinds["test_it.py::test_timer_measured_against_a_limit_elsewhere"]
     assert kinds == {name: ["timing" if "test_timer" in name else "error"] for name in kinds}
 
 

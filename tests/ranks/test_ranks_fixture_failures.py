@@ -61,6 +61,23 @@ def test_a_failure_names_its_rank_and_fixture_and_all_is_torn_down(project, mark
     assert len(list(project.path.glob("*.down"))) == 10
 
 
+def test_a_rank_that_misses_the_signal_to_stop_is_torn_down_all_the_same(project):
+    run = project.run(f"""{FIXTURES}
+    import signal
+    from pytest_raceprobe.ranks.inside import DISMISS_SIGNAL
+
+    @pytest.mark.ranks(2, start_method="fork")
+    def test_it(resource, rank):
+        assert rank == 0
+        signal.pthread_sigmask(signal.SIG_BLOCK, [DISMISS_SIGNAL])
+        signal.sigwait([DISMISS_SIGNAL])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [DISMISS_SIGNAL])
+        threading.Event().wait()
+    """)
+    run.result.assert_outcomes(failed=1)
+    assert len(list(project.path.glob("*.down"))) == 2
+
+
 def test_a_probed_test_names_the_fixture_too(project):
     run = project.run("""
         import pytest
