@@ -47,7 +47,18 @@ def despite_other_parsers(parse: Callable[[], T]) -> T:
 def _clone_class(base: Any) -> Any:
     def setup(self: Any) -> None:
         __tracebackhide__ = True
-        self.raceprobe_setup(lambda: base.setup(self))
+        self.raceprobe_setup(functools.partial(own_setup, self))
+
+    def own_setup(self: Any) -> None:
+        __tracebackhide__ = True
+        self.raceprobe_owes_teardown = True
+        base.setup(self)
+
+    def teardown(self: Any) -> None:
+        # A clone that only sets up the wider fixtures skips its own set-up, which this undoes.
+        __tracebackhide__ = True
+        if self.raceprobe_owes_teardown:
+            base.teardown(self)
 
     def describe_failure(self: Any, excinfo: Any, style: str | None = None) -> Any:
         # pytest's own styles parse every file in the traceback, which outlasts most trials.
@@ -63,6 +74,8 @@ def _clone_class(base: Any) -> Any:
         # Subtests report straight to this, whatever runtestprotocol is told.
         "ihook": property(lambda self: self.raceprobe_hooks),
         "setup": setup,
+        "teardown": teardown,
+        "raceprobe_owes_teardown": False,
         "_repr_failure_py": describe_failure,
     }
     if issubclass(base, TestCaseFunction):
@@ -251,6 +264,9 @@ def is_tmp_path(definition: Any) -> bool:
 
 
 def set_up_wide_fixtures(twin: Any, more: Iterable[str]) -> None:
+    if issubclass(type(twin), TestCaseFunction) and pytest.version_tuple < (8, 2):
+        # Its class's fixtures are bound to an instance that only the item's own set-up makes.
+        twin._testcase = twin.getparent(pytest.Class).obj(twin.name)
     for name in (*wide_fixtures(twin), *more):
         twin._request.getfixturevalue(name)
     if "tmp_path_factory" in (*wide_fixtures(twin), *more):

@@ -1,6 +1,5 @@
 """A pause that only outlasts the test's own timer is no failure. A real race always is."""
 
-
 import pytest
 
 IMPATIENT = """

@@ -71,6 +71,29 @@ def test_unittest_cases(project):
     assert (len(logged(project, "class")), len(logged(project, "cleanups"))) == (1, 10)
 
 
+def test_an_item_is_torn_down_as_often_as_it_is_set_up(project):
+    source = module("""
+        import unittest
+        from _pytest.unittest import TestCaseFunction as Item
+
+        def tear_down(item, original=Item.teardown):
+            log("is_set_up", "_explicit_tearDown" in vars(item))
+            original(item)
+
+        Item.teardown = tear_down
+
+        class TestIt(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): ...
+
+            @pytest.mark.raceprobe(2, pauses=[Pause(actor="main", at="here", ms=1)])
+            def test_it(self):
+                jitter("here")
+    """)
+    project.run(source).result.assert_outcomes(passed=1)
+    assert set(logged(project, "is_set_up")) == {"True"}
+
+
 @pytest.mark.skipif(not HAS_SUBTESTS, reason="needs the subtests fixture")
 def test_a_trial_fails_once_however_many_subtests_do(project):
     source = module("""

@@ -1,5 +1,6 @@
 """From an unmodified racy test to a cause, a replay and a regression test."""
 
+import re
 import shlex
 import shutil
 
@@ -122,6 +123,8 @@ def test_failures_that_no_pause_causes_are_said_to_be_so(project):
     )
     [always], [by_count] = (probed[name]["findings"] for name in ("test_always", "test_by_count"))
     assert "it fails every time, so it's no flake" in always["explanation"]
-    assert "no order was found" in by_count["explanation"]
+    # Which of the two depends on how many runs fit into the time.
+    assert re.search("no order was found|could be chance", by_count["explanation"])
+    assert by_count["replay"] is None
     assert always["pauses"] == by_count["pauses"] == []
     assert probed["test_by_count"]["failures"] == 5
