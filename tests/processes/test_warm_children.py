@@ -87,11 +87,16 @@ class Trials:
 
 
 @pytest.fixture(scope="module")
-def trials(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
     (folder / "site-packages").mkdir()
     (folder / "site-packages" / "warm_library.py").write_text(LIBRARY)
     (folder / "warm_targets.py").write_text(textwrap.dedent(TARGETS))
+    return folder
+
+
+@contextlib.contextmanager
+def with_templates(folder):
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Workspace()) as workspace:
         patch.syspath_prepend(folder / "site-packages")
         patch.syspath_prepend(folder)
@@ -99,6 +104,12 @@ def trials(tmp_path_factory):
         yield trials
         pids = [template.pid for template in trials.starts._pool.templates]
     assert not any(map(has_pid, pids))
+
+
+@pytest.fixture(scope="module")
+def trials(folder):
+    with with_templates(folder) as trials:
+        yield trials
 
 
 def test_it_sees_what_a_cold_one_does(trials, tmp_path, monkeypatch):
@@ -162,10 +173,11 @@ def test_no_template_is_a_child_of_pytests(trials):
     assert [one.pid in children for one in trials.starts._pool.templates] == [False, False]
 
 
-def test_when_a_template_has_died_children_start_cold(trials):
-    for template in trials.starts._pool.templates:
-        os.kill(template.pid, signal.SIGKILL)
-    [answer] = trials.describe()
-    [reason] = trials.starts.notes()
+def test_when_a_template_has_died_children_start_cold(folder):
+    with with_templates(folder) as trials:
+        for template in trials.starts._pool.templates:
+            os.kill(template.pid, signal.SIGKILL)
+        [answer] = trials.describe()
+        [reason] = trials.starts.notes()
     assert not answer["is_warm"]
     assert reason.startswith("a child was started cold: a template failed")
