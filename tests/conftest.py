@@ -92,8 +92,8 @@ def project(pytester, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("torch"):
-        pytest.importorskip("torch")
+    if marker := item.get_closest_marker("torch"):
+        pytest.importorskip("torch", *marker.args)
     if (marker := item.get_closest_marker("gil")) and "t" in sys.abiflags:
         pytest.skip(f"without the GIL, {marker.args[0]}")
     if item.get_closest_marker("flight_recorder"):

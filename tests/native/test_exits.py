@@ -46,7 +46,7 @@ def test_an_exit_that_ends_what_another_needs_is_the_cause(project):
     assert "the exit of main/host before main runs" in fixed.entry["ruled_out"][0]
 
 
-@pytest.mark.torch
+@pytest.mark.torch("2.5")  # gloo's threads have no names in 2.4
 @pytest.mark.slow
 def test_a_gloo_worker_that_is_held_until_the_shutdown_aborts_a_warm_rank(project, monkeypatch):
     source = """

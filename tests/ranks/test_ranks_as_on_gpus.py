@@ -85,6 +85,7 @@ def story(entry):
 
 
 @pytest.mark.slow
+@pytest.mark.flight_recorder
 def test_what_gpus_would_do(project, monkeypatch):
     program = project.write("#!/bin/sh\necho GPU-a, A; echo GPU-b, B", "bin/nvidia-smi")
     program.chmod(0o755)

@@ -64,7 +64,7 @@ def test_a_probed_command_may_be_a_pytest_that_takes_warnings_for_errors(project
     assert "no failures in 1 trial" in result.stdout.str()
 
 
-@pytest.mark.torch
+@pytest.mark.torch("2.9")  # for MultiProcContinuousTest
 @pytest.mark.slow
 def test_torchs_test_classes_go_on_after_a_failure_and_name_the_rank(project, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -47,7 +47,7 @@ def install(host: Host) -> None:
     host.native_entry("torch.distributed.rpc.internal", "_run_function", "rpc")
     host.native_entry("torch.autograd.function", "BackwardCFunction.apply", "autograd")
     host.when_imported("torch.autograd.function", lambda module: _enter_compiled(host, module))
-    host.when_imported("torch", lambda torch: _hide_from_compiler(host.probe.callbacks(), torch))
+    host.when_imported("torch", lambda torch: _hide_from_compiler(host, torch))
 
 
 def install_delays(host: Host) -> None:
@@ -68,18 +68,29 @@ def _enter_compiled(host: Host, module: Any) -> None:
         host.native_entry(module.__name__, "BackwardCFunction.apply_boxed", "autograd")
 
 
-def _hide_from_compiler(callbacks: list[Any], torch: Any) -> None:
+def _hide_from_compiler(host: Host, torch: Any) -> None:
     """Keep torch.compile from compiling the agent's callbacks, or anything that they call.
 
     It takes each frame that starts while it's on, and a tracer's starts before the test's own.
     """
     frames: Any = getattr(getattr(getattr(torch, "_C", None), "_dynamo", None), "eval_frame", None)
-    for callback in callbacks:
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
-        elif hasattr(frames, "skip_code"):  # before torch 2.7
-            frames.skip_code(callback.__code__)
+    codes = [callback.__code__ for callback in host.probe.callbacks()]
+
+    def unless_under_a_callback(convert: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller: Any = sys._getframe()
+        while caller is not None and caller.f_code not in codes:
+            caller = caller.f_back
+        return convert(*args, **kwargs) if caller is None else None
+
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        for code in codes:
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    elif hasattr(frames, "skip_code"):  # before torch 2.7, when that left out no callee
+        for code in codes:
+            frames.skip_code(code)
+        converter = ("torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__")
+        host.wrap(*converter, unless_under_a_callback)
 
 
 def _store(use: Use) -> Iterator[Access]:
