@@ -178,10 +178,10 @@ def test_a_job_is_shown_in_the_test_though_no_line_of_its_task_was_recorded(prob
     assert {step["actor"]: step["file"] for step in finding["order"]}["main/pool"] == "test_it.py"
 
 
-@pytest.mark.gil("its race also comes by itself, in other orders")
 def test_a_patch_writes_its_name_for_every_thread(probe):
     finding = probe("patch").finding
-    assert finding["resource"] == "level"
+    # As whichever side came first spells it.
+    assert finding["resource"] in ("level", "Config.level")
     assert "seen.append(Config.level)" in lines(finding)
 
 

@@ -127,13 +127,13 @@ def test_seeds_and_settings_hold_and_unseeded_ranks_draw_apart(project, methods,
 def test_a_patch_that_the_ranks_lack_is_named_once_and_fails_nothing(project):
     project.write("LIMIT = 1\nOPTIONS = {}", "library.py")
     source = """
-        import os, pathlib
+        import os, queue
         from unittest import mock
         import library, pytest
 
         @pytest.fixture(scope="module")
         def wide():
-            with mock.patch.object(pathlib.Path, "home"):
+            with mock.patch.object(queue.LifoQueue, "qsize"):  # which it inherits
                 yield
 
         def test_without_ranks(wide): ...
@@ -157,7 +157,7 @@ def test_a_patch_that_the_ranks_lack_is_named_once_and_fails_nothing(project):
     for options in (["-Werror"], ["--race-trials=3"]):
         run = project.run(source, *options)
         run.result.assert_outcomes(passed=4, warnings=1)
-        names = "library.LIMIT, library.OPTIONS, os.cpu_count, pathlib.Path.home"
+        names = "library.LIMIT, library.OPTIONS, os.cpu_count, queue.LifoQueue.qsize"
         assert run.out.count(f"the ranks don't see the change to {names}, which") == 1
 
 

@@ -27,8 +27,8 @@ class _LibraryNames(state.Attributes):
 
     def _describe(self, key: Any, old: Any, new: Any) -> tuple[Kind, str] | None:
         if old is MISSING or old is None:
-            return None
-        if callable(old) and callable(new):
+            is_patch = _package(new) == "unittest"  # a mock, as over a method that is inherited
+        elif callable(old) and callable(new):
             is_patch = _package(new) not in (self.name.partition(".")[0], _package(old), *_HARNESS)
         else:
             is_constant = type(new) in state.PLAIN and type(old) in state.PLAIN
