@@ -175,7 +175,7 @@ def test_gevent(project):
         import subprocess, threading, time
         import pytest
 
-        @pytest.mark.raceprobe(6)
+        @pytest.mark.raceprobe(6, timeout=20)  # so that a hang shows its stacks
         def test_greenlets_take_turns():
             counts = [0]
 
