@@ -27,7 +27,11 @@ def flush() -> None:
 
 def fork() -> int:
     with without_warning():
-        return os.fork()
+        pid = os.fork()
+    if pid == 0 and "gevent.hub" in sys.modules:
+        # As gevent's own fork does. Or both would wait on one epoll, and take each other's events.
+        sys.modules["gevent.hub"].reinit()
+    return pid
 
 
 def adopt_orphans() -> None:

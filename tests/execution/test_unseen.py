@@ -175,7 +175,7 @@ def test_gevent(project):
         import subprocess, threading, time
         import pytest
 
-        @pytest.mark.raceprobe(6, timeout=20)  # so that a hang shows its stacks
+        @pytest.mark.raceprobe(6)
         def test_greenlets_take_turns():
             counts = [0]
 
@@ -196,6 +196,32 @@ def test_gevent(project):
     [hang] = run["test_hangs"]["findings"]
     assert hang["summary"] == "hang in main at test_it.py:19 on `time.sleep(600)`"
     assert "Traceback" not in hang["output"]
+
+
+def test_no_process_of_ours_takes_the_events_of_gevents_loop(project):
+    pytest.importorskip("gevent")
+    source = """
+        import os, pathlib
+        import gevent, pytest
+
+        gevent.sleep(0.001)  # so that the loop is older than our forks
+
+        def watched_by_the_loop():
+            epoll = pathlib.Path(f"/proc/self/fdinfo/{gevent.get_hub().loop.fileno()}")
+            rows = map(str.split, epoll.read_text().splitlines())
+            return [int(row[1]) for row in rows if row[:1] == ["tfd:"]]
+
+        def test_earlier():
+            gevent.sleep(0.3)
+
+        @pytest.mark.raceprobe(3)
+        def test_it():
+            gevent.sleep(0.001)
+            targets = [os.readlink(f"/proc/self/fd/{fd}") for fd in watched_by_the_loop()]
+            assert targets == ["anon_inode:[eventfd]"]
+    """
+    project.write("from gevent import monkey\nmonkey.patch_all()", "conftest.py")
+    project.run(source).result.assert_outcomes(passed=2)
 
 
 def test_time_that_tracing_took_is_no_hang(project):

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
-import os as shared_os
 import random
 import sys
 import threading
@@ -13,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing import forkserver, resource_tracker, util
-from types import BuiltinFunctionType
 from typing import Any
 
 from pytest_raceprobe.execution import child_signal
@@ -113,8 +111,6 @@ def in_copy(tracker: list[int]) -> None:
     )
     if _has_lost_openmp:
         sys.modules["torch"].set_num_threads(1)
-    if "gevent" in sys.modules and not isinstance(shared_os.fork, BuiltinFunctionType):
-        sys.modules["gevent"].reinit()
 
 
 def run_exit_handlers() -> None:

@@ -3,16 +3,16 @@
 A fork of it is as good as a new pytest that has collected the same files, and pays for no imports.
 """
 
+import _socket
 import contextlib
 import fcntl
 import inspect
-import multiprocessing
 import os
 import signal
 import stat
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from typing import Any
 
 import pytest
 
@@ -22,6 +22,7 @@ from pytest_raceprobe.plugin import internals
 from pytest_raceprobe.plugin.worker.assignment import Assignment
 from pytest_raceprobe.processes import by_id, forking
 from pytest_raceprobe.processes.child import Child
+from pytest_raceprobe.processes.link import Link
 from pytest_raceprobe.processes.own_psutil import psutil
 from pytest_raceprobe.processes.warm.fork_safety import fork_breaks_cuda
 from pytest_raceprobe.system import kernel
@@ -55,9 +56,7 @@ class Origin:
 
     def __init__(self, config: pytest.Config, carry_out: Callable[[], None]) -> None:
         """`carry_out` takes the assignment from the environment, and runs it."""
-        self._line, theirs = multiprocessing.Pipe()
-        for end in (self._line, theirs):
-            os.set_blocking(end.fileno(), True)  # gevent's sockets aren't
+        self._line, theirs = (Link(end.detach()) for end in _socket.socketpair())
         owner = psutil.Process()
 
         def serve() -> None:
@@ -70,7 +69,7 @@ class Origin:
 
         Child.fork(detach).wait()
         theirs.close()
-        self._process = psutil.Process(self._line.recv())
+        self._process = psutil.Process(self._line.receive()[0])
 
     def start(self, assignment: Assignment) -> "Fork":
         self._line.send(assignment.give())
@@ -88,20 +87,32 @@ class Origin:
 class Fork:
     """pytest's handle on the fork that carries out one assignment."""
 
-    def __init__(self, line: Connection) -> None:
+    def __init__(self, line: Link) -> None:
         self._line = line
+        self._status: int | None = None
 
     def ends_within(self, seconds: float) -> bool:
-        return self._line.poll(seconds)
+        if self._status is None:
+            self._status = _next_message(self._line, seconds)
+        return self._status is not None
 
     def ask_to_stop(self) -> None:
         self._line.send(signal.SIGTERM)
 
     def stop(self) -> int:
         """Kill it, and all that it started. Return its status."""
-        self._line.send(signal.SIGKILL)
-        status: int = self._line.recv()
-        return status
+        if self._status is None:
+            self._line.send(signal.SIGKILL)
+            self._status = int(self._line.receive()[0])
+        return self._status
+
+
+def _next_message(line: Link, seconds: float) -> Any:
+    """Return None if none comes in that time."""
+    try:
+        return line.receive(max(seconds, 0.0))[0]
+    except (TimeoutError, BlockingIOError):
+        return None
 
 
 def _let_go_of_outputs() -> None:
@@ -121,7 +132,7 @@ class _Server:
     def __init__(
         self,
         config: pytest.Config,
-        line: Connection,
+        line: Link,
         owner: psutil.Process,
         carry_out: Callable[[], None],
     ) -> None:
@@ -131,14 +142,12 @@ class _Server:
         _let_go_of_outputs()
         internals.fall_silent(self._config)
         forking.adopt_orphans()
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(OSError):
             self._line.send(os.getpid())
             while by_id.is_running(self._owner):
-                if not self._line.poll(_IDLE_LOOK_SECONDS):
-                    continue
-                if (message := self._line.recv()) is False:
+                if (message := _next_message(self._line, _IDLE_LOOK_SECONDS)) is False:
                     return
-                if isinstance(message, dict):  # or it's a signal for a fork that has ended
+                if isinstance(message, dict):  # not a signal for a fork that has ended
                     self._line.send(self._fork(message))
 
     def _fork(self, variables: dict[str, str]) -> int:
@@ -159,8 +168,8 @@ class _Server:
                 if not by_id.is_running(self._owner):
                     child.ask_to_stop()
                     return child.stop(_EXIT_SECONDS)
-                if self._line.poll(_LOOK_SECONDS):
-                    if self._line.recv() != signal.SIGTERM:
+                if (message := _next_message(self._line, _LOOK_SECONDS)) is not None:
+                    if message != signal.SIGTERM:
                         return child.stop()
                     child.ask_to_stop()
             return status
