@@ -189,7 +189,7 @@ def junit_properties(entry: Entry) -> list[tuple[str, object]]:
     if entry.pairs.seen:
         named += [(f"pairs_{name}", number) for name, number in asdict(entry.pairs).items()]
     named += [("natural_start", how)] if (how := words.how_children_started(entry)) else []
-    named += [("not_probed", "true")] if entry.not_probed else []
+    named += [("not_probed", "true")] if entry.not_probed and not entry.failures else []
     for name in ("unprobed", "ruled_out", "gone"):
         named += [(name, words.one_line(text)) for text in getattr(entry, name)]
     return [(f"raceprobe_{name}", value) for name, value in named]

@@ -145,6 +145,7 @@ def test_each_kind_of_failure_gets_its_answer_and_the_result_stands(project, out
         return properties(project.path / "junit.xml", name)
 
     assert "it fails every time, so it's no flake" in told("test_broken")["raceprobe_explanation"]
+    assert "raceprobe_not_probed" not in told("test_broken")
     assert "test_polluter" in told("test_victim")["raceprobe_cause"]
     assert told("test_only_once")["raceprobe_target_reproduced"] == "false"
     assert "trial" in " ".join(run["test_only_once"]["target"]["tried"])
