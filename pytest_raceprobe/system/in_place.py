@@ -7,14 +7,15 @@ of its module reaches neither, and code that reads two clocks that disagree brea
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from gc import get_referents
 from types import ModuleType
 from typing import Any
 
+from pytest_raceprobe.system import IS_FREE_THREADED
+
 # Only the GIL makes the change of several words one step.
-IS_POSSIBLE = "t" not in getattr(sys, "abiflags", "")
+IS_POSSIBLE = not IS_FREE_THREADED
 _VARARGS_AND_KEYWORDS = 3  # the flags of a PyMethodDef
 _api = ctypes.pythonapi
 _new_function = _api["PyCFunction_NewEx"]

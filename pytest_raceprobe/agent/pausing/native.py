@@ -14,7 +14,7 @@ from pytest_raceprobe.agent.session.shared_state import SPAWNED
 from pytest_raceprobe.model import sites
 from pytest_raceprobe.model.pause import Pause
 from pytest_raceprobe.model.records import HasNativeThread, Unprobed
-from pytest_raceprobe.system import kernel
+from pytest_raceprobe.system import IS_FREE_THREADED, kernel
 from pytest_raceprobe.system.clock import now
 from pytest_raceprobe.system.unpatched import os, time
 
@@ -77,7 +77,7 @@ def ask_to_be_followed(probe: Participant) -> None:
 
 def _python_threads() -> set[int]:
     """Return the kernel's ids of the threads that are in Python. `threading` doesn't know all."""
-    if "t" in sys.abiflags:
+    if IS_FREE_THREADED:
         # Without the GIL nothing keeps a thread from ending, and its handle from being freed.
         known = list(getattr(sys.modules.get("threading"), "_active", {}).values())
         return {one._native_id for one in known}

@@ -87,12 +87,14 @@ class Inquiry:
         )
         return self._seen is not None and entry.target is not None and not has_come
 
-    def pursue(self, seconds: float, *, was_brief: bool) -> None:
+    def pursue(self, seconds: float) -> None:
         """Do all that there is to do, within these seconds and the test's `explain`.
 
-        With `was_brief`, the test has had only a few of its trials. It gets the rest if no earlier
-        test brings the target on.
+        A test with earlier tests to try has had only a few of its trials. It gets the rest if none
+        of those brings the target on.
         """
+        is_short = self.entry.stopped_by == "trials" and self.entry.trials != self.entry.requested
+        was_brief = is_short and self._seen and suspects.ran_before(self._item, self._seen)
         explain = min(self._settings.explain or Settings.explain, seconds)
         self._deadline, self._last_deadline = now() + explain, now() + seconds
         self._check_findings()

@@ -74,7 +74,7 @@ class FollowUp:
         self._seen = probed.sighting if may_hunt and part.number == 0 else None
         self.may_run_earlier_tests = bool(self._seen and suspects.ran_before(item, self._seen))
         self._inquiry: Inquiry | None = None
-        self._was_brief = self._is_done = False
+        self._is_done = False
         self._began: float | None = None
         self.budget_to_keep = 0.0
         self.interrupt: BaseException | None = None
@@ -98,8 +98,6 @@ class FollowUp:
                 command=self._command,
                 on_progress=lambda: self._on_progress(lambda: progress),
             )
-        is_short = entry.stopped_by == "trials" and entry.trials != entry.requested
-        self._was_brief = self.may_run_earlier_tests and is_short
         if self.has_all_trials or self._to_recheck:
             most = math.inf
         elif self._hunts:
@@ -150,7 +148,7 @@ class FollowUp:
         if self.has_all_trials:
             interpreters.run(self.rechecks_with_trials)
         elif self._inquiry is not None:
-            self._inquiry.pursue(deadline - now(), was_brief=self._was_brief)
+            self._inquiry.pursue(deadline - now())
 
     def so_far(self) -> ProbeResult:
         """Return what is to be reported if it gets no further."""

@@ -194,8 +194,7 @@ class Prober:
             command=partial(replay_command, item),
             on_progress=lambda: None,
         )
-        is_short = entry.stopped_by == "trials" and entry.trials != entry.requested
-        inquiry.pursue(job.deadline - now(), was_brief=has_suspects and is_short)
+        inquiry.pursue(job.deadline - now())
         keep(replace(inquiry.entry, seconds=round(now() - began, 3)))
 
 
