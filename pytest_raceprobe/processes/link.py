@@ -26,6 +26,18 @@ class Link:
         self.socket.sendmsg([header], rights if descriptors else [], _NO_SIGNAL)
         self.socket.sendall(data, _NO_SIGNAL)
 
+    def has_message(self, seconds: float) -> bool:
+        """Whether one begins within `seconds`, or the other end goes. It's left to be received."""
+        self.socket.settimeout(seconds)
+        try:
+            if not self._pieces:
+                self.socket.recv(1, _socket.MSG_PEEK)
+        except TimeoutError:
+            return False
+        finally:
+            self.socket.settimeout(None)
+        return True
+
     def receive(self, seconds: float | None = None) -> tuple[Any, list[int]]:
         """Raises TimeoutError if no message begins within `seconds`.
 

@@ -12,7 +12,6 @@ import signal
 import stat
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import pytest
 
@@ -89,30 +88,18 @@ class Fork:
 
     def __init__(self, line: Link) -> None:
         self._line = line
-        self._status: int | None = None
 
     def ends_within(self, seconds: float) -> bool:
-        if self._status is None:
-            self._status = _next_message(self._line, seconds)
-        return self._status is not None
+        return self._line.has_message(seconds)
 
     def ask_to_stop(self) -> None:
         self._line.send(signal.SIGTERM)
 
     def stop(self) -> int:
         """Kill it, and all that it started. Return its status."""
-        if self._status is None:
-            self._line.send(signal.SIGKILL)
-            self._status = int(self._line.receive()[0])
-        return self._status
-
-
-def _next_message(line: Link, seconds: float) -> Any:
-    """Return None if none comes in that time."""
-    try:
-        return line.receive(max(seconds, 0.0))[0]
-    except (TimeoutError, BlockingIOError):
-        return None
+        self._line.send(signal.SIGKILL)
+        status: int = self._line.receive()[0]
+        return status
 
 
 def _let_go_of_outputs() -> None:
@@ -145,9 +132,11 @@ class _Server:
         with contextlib.suppress(OSError):
             self._line.send(os.getpid())
             while by_id.is_running(self._owner):
-                if (message := _next_message(self._line, _IDLE_LOOK_SECONDS)) is False:
+                if not self._line.has_message(_IDLE_LOOK_SECONDS):
+                    continue
+                if (message := self._line.receive()[0]) is False:
                     return
-                if isinstance(message, dict):  # not a signal for a fork that has ended
+                if isinstance(message, dict):  # or it's a signal for a fork that has ended
                     self._line.send(self._fork(message))
 
     def _fork(self, variables: dict[str, str]) -> int:
@@ -168,8 +157,8 @@ class _Server:
                 if not by_id.is_running(self._owner):
                     child.ask_to_stop()
                     return child.stop(_EXIT_SECONDS)
-                if (message := _next_message(self._line, _LOOK_SECONDS)) is not None:
-                    if message != signal.SIGTERM:
+                if self._line.has_message(_LOOK_SECONDS):
+                    if self._line.receive()[0] != signal.SIGTERM:
                         return child.stop()
                     child.ask_to_stop()
             return status
