@@ -27,3 +27,17 @@ def test_a_message_that_an_interrupt_cuts_in_two_is_received_whole():
     with pytest.raises(ConnectionError):
         link.receive(10)
     link.close()
+
+
+def test_a_message_that_was_looked_for_is_still_there_to_receive():
+    ours, theirs = (Link(end.detach()) for end in socket.socketpair())
+    assert not ours.has_message(0.001)
+    theirs.send(0)
+    assert [ours.has_message(0.001), ours.has_message(0.001)] == [True, True]
+    assert ours.receive() == (0, [])
+    assert not ours.has_message(0.001)
+    theirs.close()
+    assert ours.has_message(0.001)
+    with pytest.raises(ConnectionError):
+        ours.receive()
+    ours.close()
